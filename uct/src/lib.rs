@@ -1,0 +1,47 @@
+//! The contract between Ferrolane and its transports. It moves no data itself.
+//!
+//! | Trait | One per | Job |
+//! |---|---|---|
+//! | [`Transport`] | plugin | names itself and its settings |
+//! | [`Md`] | context | states [`Caps`]; allocates, registers, exports and imports memory |
+//! | [`Iface`] | worker | judges reachability, reports completions, sleeps |
+//! | [`Endpoint`] | peer | one-sided operations: [`Rma`], [`Atomics`] |
+//! | [`Channel`] | peer | ordered active messages |
+//!
+//! An optional ability is a trait of its own, reached through a method that returns `None` by
+//! default. The layer above validates ranges and rights, so a transport checks neither.
+//!
+//! An [`Md`] is called from any thread and may block. Everything else is called under the
+//! worker's lock, sometimes by the thread that notices dead peers, and must never wait for a peer
+//! or a device. No call may panic, and a destructor is a call too.
+
+#[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
+compile_error!("Ferrolane needs 64-bit Linux");
+
+mod caps;
+mod channel;
+mod endpoint;
+mod error;
+mod iface;
+mod layout;
+mod md;
+mod memory;
+mod peer;
+mod refusal;
+mod settings;
+
+pub use caps::{Caps, Cost, Link, MessageCaps, Operation};
+pub use channel::{Channel, ChannelId, Channels, Envelope, HostSpan, MAX_HEADER};
+pub use endpoint::{
+    Atomic, AtomicOp, Atomics, Direction, Endpoint, Posted, Rma, Token, Transfer, Width,
+};
+pub use error::{Error, ErrorKind, Result};
+pub use iface::{Event, Iface, Readiness, Setup};
+pub use layout::{Indexed, Layout, Piece, Span};
+pub use md::{Allocator, DeviceAccess, Environment, Keys, Md, Registrar, Ticket, Transport};
+pub use memory::{
+    Access, Attachment, Backing, Device, DeviceInfo, Memory, MemoryType, MemoryTypes, Uuid,
+};
+pub use peer::{Identity, Peer, Query, Scope};
+pub use refusal::{Reason, Refusal};
+pub use settings::{Setting, SettingKind, Settings, Value};

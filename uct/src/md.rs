@@ -1,0 +1,152 @@
+//! Transports and their memory domains.
+
+use std::{os::fd::OwnedFd, sync::Arc};
+
+use crate::{
+    Access, Attachment, Caps, Device, DeviceInfo, Identity, Iface, Memory, MemoryType, Peer,
+    Refusal, Result, Setting, Settings,
+};
+
+/// What a transport is opened with.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct Environment {
+    /// This process.
+    pub identity: Identity,
+    /// The value of every setting, the transport's own included.
+    pub settings: Settings,
+}
+
+impl Environment {
+    /// An environment from its parts.
+    pub fn new(identity: Identity, settings: Settings) -> Self {
+        Self { identity, settings }
+    }
+}
+
+/// A way to move bytes: what a plugin implements first.
+pub trait Transport: Send + Sync {
+    /// Its name in `FERROLANE_TLS` and on the wire: lower-case letters, digits and `_`.
+    fn name(&self) -> &str;
+
+    /// The other names that select it in `FERROLANE_TLS`. Transports may share one.
+    fn aliases(&self) -> &[&str] {
+        &[]
+    }
+
+    /// The settings that it reads. Transports may share one.
+    fn settings(&self) -> &[Setting] {
+        &[]
+    }
+
+    /// Opens its memory domain. This is cheap: it loads no driver and starts no thread.
+    fn open(&self, environment: &Environment) -> Result<Arc<dyn Md>, Refusal>;
+}
+
+/// A memory domain: a transport's presence in one context.
+pub trait Md: Send + Sync {
+    /// What the transport can do where it works at all.
+    fn caps(&self) -> &Caps;
+
+    /// Finds out whether it works here, initialising its driver if need be, and lists its devices.
+    /// It wakes no device. It is called only when the user asks about its memory types.
+    fn probe(&self) -> Result<Vec<DeviceInfo>, Refusal> {
+        Ok(Vec::new())
+    }
+
+    /// Opens the iface of one worker.
+    fn open_iface(&self) -> Result<Box<dyn Iface>, Refusal>;
+
+    /// Allocation of the types in [`Caps::allocate`].
+    fn allocator(&self) -> Option<&dyn Allocator> {
+        None
+    }
+
+    /// Detection and blocking copies of device memory.
+    fn device_access(&self) -> Option<&dyn DeviceAccess> {
+        None
+    }
+
+    /// Registration of the types in [`Caps::register`].
+    fn registrar(&self) -> Option<&dyn Registrar> {
+        None
+    }
+
+    /// Export and import of the types in [`Caps::export`].
+    fn keys(&self) -> Option<&dyn Keys> {
+        None
+    }
+}
+
+/// Allocates memory that the fastest paths can reach.
+pub trait Allocator {
+    /// Allocates `len` zeroed bytes, aligned to at least 256; `len` may be 0. Device memory comes
+    /// from the device `ordinal`, or else from the one that the program is using, or else from
+    /// the first.
+    fn allocate(
+        &self,
+        memory_type: MemoryType,
+        len: usize,
+        ordinal: Option<u32>,
+    ) -> Result<Attachment>;
+}
+
+/// What the CPU needs to deal with memory that it must not dereference.
+pub trait DeviceAccess {
+    /// Describes a range that its driver knows, pinned host memory included, and returns `None`
+    /// for any other. A range that leaves its allocation is an error. This initialises no driver:
+    /// one that the process has not initialised owns no memory.
+    fn detect(&self, address: usize, len: usize) -> Result<Option<Memory>>;
+
+    /// Copies all of `from` into `into`, and returns when the bytes are there.
+    ///
+    /// # Safety
+    /// `from` is live device memory that this transport accesses, as long as `into`.
+    unsafe fn read(&self, from: &Memory, into: &mut [u8]) -> Result<()>;
+
+    /// Copies `from` over all of `into`, and returns when the bytes are there.
+    ///
+    /// # Safety
+    /// `into` is live device memory that this transport accesses, as long as `from`.
+    unsafe fn write(&self, from: &[u8], into: &Memory) -> Result<()>;
+}
+
+/// Makes local memory usable by a transport, as pinning does.
+pub trait Registrar {
+    /// Registers a whole allocation or import, once, for transfers through `device` and others.
+    ///
+    /// # Safety
+    /// `memory` outlives the attachment.
+    unsafe fn register(
+        &self,
+        memory: &Memory,
+        device: Option<Device>,
+    ) -> Result<Attachment, Refusal>;
+}
+
+/// Bytes and descriptors that one side of a transport hands to the other.
+#[derive(Debug, Clone, Default)]
+pub struct Ticket {
+    /// Whatever the transport likes.
+    pub bytes: Vec<u8>,
+    /// They arrive only where [`Peer::shares_descriptors`] holds.
+    pub fds: Vec<Arc<OwnedFd>>,
+}
+
+/// Lends memory to peers.
+pub trait Keys {
+    /// Describes live memory so that a peer can import it. Unlike the other calls of a memory
+    /// domain this one must not block.
+    fn export(&self, memory: &Memory, access: Access) -> Result<Ticket, Refusal>;
+
+    /// Opens what `owner` exported, for use together with memory on `near`, or with host memory.
+    /// The attachment covers exactly the exported range. The ticket may be damaged.
+    ///
+    /// A refusal concerns this ticket alone and must not be remembered against others.
+    fn import(
+        &self,
+        owner: &Peer,
+        ticket: &Ticket,
+        near: Option<Device>,
+    ) -> Result<Attachment, Refusal>;
+}

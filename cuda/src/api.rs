@@ -1,0 +1,198 @@
+//! The driver's entry points.
+//!
+//! cudarc supplies the types, and the compiler checks each signature here against its bindings.
+//! Its own functions are not called: they panic on a missing symbol, and return an enum that a
+//! newer driver's status would not fit.
+
+use std::{
+    ffi::{CStr, c_char, c_int, c_uint, c_void},
+    ptr,
+};
+
+use cudarc::driver::sys::{self, *};
+use libloading::os::unix::Library;
+
+use crate::{Error, Result, Status, driver::is_forked};
+
+type ErrorText = unsafe extern "C" fn(Status, *mut *const c_char) -> Status;
+
+macro_rules! entry_points {
+    ($($name:ident($($arg:ident: $type:ty),*);)*) => {
+        #[allow(non_snake_case)]
+        pub(crate) struct Api {
+            $($name: Option<unsafe extern "C" fn($($type),*) -> Status>,)*
+            error_text: Option<ErrorText>,
+            _library: Library,
+        }
+
+        $(const _: unsafe fn($($type),*) -> CUresult = sys::$name;)*
+
+        #[allow(non_snake_case, clippy::too_many_arguments)]
+        impl Api {
+            /// # Safety
+            /// `library` is a CUDA driver.
+            pub(crate) unsafe fn resolve(library: Library) -> Self {
+                // SAFETY: these are the driver's signatures, and `Self` keeps the library open.
+                unsafe {
+                    Self {
+                        $($name: library.get(stringify!($name)).ok().map(|symbol| *symbol),)*
+                        error_text: library.get("cuGetErrorString").ok().map(|symbol| *symbol),
+                        _library: library,
+                    }
+                }
+            }
+
+            $(
+                #[inline]
+                pub(crate) unsafe fn $name(&self, $($arg: $type),*) -> Result<()> {
+                    if is_forked() {
+                        return Err(Error::Forked);
+                    }
+                    let Some(function) = self.$name else {
+                        return Err(Error::MissingSymbol(stringify!($name)));
+                    };
+                    // SAFETY: the caller keeps to the entry point's documentation.
+                    match unsafe { function($($arg),*) } {
+                        Status::SUCCESS => Ok(()),
+                        status => Err(self.failure(stringify!($name), status)),
+                    }
+                }
+            )*
+        }
+    };
+}
+
+impl Api {
+    #[cold]
+    fn failure(&self, call: &'static str, status: Status) -> Error {
+        // Polling meets this status all the time, and must not allocate.
+        if status == Status::NOT_READY {
+            return Error::Call { call, status, text: String::new() };
+        }
+        let mut text = ptr::null();
+        // SAFETY: the driver stores null or the address of a static C string.
+        let text = unsafe {
+            self.error_text.map(|error_text| error_text(status, &mut text));
+            if text.is_null() { c"unknown error" } else { CStr::from_ptr(text) }
+        };
+        Error::Call { call, status, text: text.to_string_lossy().into_owned() }
+    }
+}
+
+/// Runs a call that has one output, and returns that.
+///
+/// # Safety
+/// All zeroes are a valid `T`.
+#[inline]
+pub(crate) unsafe fn output<T>(call: impl FnOnce(*mut T) -> Result<()>) -> Result<T> {
+    // SAFETY: the caller vouches for the type.
+    let mut value = unsafe { std::mem::zeroed() };
+    call(&mut value)?;
+    Ok(value)
+}
+
+/// One of the driver's opaque handles.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Handle<T>(pub(crate) T);
+
+// SAFETY: the driver is thread-safe, and we never dereference a handle.
+unsafe impl<T> Send for Handle<*mut T> {}
+// SAFETY: as above.
+unsafe impl<T> Sync for Handle<*mut T> {}
+
+entry_points! {
+    cuInit(flags: c_uint);
+    cuDeviceGetCount(count: *mut c_int);
+    cuDeviceGet(device: *mut CUdevice, ordinal: c_int);
+    cuDeviceGetName(name: *mut c_char, len: c_int, device: CUdevice);
+    cuDeviceGetUuid_v2(uuid: *mut CUuuid, device: CUdevice);
+    cuDeviceTotalMem_v2(bytes: *mut usize, device: CUdevice);
+    cuDeviceGetAttribute(value: *mut c_int, attribute: CUdevice_attribute, device: CUdevice);
+
+    cuDevicePrimaryCtxGetState(device: CUdevice, flags: *mut c_uint, active: *mut c_int);
+    cuDevicePrimaryCtxRetain(context: *mut CUcontext, device: CUdevice);
+    cuDevicePrimaryCtxRelease_v2(device: CUdevice);
+    cuDevicePrimaryCtxReset_v2(device: CUdevice);
+    cuCtxCreate_v4(context: *mut CUcontext, params: *mut CUctxCreateParams, flags: c_uint,
+        device: CUdevice);
+    cuCtxDestroy_v2(context: CUcontext);
+    cuCtxGetCurrent(context: *mut CUcontext);
+    cuCtxPushCurrent_v2(context: CUcontext);
+    cuCtxPopCurrent_v2(context: *mut CUcontext);
+    cuCtxGetDevice(device: *mut CUdevice);
+    cuCtxGetId(context: CUcontext, id: *mut u64);
+    cuCtxGetStreamPriorityRange(least: *mut c_int, greatest: *mut c_int);
+    cuCtxEnablePeerAccess(peer: CUcontext, flags: c_uint);
+
+    cuMemGetInfo_v2(free: *mut usize, total: *mut usize);
+    cuMemAlloc_v2(address: *mut CUdeviceptr, len: usize);
+    cuMemAllocManaged(address: *mut CUdeviceptr, len: usize, flags: c_uint);
+    cuMemFree_v2(address: CUdeviceptr);
+    cuMemHostAlloc(address: *mut *mut c_void, len: usize, flags: c_uint);
+    cuMemFreeHost(address: *mut c_void);
+    cuMemHostRegister_v2(address: *mut c_void, len: usize, flags: c_uint);
+    cuMemHostUnregister(address: *mut c_void);
+    cuMemHostGetDevicePointer_v2(mapped: *mut CUdeviceptr, address: *mut c_void, flags: c_uint);
+    cuPointerGetAttributes(count: c_uint, attributes: *mut CUpointer_attribute,
+        values: *mut *mut c_void, address: CUdeviceptr);
+
+    cuIpcGetMemHandle(handle: *mut CUipcMemHandle, address: CUdeviceptr);
+    cuIpcOpenMemHandle_v2(address: *mut CUdeviceptr, handle: CUipcMemHandle, flags: c_uint);
+    cuIpcCloseMemHandle(address: CUdeviceptr);
+
+    cuMemGetAllocationGranularity(granularity: *mut usize, properties: *const CUmemAllocationProp,
+        option: CUmemAllocationGranularity_flags);
+    cuMemCreate(handle: *mut CUmemGenericAllocationHandle, len: usize,
+        properties: *const CUmemAllocationProp, flags: u64);
+    cuMemRetainAllocationHandle(handle: *mut CUmemGenericAllocationHandle, address: *mut c_void);
+    cuMemRelease(handle: CUmemGenericAllocationHandle);
+    cuMemAddressReserve(address: *mut CUdeviceptr, len: usize, alignment: usize, hint: CUdeviceptr,
+        flags: u64);
+    cuMemAddressFree(address: CUdeviceptr, len: usize);
+    cuMemMap(address: CUdeviceptr, len: usize, offset: usize, handle: CUmemGenericAllocationHandle,
+        flags: u64);
+    cuMemUnmap(address: CUdeviceptr, len: usize);
+    cuMemSetAccess(address: CUdeviceptr, len: usize, access: *const CUmemAccessDesc, count: usize);
+    cuMemGetAccess(flags: *mut u64, location: *const CUmemLocation, address: CUdeviceptr);
+    cuMemExportToShareableHandle(shared: *mut c_void, handle: CUmemGenericAllocationHandle,
+        kind: CUmemAllocationHandleType, flags: u64);
+    cuMemImportFromShareableHandle(handle: *mut CUmemGenericAllocationHandle, shared: *mut c_void,
+        kind: CUmemAllocationHandleType);
+
+    cuDeviceGetDefaultMemPool(pool: *mut CUmemoryPool, device: CUdevice);
+    cuMemPoolCreate(pool: *mut CUmemoryPool, properties: *const CUmemPoolProps);
+    cuMemPoolDestroy(pool: CUmemoryPool);
+    cuMemPoolSetAccess(pool: CUmemoryPool, access: *const CUmemAccessDesc, count: usize);
+    cuMemPoolGetAccess(flags: *mut CUmemAccess_flags, pool: CUmemoryPool,
+        location: *mut CUmemLocation);
+    cuMemAllocFromPoolAsync(address: *mut CUdeviceptr, len: usize, pool: CUmemoryPool,
+        stream: CUstream);
+    cuMemPoolExportToShareableHandle(shared: *mut c_void, pool: CUmemoryPool,
+        kind: CUmemAllocationHandleType, flags: u64);
+    cuMemPoolImportFromShareableHandle(pool: *mut CUmemoryPool, shared: *mut c_void,
+        kind: CUmemAllocationHandleType, flags: u64);
+    cuMemPoolExportPointer(data: *mut CUmemPoolPtrExportData, address: CUdeviceptr);
+    cuMemPoolImportPointer(address: *mut CUdeviceptr, pool: CUmemoryPool,
+        data: *mut CUmemPoolPtrExportData);
+
+    cuStreamCreateWithPriority(stream: *mut CUstream, flags: c_uint, priority: c_int);
+    cuStreamDestroy_v2(stream: CUstream);
+    cuStreamQuery(stream: CUstream);
+    cuStreamSynchronize(stream: CUstream);
+    cuStreamWaitEvent(stream: CUstream, event: CUevent, flags: c_uint);
+    cuStreamWriteValue32_v2(stream: CUstream, address: CUdeviceptr, value: u32, flags: c_uint);
+    cuMemcpyAsync(to: CUdeviceptr, from: CUdeviceptr, len: usize, stream: CUstream);
+    cuMemsetD8Async(address: CUdeviceptr, value: u8, len: usize, stream: CUstream);
+    cuEventCreate(event: *mut CUevent, flags: c_uint);
+    cuEventDestroy_v2(event: CUevent);
+    cuEventRecord(event: CUevent, stream: CUstream);
+    cuEventQuery(event: CUevent);
+    cuEventSynchronize(event: CUevent);
+
+    cuModuleLoadData(module: *mut CUmodule, image: *const c_void);
+    cuModuleUnload(module: CUmodule);
+    cuModuleGetFunction(function: *mut CUfunction, module: CUmodule, name: *const c_char);
+    cuLaunchKernel(function: CUfunction, grid_x: c_uint, grid_y: c_uint, grid_z: c_uint,
+        block_x: c_uint, block_y: c_uint, block_z: c_uint, shared: c_uint, stream: CUstream,
+        parameters: *mut *mut c_void, extra: *mut *mut c_void);
+}

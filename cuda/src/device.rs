@@ -1,0 +1,117 @@
+//! GPUs, and the ways to get a context on one.
+
+use std::{ffi::CStr, fmt, ptr};
+
+use cudarc::driver::sys::{
+    CUdevice, CUdevice_attribute, CUmemAccess_flags, CUmemAccessDesc, CUmemLocation,
+    CUmemLocationType,
+};
+
+use crate::{
+    Context, Result,
+    api::{Api, output},
+};
+
+/// A visible GPU. Asking about it wakes nothing.
+#[derive(Clone, Copy)]
+pub struct Device {
+    pub(crate) api: &'static Api,
+    pub(crate) raw: CUdevice,
+    pub(crate) ordinal: u32,
+}
+
+impl Device {
+    /// Its number in this process.
+    pub fn ordinal(self) -> u32 {
+        self.ordinal
+    }
+
+    /// Its name in every process.
+    pub fn uuid(self) -> Result<[u8; 16]> {
+        // SAFETY: the output is an array of bytes.
+        let uuid = unsafe { output(|uuid| self.api.cuDeviceGetUuid_v2(uuid, self.raw)) }?;
+        Ok(uuid.bytes.map(|byte| u8::from_ne_bytes(byte.to_ne_bytes())))
+    }
+
+    /// The product's name.
+    pub fn name(self) -> Result<String> {
+        let mut name = [0u8; 256];
+        // SAFETY: the buffer is longer than the length given.
+        unsafe { self.api.cuDeviceGetName(name.as_mut_ptr().cast(), 255, self.raw) }?;
+        Ok(CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned())
+    }
+
+    /// The size of its memory in bytes.
+    pub fn total_memory(self) -> Result<usize> {
+        // SAFETY: the output is an integer.
+        unsafe { output(|bytes| self.api.cuDeviceTotalMem_v2(bytes, self.raw)) }
+    }
+
+    /// The number of its streaming multiprocessors.
+    pub fn multiprocessors(self) -> Result<u32> {
+        let attribute = CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT;
+        // SAFETY: the output is an integer.
+        let count = unsafe { output(|n| self.api.cuDeviceGetAttribute(n, attribute, self.raw)) }?;
+        Ok(count as u32)
+    }
+
+    /// Whether its primary context exists.
+    pub fn is_active(self) -> Result<bool> {
+        let (mut flags, mut active) = (0, 0);
+        // SAFETY: both outputs are integers.
+        unsafe { self.api.cuDevicePrimaryCtxGetState(self.raw, &mut flags, &mut active) }?;
+        Ok(active != 0)
+    }
+
+    /// Its primary context, which the CUDA runtime uses. This wakes the GPU if need be.
+    pub fn primary_context(self) -> Result<Context> {
+        Context::primary(self)
+    }
+
+    /// Its primary context, if that exists already.
+    pub fn active_context(self) -> Result<Option<Context>> {
+        self.is_active()?.then(|| self.primary_context()).transpose()
+    }
+
+    /// A new context beside the primary one, which ends with its last handle. Needs CUDA 12.5.
+    pub fn create_context(self) -> Result<Context> {
+        // SAFETY: the outputs are handles. Creating pushes the context, so we pop it again.
+        let raw = unsafe {
+            output(|raw| self.api.cuCtxCreate_v4(raw, ptr::null_mut(), 0, self.raw))?;
+            output(|raw| self.api.cuCtxPopCurrent_v2(raw))?
+        };
+        Context::created(self, raw)
+    }
+
+    /// Destroys all that this process holds in the primary context, as `cudaDeviceReset` does.
+    ///
+    /// # Safety
+    /// No other thread is using the context, and its pinned memory is not touched again.
+    pub unsafe fn reset(self) -> Result<()> {
+        // SAFETY: the caller vouches for the context's users.
+        unsafe { self.api.cuDevicePrimaryCtxReset_v2(self.raw) }
+    }
+
+    pub(crate) fn location(self) -> CUmemLocation {
+        CUmemLocation { type_: CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE, id: self.raw }
+    }
+
+    pub(crate) fn read_write_access(self) -> CUmemAccessDesc {
+        let flags = CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
+        CUmemAccessDesc { location: self.location(), flags }
+    }
+}
+
+impl PartialEq for Device {
+    fn eq(&self, other: &Self) -> bool {
+        self.ordinal == other.ordinal
+    }
+}
+
+impl Eq for Device {}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "GPU {}", self.ordinal)
+    }
+}

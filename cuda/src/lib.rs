@@ -1,0 +1,42 @@
+//! Safe wrappers over the CUDA driver. They know nothing of communication.
+//!
+//! The driver is loaded when it is first asked for, and a missing library or entry point is an
+//! [`Error`]. Any thread may make any call, and finds its current context unchanged. Every handle
+//! keeps its [`Context`]; if the program resets the device first, calls fail and destructors do
+//! nothing. The same holds in a forked child, which never calls the driver.
+//!
+//! Addresses are plain `usize` values of the unified address space.
+//!
+//! ```no_run
+//! use ferrolane_cuda::{DeviceMemory, Driver};
+//!
+//! let context = Driver::init()?.device(0)?.primary_context()?;
+//! let memory = DeviceMemory::new(&context, 1 << 20)?;
+//! println!("{:#x}; {} bytes are left", memory.address(), context.free_memory()?);
+//! # Ok::<(), ferrolane_cuda::Error>(())
+//! ```
+
+mod api;
+mod context;
+mod device;
+mod driver;
+mod error;
+mod ipc;
+mod memory;
+mod module;
+mod pointer;
+mod pool;
+mod stream;
+mod vmm;
+
+pub use context::{Context, Entered};
+pub use device::Device;
+pub use driver::Driver;
+pub use error::{Error, Result, Status};
+pub use ipc::{IpcHandle, IpcMapping};
+pub use memory::{DeviceMemory, HostRegistration, PinnedMemory};
+pub use module::{Kernel, Module};
+pub use pointer::{Allocation, AllocationKind};
+pub use pool::{Pool, PoolHandle, PoolMemory};
+pub use stream::{Event, Stream};
+pub use vmm::VirtualMemory;

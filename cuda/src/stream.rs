@@ -1,0 +1,159 @@
+//! Streams, the copies that run on them, and events.
+
+use cudarc::driver::sys::{CUevent, CUevent_flags, CUstream, CUstream_flags};
+
+use crate::{
+    Context, Result, Status,
+    api::{Handle, output},
+};
+
+/// Turns a query's outcome into "has it finished?". Only "not ready" means no: a fault is an error.
+fn finished(query: Result<()>) -> Result<bool> {
+    match query {
+        Err(error) if error.status() == Some(Status::NOT_READY) => Ok(false),
+        other => other.map(|()| true),
+    }
+}
+
+/// A stream that does not wait for the default stream. Dropping it does not wait for its work.
+#[derive(Debug)]
+pub struct Stream {
+    context: Context,
+    raw: Handle<CUstream>,
+}
+
+impl Stream {
+    /// A stream of ordinary priority.
+    pub fn new(context: &Context) -> Result<Self> {
+        Self::with_priority(context, 0)
+    }
+
+    /// A stream whose kernels go before the waiting blocks of this process's other kernels.
+    pub fn urgent(context: &Context) -> Result<Self> {
+        let (mut least, mut most) = (0, 0);
+        // SAFETY: both outputs are integers.
+        context.with(|api| unsafe { api.cuCtxGetStreamPriorityRange(&mut least, &mut most) })?;
+        Self::with_priority(context, most)
+    }
+
+    fn with_priority(context: &Context, priority: i32) -> Result<Self> {
+        let flags = CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
+        // SAFETY: the output is a handle.
+        let raw = context.with(|api| unsafe {
+            output(|raw| api.cuStreamCreateWithPriority(raw, flags, priority))
+        })?;
+        Ok(Self { context: context.clone(), raw: Handle(raw) })
+    }
+
+    pub(crate) fn raw(&self) -> CUstream {
+        self.raw.0
+    }
+
+    /// Enqueues a copy between any two kinds of memory. With pageable memory it may also wait.
+    ///
+    /// # Safety
+    /// Both ranges stay valid until the stream has passed the copy, and `to` may be written.
+    pub unsafe fn copy(&self, to: usize, from: usize, len: usize) -> Result<()> {
+        // SAFETY: the caller vouches for the ranges.
+        self.context
+            .with(|api| unsafe { api.cuMemcpyAsync(to as u64, from as u64, len, self.raw.0) })
+    }
+
+    /// Enqueues setting `len` bytes of device or managed memory to `value`.
+    ///
+    /// # Safety
+    /// The range may be written until the stream has passed this.
+    pub unsafe fn fill(&self, address: usize, value: u8, len: usize) -> Result<()> {
+        // SAFETY: the caller vouches for the range.
+        self.context
+            .with(|api| unsafe { api.cuMemsetD8Async(address as u64, value, len, self.raw.0) })
+    }
+
+    /// Enqueues a store that becomes visible only after all earlier writes of the stream.
+    ///
+    /// # Safety
+    /// `address` is the GPU's address of a word of device or pinned memory, which may be written
+    /// until the stream has passed this.
+    pub unsafe fn write_u32(&self, address: usize, value: u32) -> Result<()> {
+        // SAFETY: the caller vouches for the word.
+        self.context.with(|api| unsafe {
+            api.cuStreamWriteValue32_v2(self.raw.0, address as u64, value, 0)
+        })
+    }
+
+    /// Holds later work back until what `event` last recorded has finished.
+    pub fn wait(&self, event: &Event) -> Result<()> {
+        event.context.check_alive()?;
+        // SAFETY: both handles are live.
+        self.context.with(|api| unsafe { api.cuStreamWaitEvent(self.raw.0, event.raw.0, 0) })
+    }
+
+    /// Whether all its work has finished.
+    pub fn is_idle(&self) -> Result<bool> {
+        // SAFETY: the handle is live.
+        finished(self.context.with(|api| unsafe { api.cuStreamQuery(self.raw.0) }))
+    }
+
+    /// Waits for all its work.
+    pub fn synchronize(&self) -> Result<()> {
+        // SAFETY: the handle is live.
+        self.context.with(|api| unsafe { api.cuStreamSynchronize(self.raw.0) })
+    }
+
+    /// Its context.
+    pub fn context(&self) -> &Context {
+        &self.context
+    }
+}
+
+impl Drop for Stream {
+    fn drop(&mut self) {
+        // SAFETY: we made the stream, and destroy it only here.
+        self.context.clean_up(|api| unsafe { api.cuStreamDestroy_v2(self.raw.0) });
+    }
+}
+
+/// Marks a point in a stream. It keeps no time, which makes it cheaper.
+#[derive(Debug)]
+pub struct Event {
+    context: Context,
+    raw: Handle<CUevent>,
+}
+
+impl Event {
+    /// An event that has recorded nothing, and so counts as finished.
+    pub fn new(context: &Context) -> Result<Self> {
+        let flags = CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
+        // SAFETY: the output is a handle.
+        let raw = context.with(|api| unsafe { output(|raw| api.cuEventCreate(raw, flags)) })?;
+        Ok(Self { context: context.clone(), raw: Handle(raw) })
+    }
+
+    /// Marks the present end of `stream`, which is of the same context.
+    pub fn record(&self, stream: &Stream) -> Result<()> {
+        if stream.context != self.context {
+            stream.context.check_alive()?;
+        }
+        // SAFETY: both handles are live.
+        self.context.with(|api| unsafe { api.cuEventRecord(self.raw.0, stream.raw.0) })
+    }
+
+    /// Whether the stream has passed the mark.
+    pub fn is_finished(&self) -> Result<bool> {
+        // SAFETY: the handle is live.
+        finished(self.context.with(|api| unsafe { api.cuEventQuery(self.raw.0) }))
+    }
+
+    /// Waits until the stream has passed the mark.
+    pub fn synchronize(&self) -> Result<()> {
+        // SAFETY: the handle is live.
+        self.context.with(|api| unsafe { api.cuEventSynchronize(self.raw.0) })
+    }
+}
+
+impl Drop for Event {
+    fn drop(&mut self) {
+        // SAFETY: we made the event, and destroy it only here.
+        self.context.clean_up(|api| unsafe { api.cuEventDestroy_v2(self.raw.0) });
+    }
+}

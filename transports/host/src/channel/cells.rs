@@ -1,0 +1,57 @@
+//! What a ring is made of, and its sizes. The `loom` tests put their own in place of this file.
+
+pub(crate) use std::sync::atomic::{AtomicBool, AtomicU64, fence};
+use std::{cell::UnsafeCell, ptr};
+
+/// The most messages in a ring.
+pub(crate) const SLOTS: usize = 256;
+/// The bytes of a message that fit in its slot. The first 56 share the stamp's cache line.
+pub(crate) const INLINE: usize = 120;
+/// The room for longer messages.
+pub(crate) const BULK: usize = 256 << 10;
+/// Longer messages start at a multiple of this, so that no two share a cache line.
+pub(crate) const ALIGN: usize = 64;
+pub(crate) const MAX_HEADER: usize = ferrolane_uct::MAX_HEADER;
+pub(crate) const MAX_PAYLOAD: usize = 64 << 10;
+
+/// Bytes that another process may write at any time, so no reference to them is ever made.
+#[repr(transparent)]
+pub(crate) struct Bytes<const N: usize>(UnsafeCell<[u8; N]>);
+
+impl<const N: usize> Bytes<N> {
+    /// # Safety
+    /// `at + len` is at most `N`, and `from` is readable for `len` bytes.
+    #[inline]
+    pub(crate) unsafe fn write(&self, at: usize, from: *const u8, len: usize) {
+        // SAFETY: the caller vouches for both ranges, and no user's memory lies in a ring.
+        unsafe { copy(from, self.0.get().cast::<u8>().add(at), len) }
+    }
+
+    /// # Safety
+    /// `at + len` is at most `N`, and `into` is writable for `len` bytes.
+    #[inline]
+    pub(crate) unsafe fn read(&self, at: usize, into: *mut u8, len: usize) {
+        // SAFETY: as in `write`.
+        unsafe { copy(self.0.get().cast::<u8>().add(at), into, len) }
+    }
+}
+
+/// Copies short ranges without a call.
+///
+/// # Safety
+/// As for [`ptr::copy_nonoverlapping`].
+#[inline(always)]
+unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
+    // SAFETY: `size` is at most `len`, so both copies stay inside the ranges.
+    let both_ends = |size: usize| unsafe {
+        ptr::copy_nonoverlapping(from, to, size);
+        ptr::copy_nonoverlapping(from.add(len - size), to.add(len - size), size);
+    };
+    match len {
+        8..16 => both_ends(8),
+        16..32 => both_ends(16),
+        32..=64 => both_ends(32),
+        // SAFETY: the caller vouches for the ranges.
+        _ => unsafe { ptr::copy_nonoverlapping(from, to, len) },
+    }
+}

@@ -1,0 +1,155 @@
+//! One end of a connection: two rings in one file, and a doorbell for each side.
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicBool, Ordering::Relaxed},
+};
+
+use ferrolane_uct::{
+    Access, Channel, Envelope, Error, HostSpan, MAX_HEADER, Posted, Refusal, Result, Ticket, Token,
+};
+use nix::sys::epoll::{EpollEvent, EpollFlags};
+
+use super::{
+    Sleeper,
+    doorbell::Doorbell,
+    ring::{Port, Reader, Ring, Watch, Writer},
+};
+use crate::{
+    mapping::{self, Mapping},
+    ticket::damaged,
+};
+
+/// Names the layout of the file. It changes whenever [`Ring`] does.
+const FORMAT: &[u8] = b"rings/1";
+const FILE_LEN: usize = size_of::<[Ring; 2]>();
+
+/// What a channel shares with its iface.
+pub(super) struct Connection {
+    mapping: Mapping,
+    /// The index of the ring that we write: 0 for the side that offered.
+    side: usize,
+    watch: Watch,
+    closed: AtomicBool,
+}
+
+impl Connection {
+    #[inline]
+    fn ring(&self, index: usize) -> &Ring {
+        // SAFETY: the mapping is page-aligned, holds two rings, and lives as long as `self`. A
+        // ring is all cells, and valid whatever its bytes are.
+        unsafe { &*(self.mapping.address() as *const Ring).add(index) }
+    }
+
+    #[inline]
+    fn outgoing(&self) -> &Ring {
+        self.ring(self.side)
+    }
+
+    #[inline]
+    fn incoming(&self) -> &Ring {
+        self.ring(self.side ^ 1)
+    }
+
+    #[inline]
+    pub(super) fn readable(&self) -> bool {
+        self.watch.readable(self.incoming())
+    }
+
+    /// Returns whether there is work already.
+    pub(super) fn arm(&self) -> bool {
+        self.watch.arm(self.incoming(), self.outgoing())
+    }
+
+    pub(super) fn disarm(&self) {
+        self.watch.disarm(self.incoming(), self.outgoing());
+    }
+
+    pub(super) fn is_closed(&self) -> bool {
+        self.closed.load(Relaxed)
+    }
+}
+
+pub(super) struct RingChannel {
+    pub(super) connection: Arc<Connection>,
+    pub(super) own_bell: Doorbell,
+    peer_bell: Doorbell,
+    sleeper: Arc<Sleeper>,
+    writer: Writer,
+    reader: Reader,
+}
+
+/// Makes the file and the doorbells of a new connection.
+pub(super) fn new_ticket() -> Result<Ticket> {
+    let file = Arc::new(mapping::sealed_file(c"ferrolane-rings", FILE_LEN)?);
+    Ok(Ticket { bytes: FORMAT.to_vec(), fds: vec![file, Doorbell::new()?.0, Doorbell::new()?.0] })
+}
+
+impl RingChannel {
+    pub(super) fn open(
+        ticket: &Ticket,
+        side: usize,
+        sleeper: &Arc<Sleeper>,
+    ) -> Result<Self, Refusal> {
+        if ticket.bytes != FORMAT {
+            return Err(damaged("it names an unknown ring format"));
+        }
+        let [file, bells @ ..] = <&[_; 3]>::try_from(&ticket.fds[..])
+            .map_err(|_| damaged("it must carry three descriptors"))?;
+        if mapping::sealed_len(file)? != FILE_LEN {
+            return Err(damaged("its file has the wrong size"));
+        }
+        let (own_bell, peer_bell) =
+            (Doorbell::adopt(&bells[side])?, Doorbell::adopt(&bells[side ^ 1])?);
+        let mapping = Mapping::new(file, 0, FILE_LEN, Access::ReadWrite)?;
+        let event = EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, 0);
+        sleeper
+            .epoll
+            .add(&own_bell.0, event)
+            .map_err(|cause| Error::os("watch a doorbell", cause))?;
+        let connection =
+            Connection { mapping, side, watch: Watch::default(), closed: false.into() };
+        Ok(Self {
+            connection: Arc::new(connection),
+            own_bell,
+            peer_bell,
+            sleeper: sleeper.clone(),
+            writer: Writer::default(),
+            reader: Reader::default(),
+        })
+    }
+}
+
+#[inline]
+fn port<'a>(ring: &'a Ring, watch: &'a Watch, bell: &'a Doorbell) -> Port<'a, impl Fn()> {
+    Port { ring, watch, bell: || bell.ring() }
+}
+
+impl Channel for RingChannel {
+    unsafe fn send(&mut self, header: &[u8], payload: &[HostSpan], _: Token) -> Result<Posted> {
+        let port = port(self.connection.outgoing(), &self.connection.watch, &self.peer_bell);
+        // SAFETY: the caller keeps to the limits, and vouches for the payload.
+        let sent = unsafe { self.writer.send(port, header, payload) }?;
+        Ok(if sent { Posted::Done(()) } else { Posted::Full })
+    }
+
+    fn receive(&mut self, header: &mut [u8; MAX_HEADER]) -> Result<Option<Envelope>> {
+        let port = port(self.connection.incoming(), &self.connection.watch, &self.peer_bell);
+        self.reader.receive(port, header)
+    }
+
+    unsafe fn read(&mut self, into: &[HostSpan]) -> Result<usize> {
+        let port = port(self.connection.incoming(), &self.connection.watch, &self.peer_bell);
+        // SAFETY: the caller vouches for `into`.
+        Ok(unsafe { self.reader.read(port, into) })
+    }
+}
+
+impl Drop for RingChannel {
+    fn drop(&mut self) {
+        // The peer holds the same eventfd, so closing ours would leave it in the set.
+        let _ = self.sleeper.epoll.delete(&self.own_bell.0);
+        self.connection.closed.store(true, Relaxed);
+        self.sleeper.has_closed.store(true, Relaxed);
+    }
+}

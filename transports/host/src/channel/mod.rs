@@ -1,0 +1,164 @@
+//! Active messages through shared rings: opening them, polling them, and sleeping on them.
+
+mod cells;
+mod connection;
+mod doorbell;
+mod ring;
+
+use std::{
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+};
+
+pub(crate) use cells::MAX_PAYLOAD;
+use connection::{Connection, RingChannel};
+use ferrolane_uct::{
+    Channel, ChannelId, Channels, Error, Event, Peer, Readiness, Refusal, Result, Ticket,
+};
+use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollTimeout};
+
+/// A ring counts as idle after this many polls that found nothing.
+const PATIENCE: u32 = 4096;
+
+/// What an iface shares with all its channels.
+struct Sleeper {
+    /// Watches our doorbell of every connection.
+    epoll: Epoll,
+    /// Whether a channel was dropped since the last sweep.
+    has_closed: AtomicBool,
+}
+
+struct Entry {
+    connection: Arc<Connection>,
+    id: ChannelId,
+    empty_polls: u32,
+}
+
+/// All the channels of one iface. Each poll looks at every active ring and at one idle ring, so
+/// idle peers cost nothing to busy ones.
+pub(crate) struct Rings {
+    sleeper: Arc<Sleeper>,
+    active: Vec<Entry>,
+    idle: Vec<Entry>,
+    /// The idle ring that was polled last.
+    turn: usize,
+    armed: bool,
+}
+
+impl Rings {
+    pub(crate) fn new() -> Result<Self> {
+        let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)
+            .map_err(|cause| Error::os("make an epoll set", cause))?;
+        let sleeper = Arc::new(Sleeper { epoll, has_closed: false.into() });
+        Ok(Self { sleeper, active: Vec::new(), idle: Vec::new(), turn: 0, armed: false })
+    }
+
+    #[inline]
+    pub(crate) fn progress(&mut self, events: &mut Vec<Event>) {
+        self.sweep();
+        if self.armed {
+            self.activate_readable();
+        } else if !self.idle.is_empty() {
+            self.turn = if self.turn + 1 < self.idle.len() { self.turn + 1 } else { 0 };
+            if self.idle[self.turn].connection.readable() {
+                self.active.push(self.idle.swap_remove(self.turn));
+            }
+        }
+        let mut index = 0;
+        while let Some(entry) = self.active.get_mut(index) {
+            if entry.connection.readable() {
+                entry.empty_polls = 0;
+                events.push(Event::Readable(entry.id));
+            } else if entry.empty_polls < PATIENCE {
+                entry.empty_polls += 1;
+            } else {
+                self.idle.push(self.active.swap_remove(index));
+                continue;
+            }
+            index += 1;
+        }
+    }
+
+    pub(crate) fn wake_fd(&self) -> BorrowedFd<'_> {
+        self.sleeper.epoll.0.as_fd()
+    }
+
+    pub(crate) fn arm(&mut self) -> Readiness {
+        self.sweep();
+        self.armed = true;
+        if !self.active.is_empty() || !self.idle.is_empty() {
+            let mut rung = [EpollEvent::empty(); 64];
+            while self.sleeper.epoll.wait(&mut rung, EpollTimeout::ZERO) == Ok(rung.len()) {}
+        }
+        let busy = self.connections().fold(false, |busy, connection| connection.arm() | busy);
+        if busy { Readiness::Busy } else { Readiness::Idle }
+    }
+
+    pub(crate) fn disarm(&mut self) {
+        if std::mem::take(&mut self.armed) {
+            self.connections().for_each(Connection::disarm);
+            self.activate_readable();
+        }
+    }
+
+    fn connections(&self) -> impl Iterator<Item = &Connection> {
+        self.active.iter().chain(&self.idle).map(|entry| &*entry.connection)
+    }
+
+    /// After a sleep, the ring that ended it must not wait for its turn.
+    #[cold]
+    fn activate_readable(&mut self) {
+        self.active.extend(self.idle.extract_if(.., |entry| entry.connection.readable()));
+    }
+
+    /// Forgets dropped channels, which unmaps their rings.
+    #[inline]
+    fn sweep(&mut self) {
+        if self.sleeper.has_closed.load(Relaxed) {
+            self.sleeper.has_closed.store(false, Relaxed);
+            self.active.retain(|entry| !entry.connection.is_closed());
+            self.idle.retain(|entry| !entry.connection.is_closed());
+        }
+    }
+
+    fn open(
+        &mut self,
+        id: ChannelId,
+        ticket: &Ticket,
+        side: usize,
+    ) -> Result<Box<dyn Channel>, Refusal> {
+        self.sweep();
+        let channel = RingChannel::open(ticket, side, &self.sleeper)?;
+        // Another thread may be asleep on the iface already, and will not arm it again.
+        if self.armed && channel.connection.arm() {
+            channel.own_bell.ring();
+        }
+        self.active.push(Entry { connection: channel.connection.clone(), id, empty_polls: 0 });
+        Ok(Box::new(channel))
+    }
+}
+
+impl Channels for Rings {
+    fn offer(
+        &mut self,
+        _: &Peer,
+        id: ChannelId,
+        _: Option<OwnedFd>,
+    ) -> Result<(Box<dyn Channel>, Ticket), Refusal> {
+        let ticket = connection::new_ticket()?;
+        Ok((self.open(id, &ticket, 0)?, ticket))
+    }
+
+    fn accept(
+        &mut self,
+        _: &Peer,
+        id: ChannelId,
+        _: Option<OwnedFd>,
+        ticket: Ticket,
+    ) -> Result<Box<dyn Channel>, Refusal> {
+        self.open(id, &ticket, 1)
+    }
+}

@@ -1,0 +1,395 @@
+//! A ring of messages with one writer and one reader, and the rules for waking either.
+//!
+//! Each message takes a slot. The reader polls the slot's stamp, which the writer stores last, so
+//! a short message costs one cache line transfer. A message too long for its slot lies in the
+//! bulk area, where both sides work out its place from the lengths alone. No payload ever covers
+//! a stamp, so nothing needs clearing between laps.
+//!
+//! The reader reports its position only now and then, and the writer looks at it only when the
+//! ring seems full.
+//!
+//! A side that wants to sleep raises its flag and then looks for work; the other side publishes
+//! work and then looks at the flag. With a full fence between the two steps on each side, at
+//! least one of them sees the other.
+//!
+//! The peer may write anything anywhere. Each word is loaded once and checked before it is used.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+
+use crossbeam_utils::CachePadded;
+use ferrolane_uct::{Envelope, Error, ErrorKind, HostSpan, Result};
+
+use super::cells::{
+    ALIGN, AtomicBool, AtomicU64, BULK, Bytes, INLINE, MAX_HEADER, MAX_PAYLOAD, SLOTS, fence,
+};
+
+/// The reader reports its position when it has freed this many slots, or this many bulk bytes.
+const REPORT_SLOTS: u32 = SLOTS as u32 / 4;
+const REPORT_BULK: u32 = BULK as u32 / 8;
+
+const PAYLOAD_BITS: u32 = 17;
+
+const _: () = {
+    assert!(SLOTS.is_power_of_two() && BULK.is_power_of_two(), "positions wrap at 2^32");
+    assert!(MAX_PAYLOAD < 1 << PAYLOAD_BITS && MAX_HEADER < 1 << (32 - PAYLOAD_BITS));
+    // A reader that has read everything leaves room for any message, reported or not.
+    assert!(MAX_HEADER + MAX_PAYLOAD + REPORT_BULK as usize <= BULK);
+};
+
+/// The shared state. All zeros is an empty ring, and any other content is safe to use.
+#[repr(C, align(128))]
+pub(crate) struct Ring {
+    /// The reader's last reported [`Position`].
+    freed: CachePadded<AtomicU64>,
+    reader_sleeps: Flag,
+    writer_sleeps: Flag,
+    slots: [Slot; SLOTS],
+    bulk: Bytes<BULK>,
+}
+
+#[repr(C)]
+struct Slot {
+    /// From the top: the laps that have written it (32 bits), the header's length, the payload's.
+    stamp: AtomicU64,
+    inline: Bytes<INLINE>,
+}
+
+/// Raised by a side that wants its doorbell rung.
+#[derive(Default)]
+#[repr(transparent)]
+struct Flag(CachePadded<AtomicU64>);
+
+impl Flag {
+    /// The caller must look for work after this.
+    fn raise(&self) {
+        self.0.store(1, Relaxed);
+        fence(SeqCst);
+    }
+
+    fn lower(&self) {
+        self.0.store(0, Relaxed);
+    }
+
+    /// Whether to ring, after publishing work. One sleep is rung for once.
+    #[inline]
+    fn take(&self) -> bool {
+        fence(SeqCst);
+        self.0.load(Relaxed) != 0 && self.0.swap(0, Relaxed) != 0
+    }
+}
+
+/// The slots and bulk bytes used so far, both wrapping.
+#[derive(Clone, Copy, Default)]
+struct Position {
+    slots: u32,
+    bulk: u32,
+}
+
+impl Position {
+    #[inline]
+    fn pack(self) -> u64 {
+        u64::from(self.slots) << 32 | u64::from(self.bulk)
+    }
+
+    #[inline]
+    fn unpack(word: u64) -> Self {
+        Self { slots: (word >> 32) as u32, bulk: word as u32 }
+    }
+
+    /// The position after a message of `len` bytes in all.
+    #[inline]
+    fn after(self, len: usize) -> Self {
+        let bulk = if len <= INLINE { 0 } else { len.next_multiple_of(ALIGN) };
+        Self { slots: self.slots.wrapping_add(1), bulk: self.bulk.wrapping_add(bulk as u32) }
+    }
+
+    #[inline]
+    fn since(self, earlier: Self) -> Self {
+        let slots = self.slots.wrapping_sub(earlier.slots);
+        Self { slots, bulk: self.bulk.wrapping_sub(earlier.bulk) }
+    }
+
+    #[inline]
+    fn fits(self) -> bool {
+        self.slots <= SLOTS as u32 && self.bulk <= BULK as u32
+    }
+}
+
+/// How often the slot of message `number` was written before that message.
+#[inline]
+fn laps_before(number: u32) -> u64 {
+    u64::from(number / SLOTS as u32)
+}
+
+/// The count in the stamp of message `number`.
+#[inline]
+fn laps_with(number: u32) -> u64 {
+    laps_before(number.wrapping_add(SLOTS as u32))
+}
+
+#[cold]
+fn corrupt(what: &str) -> Error {
+    Error::new(ErrorKind::Protocol, format!("the peer corrupted the shared ring: {what}"))
+}
+
+impl Ring {
+    #[inline]
+    fn slot(&self, number: u32) -> &Slot {
+        &self.slots[number as usize % SLOTS]
+    }
+
+    /// # Safety
+    /// `len` is at most [`BULK`], and `from` is readable for that many bytes.
+    unsafe fn write_bulk(&self, at: usize, from: *const u8, len: usize) {
+        let first = len.min(BULK - at % BULK);
+        // SAFETY: the first part stops at the area's end, and the second fits from its start.
+        unsafe {
+            self.bulk.write(at % BULK, from, first);
+            if first < len {
+                self.bulk.write(0, from.add(first), len - first);
+            }
+        }
+    }
+
+    /// # Safety
+    /// `len` is at most [`BULK`], and `into` is writable for that many bytes.
+    unsafe fn read_bulk(&self, at: usize, into: *mut u8, len: usize) {
+        let first = len.min(BULK - at % BULK);
+        // SAFETY: as in `write_bulk`.
+        unsafe {
+            self.bulk.read(at % BULK, into, first);
+            if first < len {
+                self.bulk.read(0, into.add(first), len - first);
+            }
+        }
+    }
+}
+
+/// What the poller of a connection knows of its reader and writer. It is private to one process,
+/// and the worker's lock orders all accesses.
+#[derive(Default)]
+pub(crate) struct Watch {
+    /// The number of the first message that is not wholly read.
+    unread: AtomicU64,
+    /// Whether the writer found its ring full, and the reader's report at that time.
+    blocked: AtomicBool,
+    blocked_at: AtomicU64,
+    armed: AtomicBool,
+}
+
+impl Watch {
+    /// Whether the reader has a message, or an error, to get.
+    #[inline]
+    pub(crate) fn readable(&self, incoming: &Ring) -> bool {
+        let number = self.unread.load(Relaxed) as u32;
+        incoming.slot(number).stamp.load(Relaxed) >> 32 != laps_before(number)
+    }
+
+    /// Asks the peer to ring for messages, and for room if the writer lacks it. Returns whether
+    /// there is such work already.
+    pub(crate) fn arm(&self, incoming: &Ring, outgoing: &Ring) -> bool {
+        self.armed.store(true, Relaxed);
+        incoming.reader_sleeps.raise();
+        if self.blocked.load(Relaxed) {
+            outgoing.writer_sleeps.raise();
+            if outgoing.freed.load(Relaxed) != self.blocked_at.load(Relaxed) {
+                // New room is announced once: the writer may have nothing left to send.
+                self.blocked.store(false, Relaxed);
+                return true;
+            }
+        }
+        self.readable(incoming)
+    }
+
+    pub(crate) fn disarm(&self, incoming: &Ring, outgoing: &Ring) {
+        self.armed.store(false, Relaxed);
+        incoming.reader_sleeps.lower();
+        if self.blocked.load(Relaxed) {
+            outgoing.writer_sleeps.lower();
+        }
+    }
+}
+
+/// One side's view of one ring.
+#[derive(Clone, Copy)]
+pub(crate) struct Port<'a, Bell> {
+    pub(crate) ring: &'a Ring,
+    pub(crate) watch: &'a Watch,
+    /// Wakes the other side.
+    pub(crate) bell: Bell,
+}
+
+#[derive(Default)]
+pub(crate) struct Writer {
+    next: Position,
+    /// The reader's report, as last seen.
+    freed: Position,
+}
+
+impl Writer {
+    /// Appends a message, or returns `false` for lack of room.
+    ///
+    /// # Safety
+    /// The header and the payload are within their limits, and the payload is readable.
+    #[inline]
+    pub(crate) unsafe fn send(
+        &mut self,
+        port: Port<'_, impl Fn()>,
+        header: &[u8],
+        payload: &[HostSpan],
+    ) -> Result<bool> {
+        let Port { ring, watch, bell } = port;
+        let payload_len: usize = payload.iter().map(|span| span.len).sum();
+        let len = header.len() + payload_len;
+        let end = self.next.after(len);
+        if !end.since(self.freed).fits() && !self.find_room(ring, watch, end)? {
+            return Ok(false);
+        }
+
+        let slot = ring.slot(self.next.slots);
+        let mut at = 0;
+        let mut append = |from: *const u8, part: usize| {
+            // SAFETY: the parts are readable and add up to `len`, which fits where it goes.
+            unsafe {
+                if len <= INLINE {
+                    slot.inline.write(at, from, part);
+                } else {
+                    ring.write_bulk(self.next.bulk as usize + at, from, part);
+                }
+            }
+            at += part;
+        };
+        append(header.as_ptr(), header.len());
+        for span in payload.iter().filter(|span| span.len > 0) {
+            append(span.address as *const u8, span.len);
+        }
+        let lengths = (header.len() << PAYLOAD_BITS | payload_len) as u64;
+        slot.stamp.store(laps_with(self.next.slots) << 32 | lengths, Release);
+        self.next = end;
+        if ring.reader_sleeps.take() {
+            bell();
+        }
+        Ok(true)
+    }
+
+    #[cold]
+    fn find_room(&mut self, ring: &Ring, watch: &Watch, end: Position) -> Result<bool> {
+        if self.refresh(ring, end)? {
+            return Ok(true);
+        }
+        // Another thread may be asleep on the iface already, and will not arm it again.
+        if watch.armed.load(Relaxed) {
+            ring.writer_sleeps.raise();
+            if self.refresh(ring, end)? {
+                return Ok(true);
+            }
+        }
+        watch.blocked.store(true, Relaxed);
+        watch.blocked_at.store(self.freed.pack(), Relaxed);
+        Ok(false)
+    }
+
+    /// Loads the reader's report, and returns whether there is room up to `end`.
+    fn refresh(&mut self, ring: &Ring, end: Position) -> Result<bool> {
+        let freed = Position::unpack(ring.freed.load(Acquire));
+        if !self.next.since(freed).fits() {
+            return Err(corrupt("its read position is impossible"));
+        }
+        self.freed = freed;
+        Ok(end.since(freed).fits())
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Reader {
+    /// Where the first message that is not wholly read begins.
+    next: Position,
+    reported: Position,
+    /// That message's checked length, or 0 before it is received.
+    len: usize,
+    /// How much of it has been copied out.
+    taken: usize,
+}
+
+impl Reader {
+    /// See [`Channel::receive`](ferrolane_uct::Channel::receive).
+    #[inline]
+    pub(crate) fn receive(
+        &mut self,
+        port: Port<'_, impl Fn()>,
+        header: &mut [u8; MAX_HEADER],
+    ) -> Result<Option<Envelope>> {
+        if self.len > 0 {
+            self.release(&port);
+        }
+        let stamp = port.ring.slot(self.next.slots).stamp.load(Acquire);
+        if stamp >> 32 == laps_before(self.next.slots) {
+            return Ok(None);
+        }
+        if stamp >> 32 != laps_with(self.next.slots) {
+            return Err(corrupt("a message is out of sequence"));
+        }
+        let header_len = (stamp as u32 >> PAYLOAD_BITS) as usize;
+        let payload_len = stamp as usize % (1 << PAYLOAD_BITS);
+        if !(1..=MAX_HEADER).contains(&header_len) || payload_len > MAX_PAYLOAD {
+            return Err(corrupt("a message has an impossible length"));
+        }
+        self.len = header_len + payload_len;
+        // SAFETY: `header_len` fits both the message and `header`.
+        unsafe { self.take(&port, header.as_mut_ptr(), header_len) };
+        Ok(Some(Envelope { header_len, payload_len }))
+    }
+
+    /// See [`Channel::read`](ferrolane_uct::Channel::read).
+    ///
+    /// # Safety
+    /// `into` is writable.
+    #[inline]
+    pub(crate) unsafe fn read(&mut self, port: Port<'_, impl Fn()>, into: &[HostSpan]) -> usize {
+        let mut total = 0;
+        for span in into {
+            let part = span.len.min(self.len - self.taken);
+            if part > 0 {
+                // SAFETY: `part` fits both the span and the rest of the message.
+                unsafe { self.take(&port, span.address as *mut u8, part) };
+                total += part;
+            }
+        }
+        total
+    }
+
+    /// Copies out the next `part` bytes, and releases the message after its last.
+    ///
+    /// # Safety
+    /// The message has that many left, and `into` is writable for them.
+    #[inline(always)]
+    unsafe fn take(&mut self, port: &Port<'_, impl Fn()>, into: *mut u8, part: usize) {
+        // SAFETY: `len` was checked against the limits, and decides where the message lies.
+        unsafe {
+            if self.len <= INLINE {
+                port.ring.slot(self.next.slots).inline.read(self.taken, into, part);
+            } else {
+                port.ring.read_bulk(self.next.bulk as usize + self.taken, into, part);
+            }
+        }
+        self.taken += part;
+        if self.taken == self.len {
+            self.release(port);
+        }
+    }
+
+    #[inline]
+    fn release(&mut self, port: &Port<'_, impl Fn()>) {
+        self.next = self.next.after(self.len);
+        (self.len, self.taken) = (0, 0);
+        port.watch.unread.store(self.next.slots.into(), Relaxed);
+        let unreported = self.next.since(self.reported);
+        if unreported.slots >= REPORT_SLOTS || unreported.bulk >= REPORT_BULK {
+            self.reported = self.next;
+            port.ring.freed.store(self.next.pack(), Release);
+            if port.ring.writer_sleeps.take() {
+                (port.bell)();
+            }
+        }
+    }
+}

@@ -1,0 +1,251 @@
+//! The `cma` transport: the kernel copies between two processes (cross-memory attach).
+//!
+//! A pid may name another process in our namespace than in the peer's, so a peer is reached only
+//! after a probe has read its random cookie through that pid.
+
+use std::{mem::MaybeUninit, sync::Arc};
+
+use ferrolane_uct::{
+    Access, Attachment, Caps, Cost, Device, Direction, Endpoint, Environment, Error, ErrorKind,
+    HostSpan, Identity, Iface, Keys, Md, Memory, MemoryType::Host, MemoryTypes, Peer, Posted,
+    Query, Reason, Refusal, Result, Rma, Ticket, Transfer, Transport, Uuid,
+};
+use nix::{errno::Errno, libc};
+
+use crate::ticket;
+
+const COPY: Cost = Cost::new(700.0, 250.0, 10.0);
+
+/// The most pieces that the kernel takes in one call.
+const BATCH: usize = libc::UIO_MAXIOV as usize;
+
+/// Put and get on any host memory of a process that this one may trace.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Cma;
+
+impl Transport for Cma {
+    fn name(&self) -> &str {
+        "cma"
+    }
+
+    fn aliases(&self) -> &[&str] {
+        &["shm", "sm"]
+    }
+
+    fn open(&self, environment: &Environment) -> Result<Arc<dyn Md>, Refusal> {
+        let mut caps = Caps::default();
+        caps.access = MemoryTypes::HOST;
+        caps.export = MemoryTypes::HOST;
+        caps.add_put_and_get(Host, Host, COPY);
+        Ok(Arc::new(CmaMd { identity: environment.identity, caps }))
+    }
+}
+
+struct CmaMd {
+    identity: Identity,
+    caps: Caps,
+}
+
+impl Md for CmaMd {
+    fn caps(&self) -> &Caps {
+        &self.caps
+    }
+
+    fn open_iface(&self) -> Result<Box<dyn Iface>, Refusal> {
+        Ok(Box::new(CmaIface { identity: self.identity, cookie: Box::new(Uuid::random()?.0) }))
+    }
+
+    fn keys(&self) -> Option<&dyn Keys> {
+        Some(self)
+    }
+}
+
+impl Keys for CmaMd {
+    fn export(&self, memory: &Memory, access: Access) -> Result<Ticket, Refusal> {
+        ticket::export_address(memory, access)
+    }
+
+    fn import(
+        &self,
+        owner: &Peer,
+        ticket: &Ticket,
+        _: Option<Device>,
+    ) -> Result<Attachment, Refusal> {
+        owner.require_host(&self.identity)?;
+        Ok(Attachment::new(ticket::import_address(ticket)?, ()))
+    }
+}
+
+type Cookie = [u8; 16];
+
+/// Splits an iface's address into where its cookie is and what it holds.
+pub(crate) fn parse_address(address: &[u8]) -> Option<(usize, Cookie)> {
+    let (place, cookie) = address.split_first_chunk()?;
+    Some((usize::from_le_bytes(*place), cookie.try_into().ok()?))
+}
+
+struct CmaIface {
+    identity: Identity,
+    cookie: Box<Cookie>,
+}
+
+impl CmaIface {
+    /// The peer's pid, once the probe has proved it.
+    fn probe(&self, peer: &Peer) -> Result<libc::pid_t, Refusal> {
+        peer.require_host(&self.identity)?;
+        let pid = peer.pid.ok_or_else(|| unknown_pid(peer))? as libc::pid_t;
+        let (place, cookie) = parse_address(&peer.address)
+            .ok_or_else(|| Refusal::new(Reason::Failed, "the peer's address is damaged"))?;
+        let mut found = Cookie::default();
+        let mut local = [HostSpan { address: found.as_mut_ptr() as usize, len: found.len() }];
+        let mut remote = [HostSpan { address: place, len: found.len() }];
+        // SAFETY: `local` is `found`, and the kernel checks the remote range.
+        let result = copy_all(&mut local, &mut remote, |local, remote| unsafe {
+            system_call(pid, Direction::Get, local, remote)
+        });
+        match result {
+            Ok(()) if found == cookie => Ok(pid),
+            Ok(()) | Err(Errno::EFAULT) => {
+                Err(Refusal::new(Reason::Failed, format!("process {pid} is not the peer")))
+            }
+            Err(cause) => Err(failure(pid, cause).into()),
+        }
+    }
+}
+
+fn unknown_pid(peer: &Peer) -> Refusal {
+    if peer.shares_descriptors {
+        Refusal::new(Reason::PermissionDenied, "the peer has no pid in this pid namespace")
+            .with_remedy("share the pid namespace, or allocate the memory with Context::alloc")
+    } else {
+        Refusal::new(Reason::NoUnixSocket, "no Unix socket tells the peer's pid")
+            .with_remedy("connect through a unix:PATH that both processes can see")
+    }
+}
+
+impl Iface for CmaIface {
+    fn address(&self) -> Vec<u8> {
+        [&(self.cookie.as_ptr() as usize).to_le_bytes()[..], &self.cookie[..]].concat()
+    }
+
+    fn reach(&self, query: &Query<'_>) -> Result<(), Refusal> {
+        query.require_access(MemoryTypes::HOST)?;
+        self.probe(query.peer).map(drop)
+    }
+
+    fn connect(&mut self, peer: &Peer) -> Result<Box<dyn Endpoint>, Refusal> {
+        Ok(Box::new(CmaEndpoint { pid: self.probe(peer)?, exited: false }))
+    }
+}
+
+struct CmaEndpoint {
+    pid: libc::pid_t,
+    /// From then on the pid may name a stranger.
+    exited: bool,
+}
+
+impl Endpoint for CmaEndpoint {
+    fn rma(&mut self) -> Option<&mut dyn Rma> {
+        Some(self)
+    }
+}
+
+impl Rma for CmaEndpoint {
+    unsafe fn post(&mut self, transfer: &Transfer<'_>) -> Result<Posted> {
+        if self.exited {
+            return Err(failure(self.pid, Errno::ESRCH));
+        }
+        // SAFETY: the caller keeps every span inside the local range.
+        let result = copy_batches(transfer, |local, remote| unsafe {
+            system_call(self.pid, transfer.direction, local, remote)
+        });
+        self.exited = result == Err(Errno::ESRCH);
+        result.map(Posted::Done).map_err(|cause| failure(self.pid, cause))
+    }
+}
+
+/// # Safety
+/// `local` is readable for a put, and writable for a get.
+unsafe fn system_call(
+    pid: libc::pid_t,
+    direction: Direction,
+    local: &[HostSpan],
+    remote: &[HostSpan],
+) -> nix::Result<usize> {
+    let call = match direction {
+        Direction::Put => libc::process_vm_writev,
+        Direction::Get => libc::process_vm_readv,
+    };
+    let (ours, theirs) = (local.as_ptr().cast(), remote.as_ptr().cast());
+    // SAFETY: a `HostSpan` is laid out like an `iovec`, and the caller vouches for the memory.
+    let moved = unsafe { call(pid, ours, local.len() as _, theirs, remote.len() as _, 0) };
+    Errno::result(moved).map(|moved| moved as usize)
+}
+
+/// Hands a transfer to `call` in lists of at most [`BATCH`] pieces.
+fn copy_batches(
+    transfer: &Transfer<'_>,
+    mut call: impl FnMut(&[HostSpan], &[HostSpan]) -> nix::Result<usize>,
+) -> nix::Result<()> {
+    let mut local = [const { MaybeUninit::<HostSpan>::uninit() }; BATCH];
+    let mut remote = [const { MaybeUninit::<HostSpan>::uninit() }; BATCH];
+    let mut spans = transfer.layout.spans().filter(|span| span.len > 0);
+    loop {
+        let mut count = 0;
+        for span in spans.by_ref().take(BATCH) {
+            let len = span.len;
+            local[count].write(HostSpan { address: transfer.local.address + span.local, len });
+            remote[count].write(HostSpan { address: transfer.remote.address + span.remote, len });
+            count += 1;
+        }
+        if count == 0 {
+            return Ok(());
+        }
+        // SAFETY: the loop above wrote the first `count` of each.
+        let (local, remote) =
+            unsafe { (local[..count].assume_init_mut(), remote[..count].assume_init_mut()) };
+        copy_all(local, remote, &mut call)?;
+    }
+}
+
+/// Repeats `call` on what is left of two lists of paired pieces. The kernel stops short at
+/// 2 GiB, and before a page that it cannot reach; the next call then names the cause.
+fn copy_all(
+    local: &mut [HostSpan],
+    remote: &mut [HostSpan],
+    mut call: impl FnMut(&[HostSpan], &[HostSpan]) -> nix::Result<usize>,
+) -> nix::Result<()> {
+    let mut first = 0;
+    while first < local.len() {
+        let mut moved = match call(&local[first..], &remote[first..]) {
+            Ok(0) => return Err(Errno::EFAULT),
+            Err(Errno::EINTR) => continue,
+            result => result?,
+        };
+        while first < local.len() && moved >= local[first].len {
+            moved -= local[first].len;
+            first += 1;
+        }
+        for piece in local.get_mut(first).into_iter().chain(remote.get_mut(first)) {
+            *piece = HostSpan { address: piece.address + moved, len: piece.len - moved };
+        }
+    }
+    Ok(())
+}
+
+#[cold]
+fn failure(pid: libc::pid_t, cause: Errno) -> Error {
+    match cause {
+        Errno::EPERM | Errno::EACCES | Errno::ENOSYS => {
+            let message = format!("the kernel denies access to process {pid}: {}", cause.desc());
+            Refusal::new(Reason::PermissionDenied, message)
+                .with_remedy(
+                    "allocate the memory with Context::alloc, or allow ptrace between the \
+                     processes (one user and kernel.yama.ptrace_scope=0, or CAP_SYS_PTRACE)",
+                )
+                .into()
+        }
+        Errno::ESRCH => Error::new(ErrorKind::PeerFailed, format!("process {pid} has exited")),
+        _ => Error::os(format!("copy to or from the memory of process {pid}"), cause),
+    }
+}

@@ -1,0 +1,174 @@
+//! What `self` and `shm` share: the peer's memory is at an address of ours, and the CPU does
+//! the work.
+
+use std::{
+    os::fd::BorrowedFd,
+    ptr,
+    sync::atomic::{Ordering, fence},
+};
+
+use ferrolane_uct::{
+    Atomic, Atomics, Caps, Channels, Cost, Direction, Endpoint, Event, Identity, Iface, Layout,
+    Link, Memory, MemoryType::Host, MemoryTypes, MessageCaps, Operation, Peer, Posted, Query,
+    Readiness, Refusal, Result, Rma, Span, Token, Transfer,
+};
+
+use crate::channel::{MAX_PAYLOAD, Rings};
+
+pub(crate) fn caps(copy: Cost, atomic: Cost, message: Cost) -> Caps {
+    let mut caps = Caps::default();
+    caps.access = MemoryTypes::HOST;
+    caps.export = MemoryTypes::HOST;
+    caps.map = MemoryTypes::HOST;
+    caps.add_put_and_get(Host, Host, copy);
+    caps.links.push(Link::new(Operation::Atomic, Host, Host, atomic));
+    caps.messages = Some(MessageCaps::new(MAX_PAYLOAD, message));
+    caps
+}
+
+/// Says whether the process with this identity can share memory with a peer.
+pub(crate) type Rule = fn(&Peer, &Identity) -> Result<(), Refusal>;
+
+pub(crate) struct DirectIface {
+    identity: Identity,
+    rule: Rule,
+    rings: Rings,
+}
+
+impl DirectIface {
+    pub(crate) fn open(identity: Identity, rule: Rule) -> Result<Box<dyn Iface>, Refusal> {
+        Ok(Box::new(Self { identity, rule, rings: Rings::new()? }))
+    }
+}
+
+impl Iface for DirectIface {
+    fn address(&self) -> Vec<u8> {
+        Vec::new()
+    }
+
+    fn reach(&self, query: &Query<'_>) -> Result<(), Refusal> {
+        query.require_access(MemoryTypes::HOST)?;
+        (self.rule)(query.peer, &self.identity)
+    }
+
+    fn connect(&mut self, peer: &Peer) -> Result<Box<dyn Endpoint>, Refusal> {
+        (self.rule)(peer, &self.identity)?;
+        Ok(Box::new(DirectEndpoint))
+    }
+
+    fn channels(&mut self) -> Option<&mut dyn Channels> {
+        Some(&mut self.rings)
+    }
+
+    fn progress(&mut self, events: &mut Vec<Event>) {
+        self.rings.progress(events);
+    }
+
+    fn wake_fd(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.rings.wake_fd())
+    }
+
+    fn arm(&mut self) -> Readiness {
+        self.rings.arm()
+    }
+
+    fn disarm(&mut self) {
+        self.rings.disarm();
+    }
+}
+
+struct DirectEndpoint;
+
+impl Endpoint for DirectEndpoint {
+    fn rma(&mut self) -> Option<&mut dyn Rma> {
+        Some(self)
+    }
+
+    fn atomics(&mut self) -> Option<&mut dyn Atomics> {
+        Some(self)
+    }
+}
+
+impl Rma for DirectEndpoint {
+    unsafe fn post(&mut self, transfer: &Transfer<'_>) -> Result<Posted> {
+        let Transfer { direction, local, remote, layout, .. } = transfer;
+        let resolve = |span: Span| {
+            let (local, remote) = (local.address + span.local, remote.address + span.remote);
+            let (from, to) = match direction {
+                Direction::Put => (local, remote),
+                Direction::Get => (remote, local),
+            };
+            Move { from: from as *const u8, to: to as *mut u8, len: span.len }
+        };
+        // SAFETY: the caller keeps every span inside both ranges, which are mapped here.
+        unsafe {
+            match *layout {
+                Layout::Range(span) => resolve(span).run_ending_last(),
+                _ => run_list(layout.spans().map(resolve)),
+            }
+        }
+        // The bytes must have left the store buffer before the transfer counts as complete.
+        fence(Ordering::SeqCst);
+        Ok(Posted::Done(()))
+    }
+}
+
+impl Atomics for DirectEndpoint {
+    unsafe fn post(&mut self, atomic: &Atomic, remote: &Memory, _: Token) -> Result<Posted<u64>> {
+        // SAFETY: the caller vouches for the word, and `remote` is mapped here.
+        Ok(Posted::Done(unsafe { atomic.apply(remote.address) }))
+    }
+}
+
+/// One copy, whose two ranges may overlap.
+#[derive(Clone, Copy)]
+struct Move {
+    from: *const u8,
+    to: *mut u8,
+    len: usize,
+}
+
+impl Move {
+    /// Whoever sees the last byte arrive may read the rest, which `memmove` does not promise.
+    ///
+    /// # Safety
+    /// Both ranges are valid.
+    #[inline]
+    unsafe fn run_ending_last(self) {
+        // SAFETY: the range is at least as long as the type.
+        unsafe {
+            match self.len {
+                8.. => self.run_ending_with::<u64>(),
+                4.. => self.run_ending_with::<u32>(),
+                1.. => self.run_ending_with::<u8>(),
+                0 => {}
+            }
+        }
+    }
+
+    /// # Safety
+    /// Both ranges are valid, and hold at least one `Word`.
+    #[inline]
+    unsafe fn run_ending_with<Word>(self) {
+        let body = self.len - size_of::<Word>();
+        // SAFETY: all of it lies in the ranges. The word is read before the body can overlap it.
+        unsafe {
+            let last = self.from.add(body).cast::<Word>().read_unaligned();
+            if body > 0 {
+                ptr::copy(self.from, self.to, body);
+                fence(Ordering::Release);
+            }
+            self.to.add(body).cast::<Word>().write_unaligned(last);
+        }
+    }
+}
+
+/// # Safety
+/// All ranges are valid.
+#[inline(never)]
+unsafe fn run_list(moves: impl Iterator<Item = Move>) {
+    for Move { from, to, len } in moves {
+        // SAFETY: the caller vouches for the ranges.
+        unsafe { ptr::copy(from, to, len) };
+    }
+}

@@ -1,0 +1,22 @@
+//! Ferrolane's transports for host memory on one machine.
+//!
+//! | Transport | Reaches | Memory | Put and get | Atomics | Messages |
+//! |---|---|---|---|---|---|
+//! | [`SelfTransport`] | this process | any | CPU copy | yes | rings |
+//! | [`Shm`] | peers on a Unix socket | its own allocations | CPU copy | yes | rings |
+//! | [`Cma`] | peers that we may trace | any | kernel copy | no | no |
+//!
+//! Every operation finishes inside the call that posts it, so nothing is ever in flight.
+
+mod available;
+mod channel;
+mod cma;
+mod direct;
+mod mapping;
+mod same_process;
+mod shm;
+mod ticket;
+
+pub use cma::Cma;
+pub use same_process::SelfTransport;
+pub use shm::Shm;

@@ -1,0 +1,68 @@
+//! The `self` transport: workers of one process use each other's pointers.
+
+use std::sync::Arc;
+
+use ferrolane_uct::{
+    Access, Attachment, Caps, Cost, Device, Environment, Identity, Iface, Keys, Md, Memory, Peer,
+    Refusal, Ticket, Transport,
+};
+
+use crate::{
+    direct::{self, DirectIface},
+    ticket,
+};
+
+// The code is that of `shm`. These are a little lower, since its keys need no mapping.
+const COPY: Cost = Cost::new(40.0, 9.0, 14.0);
+const ATOMIC: Cost = Cost::new(40.0, 0.0, 14.0);
+const MESSAGE: Cost = Cost::new(90.0, 9.0, 7.0);
+
+/// Put, get, atomics and messages within one process, on any host memory.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct SelfTransport;
+
+impl Transport for SelfTransport {
+    fn name(&self) -> &str {
+        "self"
+    }
+
+    fn open(&self, environment: &Environment) -> Result<Arc<dyn Md>, Refusal> {
+        let caps = direct::caps(COPY, ATOMIC, MESSAGE);
+        Ok(Arc::new(SelfMd { identity: environment.identity, caps }))
+    }
+}
+
+struct SelfMd {
+    identity: Identity,
+    caps: Caps,
+}
+
+impl Md for SelfMd {
+    fn caps(&self) -> &Caps {
+        &self.caps
+    }
+
+    fn open_iface(&self) -> Result<Box<dyn Iface>, Refusal> {
+        DirectIface::open(self.identity, Peer::require_process)
+    }
+
+    fn keys(&self) -> Option<&dyn Keys> {
+        Some(self)
+    }
+}
+
+impl Keys for SelfMd {
+    fn export(&self, memory: &Memory, access: Access) -> Result<Ticket, Refusal> {
+        ticket::export_address(memory, access)
+    }
+
+    fn import(
+        &self,
+        owner: &Peer,
+        ticket: &Ticket,
+        _: Option<Device>,
+    ) -> Result<Attachment, Refusal> {
+        owner.require_process(&self.identity)?;
+        Ok(Attachment::new(ticket::import_address(ticket)?, ()))
+    }
+}

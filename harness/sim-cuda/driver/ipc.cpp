@@ -1,0 +1,61 @@
+// Legacy IPC handles, which name cuMemAlloc memory.
+
+#include "stream.h"
+#include "ticket.h"
+
+namespace sim {
+namespace {
+
+constexpr unsigned LAZY_ENABLE_PEER_ACCESS = 1;
+
+// A context that opens a handle again gets the same address, and has to close it as often.
+struct Opened {
+    Address base;
+    int count;
+};
+
+std::mutex opened_mutex;
+// By the context's id and the memory's token.
+auto& opened = immortal<std::map<std::pair<uint64_t, uint64_t>, Opened>>();
+
+}  // namespace
+
+API(cuIpcGetMemHandle, (Ticket* handle, Address address), {
+    current_context();
+    RegionRef region = find_region(address);
+    require(handle && region && region->kind == Region::DEVICE);
+    *handle = issue_ticket(region);
+})
+
+API(cuIpcOpenMemHandle_v2, (Address* address, Ticket handle, unsigned flags), {
+    Context& context = current_context();
+    require(address && flags <= LAZY_ENABLE_PEER_ACCESS && handle.pool == 0);
+    require(!is_own(handle), INVALID_CONTEXT);
+    auto backing = redeem(handle);
+    int gpu = backing->label.gpu;
+    require(can_reach(context.gpu, gpu), PEER_ACCESS_UNSUPPORTED);
+    require(gpu == context.gpu || flags || (context.peers >> gpu & 1), PEER_ACCESS_NOT_ENABLED);
+    Lock lock(opened_mutex);
+    Opened& entry = opened[{context.id, handle.memory}];
+    if (entry.count == 0) {
+        entry.base = add_region(std::make_shared<Region>(Region::IMPORTED, backing, &context));
+    }
+    entry.count++;
+    *address = entry.base;
+})
+
+API(cuIpcCloseMemHandle, (Address address), {
+    Context& context = live_context();
+    RegionRef region = region_at(address);
+    require(region->kind == Region::IMPORTED);
+    require(region->context == &context, INVALID_CONTEXT);
+    drain(context);
+    Lock lock(opened_mutex);
+    auto entry = opened.find({context.id, region->backing->label.token});
+    require(entry != opened.end());
+    if (--entry->second.count > 0) return;
+    opened.erase(entry);
+    remove_region(region);
+})
+
+}  // namespace sim

@@ -1,0 +1,141 @@
+// Stream-ordered pools. A pool caches nothing: each allocation has a backing of its own.
+
+#include "stream.h"
+#include "ticket.h"
+
+namespace sim {
+namespace {
+
+struct PoolProperties {
+    int type, handle_types;
+    Location location;
+};
+
+constexpr int RELEASE_THRESHOLD = 4;
+
+auto& pool_handles = immortal<Handles<Pool>>();
+
+std::shared_ptr<Pool> new_pool(const Label& label) {
+    auto pool = std::make_shared<Pool>();
+    pool->label = label;
+    pool->grants[label.gpu] = READ_WRITE;
+    pool->handle = pool_handles.add(pool);
+    return pool;
+}
+
+std::shared_ptr<Pool> new_pool(int gpu) { return new_pool({Label::POOL, random_token(), 0, gpu}); }
+
+uint64_t default_pool(int gpu) {
+    static std::mutex mutex;
+    static uint64_t handles[MAX_GPUS];
+    Lock lock(mutex);
+    if (!handles[gpu]) {
+        auto pool = new_pool(gpu);
+        pool->is_default = true;
+        handles[gpu] = pool->handle;
+    }
+    return handles[gpu];
+}
+
+Address add_pooled(std::shared_ptr<Pool> pool, std::shared_ptr<Backing> backing) {
+    auto region = std::make_shared<Region>(Region::POOLED, std::move(backing), nullptr);
+    region->pool = std::move(pool);
+    return add_region(region);
+}
+
+Address allocate_from(uint64_t handle, size_t size) {
+    auto pool = pool_handles.get(handle);
+    require(!pool->imported, NOT_PERMITTED);
+    return size ? add_pooled(pool, Backing::create(pool->label.gpu, size)) : 0;
+}
+
+}  // namespace
+
+API(cuDeviceGetDefaultMemPool, (uint64_t* pool, int device), {
+    deref(pool) = default_pool(gpu_of(device));
+})
+
+API(cuDeviceGetMemPool, (uint64_t* pool, int device), {
+    deref(pool) = default_pool(gpu_of(device));
+})
+
+API(cuMemPoolCreate, (uint64_t* handle, const PoolProperties* properties), {
+    require(handle && deref(properties).type == 1);
+    require((properties->handle_types & ~HANDLE_TYPE_FD) == 0, NOT_SUPPORTED);
+    auto pool = new_pool(gpu_of(properties->location));
+    pool->exportable = properties->handle_types;
+    *handle = pool->handle;
+})
+
+API(cuMemPoolDestroy, (uint64_t handle), {
+    require(!pool_handles.get(handle)->is_default);
+    pool_handles.take(handle);
+})
+
+API(cuMemPoolTrimTo, (uint64_t handle, size_t), { pool_handles.get(handle); })
+
+API(cuMemPoolSetAttribute, (uint64_t handle, int attribute, const uint64_t* value), {
+    require(attribute == RELEASE_THRESHOLD, NOT_SUPPORTED);
+    pool_handles.get(handle)->release_threshold = deref(value);
+})
+
+API(cuMemPoolGetAttribute, (uint64_t handle, int attribute, uint64_t* value), {
+    require(attribute == RELEASE_THRESHOLD, NOT_SUPPORTED);
+    deref(value) = pool_handles.get(handle)->release_threshold;
+})
+
+API(cuMemPoolSetAccess, (uint64_t handle, const AccessDescriptor* grants, size_t count), {
+    auto pool = pool_handles.get(handle);
+    require(grants);
+    for (size_t i = 0; i < count; i++) grant(pool->grants, pool->label.gpu, grants[i]);
+})
+
+API(cuMemPoolGetAccess, (int* access, uint64_t handle, const Location* location), {
+    deref(access) = pool_handles.get(handle)->grants[gpu_of(deref(location))];
+})
+
+API(cuMemAllocAsync, (Address* address, size_t size, uint64_t stream), {
+    require(address);
+    *address = allocate_from(default_pool(find_stream(stream)->owner.context->gpu), size);
+})
+
+API(cuMemAllocFromPoolAsync, (Address* address, size_t size, uint64_t pool, uint64_t stream), {
+    require(address);
+    find_stream(stream);
+    *address = allocate_from(pool, size);
+})
+
+API(cuMemFreeAsync, (Address address, uint64_t handle), {
+    auto stream = find_stream(handle);
+    if (address == 0) return;
+    RegionRef region = region_at(address);
+    require(region->kind == Region::POOLED || region->kind == Region::DEVICE);
+    stream->submit([region] { remove_region(region); });
+})
+
+API(cuMemPoolExportToShareableHandle, (int* fd, uint64_t handle, int type, uint64_t flags), {
+    auto pool = pool_handles.get(handle);
+    require(fd && pool->exportable && type == HANDLE_TYPE_FD && flags == 0);
+    *fd = create_file(pool->label).release();
+})
+
+API(cuMemPoolImportFromShareableHandle, (uint64_t* handle, intptr_t fd, int type, uint64_t flags), {
+    require(handle && type == HANDLE_TYPE_FD && flags == 0);
+    auto pool = new_pool(read_label(fd, Label::POOL));
+    pool->imported = true;
+    *handle = pool->handle;
+})
+
+API(cuMemPoolExportPointer, (Ticket* ticket, Address address), {
+    RegionRef region = find_region(address);
+    require(ticket && region && region->pool && region->pool->exportable);
+    *ticket = issue_ticket(region);
+})
+
+API(cuMemPoolImportPointer, (Address* address, uint64_t handle, const Ticket* ticket), {
+    auto pool = pool_handles.get(handle);
+    require(address && pool->imported && deref(ticket).pool == pool->label.token);
+    *address = add_pooled(pool, redeem(*ticket));
+})
+
+}  // namespace sim

@@ -1,0 +1,43 @@
+// What the environment asks for. It is read once, by the first call.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "api.h"
+
+namespace sim {
+
+struct Failure {
+    std::string call;
+    int code;
+    // The one call that fails, counted from 1; 0 fails all of them.
+    uint64_t nth;
+};
+
+struct Settings {
+    bool valid = true;
+    // The GPU behind each ordinal. A GPU has the same number in every process.
+    std::vector<int> visible;
+    bool peer_access = true;
+    size_t memory = 8192 * MIB;
+    std::vector<Failure> failures;
+};
+
+const Settings& settings();
+
+struct Uuid {
+    unsigned char bytes[16];
+};
+
+Uuid uuid_of(int gpu);
+
+// The GPU behind an ordinal, which is checked.
+int gpu_of(int ordinal);
+int gpu_of(Location location);
+// The ordinal of a GPU, or -1 if it is hidden.
+int ordinal_of(int gpu);
+
+inline bool can_reach(int gpu, int other) { return gpu == other || settings().peer_access; }
+
+}  // namespace sim

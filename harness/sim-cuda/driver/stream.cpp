@@ -1,0 +1,212 @@
+#include "stream.h"
+
+#include <signal.h>
+
+#include <algorithm>
+#include <thread>
+
+namespace sim {
+namespace {
+
+using Streams = std::vector<std::shared_ptr<Stream>>;
+
+// Null, CU_STREAM_LEGACY and CU_STREAM_PER_THREAD all name the legacy stream.
+constexpr uint64_t LAST_DEFAULT_STREAM = 2;
+constexpr int HIGHEST_PRIORITY = -5;
+
+auto& stream_handles = immortal<Handles<Stream>>();
+std::mutex stream_mutex;
+auto& legacy_streams = immortal<std::map<const Context*, std::shared_ptr<Stream>>>();
+// Destroyed streams are here too, for as long as they have work.
+auto& all_streams = immortal<std::vector<std::weak_ptr<Stream>>>();
+
+// The caller holds `stream_mutex`.
+std::shared_ptr<Stream> new_stream(Context& context, unsigned flags, int priority, bool legacy) {
+    auto gone = [](const auto& stream) { return stream.expired(); };
+    all_streams.erase(std::remove_if(all_streams.begin(), all_streams.end(), gone),
+                      all_streams.end());
+    auto stream = std::make_shared<Stream>(context, flags, priority, legacy);
+    all_streams.push_back(stream);
+    return stream;
+}
+
+// The streams of one context, or of all if it is null.
+Streams streams_of(const Context* context) {
+    Lock lock(stream_mutex);
+    Streams streams;
+    for (const auto& weak : all_streams) {
+        auto stream = weak.lock();
+        if (stream && (!context || stream->owner.context == context)) streams.push_back(stream);
+    }
+    return streams;
+}
+
+void wait_for_all(const Streams& streams) {
+    std::vector<uint64_t> tails;
+    for (const auto& stream : streams) tails.push_back(stream->tail());
+    for (size_t i = 0; i < streams.size(); i++) streams[i]->wait(tails[i]);
+}
+
+void create_stream(uint64_t& handle, unsigned flags, int priority) {
+    Context& context = current_context();
+    require(flags <= Stream::NON_BLOCKING);
+    Lock lock(stream_mutex);
+    priority = std::clamp(priority, HIGHEST_PRIORITY, 0);
+    handle = stream_handles.add(new_stream(context, flags, priority, false));
+}
+
+}  // namespace
+
+uint64_t Stream::submit(Work work) {
+    if (flags != NON_BLOCKING) {
+        for (const auto& other : streams_of(owner.context)) {
+            uint64_t place = other->tail();
+            if (other->flags == NON_BLOCKING || other->legacy == legacy) continue;
+            if (!other->reached(place)) push([other, place] { other->wait(place); });
+        }
+    }
+    return push(std::move(work));
+}
+
+uint64_t Stream::push(Work work) {
+    Lock lock(mutex_);
+    if (!serving_) spawn([self = shared_from_this()] { self->serve(); });
+    serving_ = true;
+    queue_.push_back(std::move(work));
+    uint64_t place = ++submitted_;
+    lock.unlock();
+    has_work_.notify_one();
+    return place;
+}
+
+void Stream::serve() {
+    Lock lock(mutex_);
+    for (;;) {
+        has_work_.wait(lock, [&] { return closed_ || !queue_.empty(); });
+        if (queue_.empty()) break;
+        Work work = std::move(queue_.front());
+        queue_.pop_front();
+        lock.unlock();
+        try {
+            if (owner.context->fault == SUCCESS) work();
+        } catch (Status fault) {
+            owner.context->fault = fault;
+        }
+        // The memory that the work holds is let go before anyone sees it finished.
+        work = nullptr;
+        lock.lock();
+        finished_++;
+        has_finished_.notify_all();
+    }
+    serving_ = false;
+}
+
+void Stream::wait(uint64_t place) {
+    Lock lock(mutex_);
+    has_finished_.wait(lock, [&] { return reached(place); });
+}
+
+void Stream::close() {
+    Lock lock(mutex_);
+    closed_ = true;
+    has_work_.notify_one();
+}
+
+std::shared_ptr<Stream> find_stream(uint64_t handle) {
+    if (handle > LAST_DEFAULT_STREAM) {
+        auto stream = stream_handles.get(handle);
+        stream->owner.check_alive();
+        stream->owner.context->check();
+        return stream;
+    }
+    Context& context = current_context();
+    Lock lock(stream_mutex);
+    auto& legacy = legacy_streams[&context];
+    if (!legacy) legacy = new_stream(context, 0, 0, true);
+    return legacy;
+}
+
+void drain(const Context& context) { wait_for_all(streams_of(&context)); }
+
+void drain_all() { wait_for_all(streams_of(nullptr)); }
+
+void close_streams(const Context& context) {
+    for (const auto& stream : streams_of(&context)) stream->close();
+    Lock lock(stream_mutex);
+    legacy_streams.erase(&context);
+}
+
+void spawn(Work body) {
+    struct Mask {
+        sigset_t before;
+        ~Mask() { pthread_sigmask(SIG_SETMASK, &before, nullptr); }
+    } mask;
+    sigset_t all;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &mask.before);
+    std::thread([body = std::move(body)] {
+        pthread_setname_np(pthread_self(), "sim-cuda");
+        body();
+    }).detach();
+}
+
+Status readiness(bool ready) {
+    if (!ready) sched_yield();
+    return ready ? SUCCESS : NOT_READY;
+}
+
+API(cuStreamCreate, (uint64_t* handle, unsigned flags), { create_stream(deref(handle), flags, 0); })
+
+API(cuStreamCreateWithPriority, (uint64_t* handle, unsigned flags, int priority), {
+    create_stream(deref(handle), flags, priority);
+})
+
+API(cuCtxGetStreamPriorityRange, (int* least, int* greatest), {
+    live_context();
+    if (least) *least = 0;
+    if (greatest) *greatest = HIGHEST_PRIORITY;
+})
+
+API(cuStreamDestroy_v2, (uint64_t handle), {
+    auto stream = stream_handles.take(handle);
+    stream->close();
+    stream->owner.check_alive();
+})
+
+API(cuStreamQuery, (uint64_t handle), {
+    auto stream = find_stream(handle);
+    bool ready = stream->reached(stream->tail());
+    stream->owner.context->check();
+    return readiness(ready);
+})
+
+API(cuStreamSynchronize, (uint64_t handle), {
+    auto stream = find_stream(handle);
+    stream->wait(stream->legacy ? stream->submit([] {}) : stream->tail());
+    stream->owner.context->check();
+})
+
+API(cuStreamGetCtx, (uint64_t handle, Context** context), {
+    deref(context) = find_stream(handle)->owner.context;
+})
+
+API(cuStreamGetFlags, (uint64_t handle, unsigned* flags), {
+    deref(flags) = find_stream(handle)->flags;
+})
+
+API(cuStreamGetPriority, (uint64_t handle, int* priority), {
+    deref(priority) = find_stream(handle)->priority;
+})
+
+// No call starts a capture, so no stream is ever in one.
+API(cuStreamIsCapturing, (uint64_t handle, int* status), {
+    find_stream(handle);
+    deref(status) = 0;
+})
+
+API(cuLaunchHostFunc, (uint64_t handle, void (*function)(void*), void* data), {
+    require(function);
+    find_stream(handle)->submit([function, data] { function(data); });
+})
+
+}  // namespace sim

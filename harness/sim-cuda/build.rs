@@ -51,8 +51,13 @@ fn main() -> io::Result<()> {
 
     let lib = out.join("lib");
     fs::create_dir_all(&lib)?;
-    let link = "-shared -pthread -Wl,-soname,libcuda.so.1,-z,defs,-z,nodelete,-z,now -o";
-    run(compiler.to_command().args(link.split(' ')).arg(lib.join("libcuda.so.1")).args(objects))?;
+    let link = "-shared -pthread -Wl,-soname,libcuda.so.1,-z,defs,-z,nodelete,-z,now \
+        -Wl,--version-script=driver/exports.map -o";
+    run(compiler
+        .to_command()
+        .args(link.split_whitespace())
+        .arg(lib.join("libcuda.so.1"))
+        .args(objects))?;
     // cudarc tries this name first, and would find a real driver under it.
     if !lib.join("libcuda.so").is_symlink() {
         symlink("libcuda.so.1", lib.join("libcuda.so"))?;

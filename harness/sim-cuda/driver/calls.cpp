@@ -77,7 +77,7 @@ EXPORT uint64_t simCudaCallCount(const char* name) {
     return tally_of(name).calls;
 }
 
-// Fails the nth call from now, or all if nth is 0, in place of any earlier order. Code 0 fails none.
+// Fails the nth call from now, or all if nth is 0, in place of earlier orders. Code 0 fails none.
 EXPORT void simCudaFail(const char* name, int code, uint64_t nth) {
     Lock lock(tally_mutex);
     Tally& tally = tally_of(name);

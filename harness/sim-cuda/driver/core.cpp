@@ -88,7 +88,7 @@ struct Core {
     }
 
     Window* window_set(Address address, Access access) {
-        return windows[access == READ][address / GRANULE % WINDOW_SETS];
+        return windows[access == READ][address / PANE % WINDOW_SETS];
     }
 
     Position place;
@@ -102,7 +102,7 @@ struct Core {
     std::vector<Fiber*> turn, preempted, at_barrier;
     // A cache of the ranges that this launch is known to be allowed to write, and to read.
     Window windows[2][WINDOW_SETS][2];
-    std::set<std::pair<RegionRef, size_t>> open_granules;
+    std::set<std::pair<RegionRef, size_t>> open_panes;
     std::vector<Window> statics = own_data();
     alignas(64) char parameter[MAX_PARAMETER_SIZE];
     Fiber fibers[MAX_BLOCK_THREADS];
@@ -128,8 +128,8 @@ Status Core::run(const Launch& work) {
     do run_block();
     while (fault == SUCCESS && advance(place.block, place.grid_size));
 
-    for (const auto& [region, granule] : open_granules) region->close(granule);
-    open_granules.clear();
+    for (const auto& [region, pane] : open_panes) region->close(pane);
+    open_panes.clear();
     if (fault != SUCCESS) {
         for (Fiber& fiber : fibers) fiber.started = false;
         preempted.clear();
@@ -203,13 +203,13 @@ Window Core::open_window(Address address, Access access) {
     }
     RegionRef region = find_region(address);
     if (!region || (region->access_from(*launch->context) & access) != access) return {};
-    size_t granule = (address - region->base) / GRANULE;
-    if (!open_granules.count({region, granule})) {
-        if (!region->open(granule)) return {};
-        open_granules.emplace(region, granule);
+    size_t pane = (address - region->base) / PANE;
+    if (!open_panes.count({region, pane})) {
+        if (!region->open(pane)) return {};
+        open_panes.emplace(region, pane);
     }
-    Address start = region->base + granule * GRANULE;
-    return {start, std::min(start + GRANULE, region->end())};
+    Address start = region->base + pane * PANE;
+    return {start, std::min(start + PANE, region->end())};
 }
 
 __attribute__((noinline)) void Core::admit_access(Address address, size_t size, Access access) {

@@ -73,7 +73,9 @@ Kernel::Kernel(const char* name, unsigned long parameter_size, void (*run)(const
     first_kernel = this;
 }
 
-API(cuModuleLoadData, (uint64_t* handle, const char* image), { deref(handle) = load_module(image); })
+API(cuModuleLoadData, (uint64_t* handle, const char* image), {
+    deref(handle) = load_module(image);
+})
 
 API(cuModuleLoadDataEx, (uint64_t* handle, const char* image, unsigned, void*, void*), {
     deref(handle) = load_module(image);
@@ -101,7 +103,8 @@ API(cuModuleGetFunction, (uint64_t* function, uint64_t handle, const char* name)
 
 API(cuFuncLoad, (uint64_t function), { function_handles.get(function)->owner.check_alive(); })
 
-API(cuOccupancyMaxActiveBlocksPerMultiprocessor, (int* blocks, uint64_t function, int size, size_t), {
+API(cuOccupancyMaxActiveBlocksPerMultiprocessor,
+    (int* blocks, uint64_t function, int size, size_t), {
     function_handles.get(function)->owner.check_alive();
     require(size > 0);
     deref(blocks) = std::min(32, 2048 / size);
@@ -114,7 +117,8 @@ API(cuLaunchKernel,
     launch_kernel(function, config, parameters, extra);
 })
 
-API(cuLaunchKernelEx, (const LaunchConfig* config, uint64_t function, void** values, void** extra), {
+API(cuLaunchKernelEx,
+    (const LaunchConfig* config, uint64_t function, void** values, void** extra), {
     launch_kernel(function, deref(config), values, extra);
 })
 

@@ -93,7 +93,8 @@ API(cuPointerGetAttribute, (void* slot, int attribute, Address address), {
     write_attribute(slot, attribute, pointer_attribute(attribute, *region, address));
 })
 
-API(cuPointerGetAttributes, (unsigned count, const int* attributes, void** slots, Address address), {
+API(cuPointerGetAttributes,
+    (unsigned count, const int* attributes, void** slots, Address address), {
     require(count && attributes && slots);
     RegionRef region = find_region(address);
     for (unsigned i = 0; i < count; i++) {

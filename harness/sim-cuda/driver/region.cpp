@@ -118,29 +118,29 @@ Access Region::access_from(const Context& user) const {
     case POOLED: return static_cast<Access>(pool->grants[user.gpu].load());
     case DEVICE:
     case IMPORTED:
-        return user.gpu == context->gpu || (user.peers >> context->gpu & 1) ? READ_WRITE : NO_ACCESS;
+        return (user.peers | 1u << user.gpu) >> context->gpu & 1 ? READ_WRITE : NO_ACCESS;
     default: return read_only ? READ : READ_WRITE;
     }
 }
 
-int Region::protect(size_t granule, int protection) {
-    size_t offset = granule * GRANULE;
-    return mprotect(pointer_to(base + offset), std::min(GRANULE, size - offset), protection);
+int Region::protect(size_t pane, int protection) {
+    size_t offset = pane * PANE;
+    return mprotect(pointer_to(base + offset), std::min(PANE, size - offset), protection);
 }
 
-bool Region::open(size_t granule) {
+bool Region::open(size_t pane) {
     if (!backing) return true;
     Lock lock(mutex_);
-    int& visitors = visitors_[granule];
-    if (visitors == 0 && protect(granule, PROT_READ | PROT_WRITE) != 0) return false;
+    int& visitors = visitors_[pane];
+    if (visitors == 0 && protect(pane, PROT_READ | PROT_WRITE) != 0) return false;
     visitors++;
     return true;
 }
 
-void Region::close(size_t granule) {
+void Region::close(size_t pane) {
     if (!backing) return;
     Lock lock(mutex_);
-    if (--visitors_[granule] == 0) protect(granule, PROT_NONE);
+    if (--visitors_[pane] == 0) protect(pane, PROT_NONE);
 }
 
 Address add_region(RegionRef region, Status on_overlap) {
@@ -194,9 +194,10 @@ std::vector<Span> resolve(Address address, size_t size, const Context& user, Acc
             require(spans.empty() && !is_device_address(address) && is_mapped(address, size));
             return {{nullptr, reinterpret_cast<char*>(address), size}};
         }
-        require(spans.empty() || (region->kind == Region::VMM && spans[0].region->kind == Region::VMM));
+        bool is_vmm = region->kind == Region::VMM;
+        require(spans.empty() || (is_vmm && spans[0].region->kind == Region::VMM));
         // Copy engines cross between GPUs without peer access, but not into ungranted VMM memory.
-        if (region->kind == Region::VMM || region->read_only) {
+        if (is_vmm || region->read_only) {
             require((region->access_from(user) & access) == access);
         }
         size_t part = std::min<size_t>(size, region->end() - address);

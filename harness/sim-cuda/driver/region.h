@@ -2,7 +2,7 @@
 //
 // Device memory is mapped twice. The address that the program sees allows no access, so the CPU
 // faults on it. Copies use the backing's own mapping. A kernel has to use the program's address,
-// so it opens the granules that it touches for as long as it runs.
+// so it opens the panes that it touches for as long as it runs.
 #pragma once
 
 #include <array>
@@ -11,6 +11,9 @@
 #include "context.h"
 
 namespace sim {
+
+// What a kernel opens at once. Larger panes slow a short kernel down, smaller ones a long kernel.
+constexpr size_t PANE = 256 * 1024;
 
 // Device addresses. The lowest free ones are taken, so a freed address soon comes back.
 class Reservation {
@@ -63,9 +66,9 @@ public:
     // What a kernel of this context may do here.
     Access access_from(const Context& user) const;
 
-    // Lets the program's addresses of one granule be used, until as many `close`s have followed.
-    bool open(size_t granule);
-    void close(size_t granule);
+    // Lets the program's addresses of one pane be used, until as many `close`s have followed.
+    bool open(size_t pane);
+    void close(size_t pane);
 
     const Kind kind;
     Address base;
@@ -85,11 +88,11 @@ public:
     std::atomic<bool> sync_memops{false};
 
 private:
-    int protect(size_t granule, int protection);
+    int protect(size_t pane, int protection);
 
     std::unique_ptr<Reservation> reservation_;
     std::mutex mutex_;
-    // The kernels inside each granule that has ever been opened.
+    // The kernels inside each pane that has ever been opened.
     std::map<size_t, int> visitors_;
 };
 

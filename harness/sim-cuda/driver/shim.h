@@ -25,6 +25,12 @@
 using size_t = decltype(sizeof 0);
 constexpr int warpSize = 32;
 
+#ifdef __clang__
+// Clang checks the alignment of a vector's load, but not of a struct's copy.
+using uint2 = unsigned __attribute__((ext_vector_type(2)));
+using uint4 = unsigned __attribute__((ext_vector_type(4)));
+using ulonglong2 = unsigned long long __attribute__((ext_vector_type(2)));
+#else
 struct alignas(8) uint2 {
     unsigned x, y;
 };
@@ -34,9 +40,12 @@ struct alignas(16) uint4 {
 struct alignas(16) ulonglong2 {
     unsigned long long x, y;
 };
+#endif
 
-inline uint2 make_uint2(unsigned x, unsigned y) { return {x, y}; }
-inline uint4 make_uint4(unsigned x, unsigned y, unsigned z, unsigned w) { return {x, y, z, w}; }
+inline uint2 make_uint2(unsigned x, unsigned y) { return uint2{x, y}; }
+inline uint4 make_uint4(unsigned x, unsigned y, unsigned z, unsigned w) {
+    return uint4{x, y, z, w};
+}
 
 inline void __syncthreads() { sim::sync_threads(); }
 inline void __trap() { sim::trap(); }
@@ -76,7 +85,8 @@ template <class Parameter> Parameter parameter_of(void (*kernel)(Parameter));
         asm volatile("" ::: "memory");          \
         return *from;                           \
     }
-SIM_LOAD(__ldg) SIM_LOAD(__ldca) SIM_LOAD(__ldcg) SIM_LOAD(__ldcs) SIM_LOAD(__ldcv) SIM_LOAD(__ldlu)
+SIM_LOAD(__ldg) SIM_LOAD(__ldca) SIM_LOAD(__ldcg) SIM_LOAD(__ldcs)
+SIM_LOAD(__ldcv) SIM_LOAD(__ldlu)
 
 #define SIM_STORE(name) \
     template <class T> void name(T* to, typename sim::Same<T>::Type value) { *to = value; }
@@ -106,4 +116,5 @@ SIM_ATOMICS() SIM_ATOMICS(_system) SIM_ATOMICS(_block)
     __attribute__((flatten)) static void sim_run_##name(const void* parameter) {     \
         name(*static_cast<const decltype(sim::parameter_of(name))*>(parameter));     \
     }                                                                                \
-    static const sim::Kernel sim_kernel_##name(#name, sizeof(sim::parameter_of(name)), sim_run_##name);
+    static const sim::Kernel sim_kernel_##name(#name, sizeof(sim::parameter_of(name)), \
+                                               sim_run_##name);

@@ -10,7 +10,7 @@ fn location(ordinal: i32) -> CUmemLocation {
     unsafe { mem::transmute([1, ordinal]) }
 }
 
-/// The peer exports a pattern and is killed. `check` gets the handle and the live peer.
+/// A peer exports a pattern. `check` gets the handle, and the peer, which dies when dropped.
 fn with_exporting_peer(wrapper: &[&str], check: impl FnOnce(CUipcMemHandle, Peer)) {
     enter(0);
     if role() == "peer" {

@@ -1,0 +1,157 @@
+//! The iface and its channels, which are handles to one [`Poller`].
+
+use std::{
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
+    sync::Arc,
+};
+
+use ferrolane_uct::{
+    Channel, ChannelId, Channels, Endpoint, Envelope, Error, Event, HostSpan, Identity, Iface,
+    MAX_HEADER, MemoryTypes, Peer, Posted, Query, Readiness, Reason, Refusal, Result, Scope,
+    Ticket, Token,
+};
+use nix::sys::epoll::{Epoll, EpollCreateFlags};
+use parking_lot::Mutex;
+
+use crate::{connection::Connection, outbox::Desk, poller::Poller, socket::Socket};
+
+/// Names the wire format in an offer's ticket.
+const FORMAT: &[u8] = b"frames/1";
+
+struct Shared {
+    epoll: Epoll,
+    /// Never contended, since every call comes under the worker's lock.
+    poller: Mutex<Poller>,
+}
+
+pub(crate) struct TcpIface {
+    identity: Identity,
+    shared: Arc<Shared>,
+    /// Whether the poller may hold anything. Workers that use no TCP poll this iface too.
+    in_use: bool,
+}
+
+impl TcpIface {
+    pub(crate) fn new(identity: Identity) -> Result<Self> {
+        let failed = |cause| Error::os("make an epoll set", cause);
+        let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).map_err(failed)?;
+        let poller = Mutex::new(Poller::new(&epoll).map_err(failed)?);
+        Ok(Self { identity, shared: Arc::new(Shared { epoll, poller }), in_use: false })
+    }
+
+    fn open(
+        &mut self,
+        id: ChannelId,
+        socket: Option<OwnedFd>,
+    ) -> Result<Box<dyn Channel>, Refusal> {
+        let socket =
+            socket.ok_or_else(|| Refusal::new(Reason::Failed, "it was given no socket"))?;
+        let key = self.shared.poller.lock().open(&self.shared.epoll, id, Socket::new(socket)?)?;
+        self.in_use = true;
+        Ok(Box::new(TcpChannel { shared: self.shared.clone(), key }))
+    }
+}
+
+impl Iface for TcpIface {
+    fn address(&self) -> Vec<u8> {
+        Vec::new()
+    }
+
+    fn reach(&self, query: &Query<'_>) -> Result<(), Refusal> {
+        query.require_access(MemoryTypes::HOST)?;
+        match query.scope {
+            Scope::Network => Ok(()),
+            Scope::Device => query.peer.require_host(&self.identity),
+        }
+    }
+
+    fn connect(&mut self, _: &Peer) -> Result<Box<dyn Endpoint>, Refusal> {
+        Err(Refusal::new(Reason::Unsupported, "it carries only messages"))
+    }
+
+    fn channels(&mut self) -> Option<&mut dyn Channels> {
+        Some(self)
+    }
+
+    fn progress(&mut self, events: &mut Vec<Event>) {
+        if self.in_use {
+            let mut poller = self.shared.poller.lock();
+            poller.progress(&self.shared.epoll, events);
+            self.in_use = !poller.is_empty();
+        }
+    }
+
+    fn wake_fd(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.shared.epoll.0.as_fd())
+    }
+
+    fn arm(&mut self) -> Readiness {
+        self.shared.poller.lock().arm(&self.shared.epoll)
+    }
+
+    fn disarm(&mut self) {
+        self.shared.poller.lock().disarm();
+    }
+}
+
+impl Channels for TcpIface {
+    fn offer(
+        &mut self,
+        _: &Peer,
+        id: ChannelId,
+        socket: Option<OwnedFd>,
+    ) -> Result<(Box<dyn Channel>, Ticket), Refusal> {
+        Ok((self.open(id, socket)?, Ticket { bytes: FORMAT.to_vec(), fds: Vec::new() }))
+    }
+
+    fn accept(
+        &mut self,
+        _: &Peer,
+        id: ChannelId,
+        socket: Option<OwnedFd>,
+        ticket: Ticket,
+    ) -> Result<Box<dyn Channel>, Refusal> {
+        if ticket.bytes != FORMAT {
+            let message = "the ticket is damaged: it names an unknown frame format";
+            return Err(Refusal::new(Reason::Failed, message));
+        }
+        self.open(id, socket)
+    }
+}
+
+struct TcpChannel {
+    shared: Arc<Shared>,
+    key: usize,
+}
+
+impl TcpChannel {
+    fn with<T>(&self, call: impl FnOnce(&mut Connection, &mut Desk) -> T) -> T {
+        self.shared.poller.lock().with(&self.shared.epoll, self.key, call)
+    }
+}
+
+impl Channel for TcpChannel {
+    unsafe fn send(&mut self, header: &[u8], payload: &[HostSpan], token: Token) -> Result<Posted> {
+        // SAFETY: the caller vouches for the payload.
+        self.with(|Connection { socket, outbox, .. }, desk| unsafe {
+            outbox.send(socket, desk, header, payload, token)
+        })
+    }
+
+    fn receive(&mut self, header: &mut [u8; MAX_HEADER]) -> Result<Option<Envelope>> {
+        self.with(|Connection { socket, inbox, .. }, _| inbox.receive(socket, header))
+    }
+
+    unsafe fn read(&mut self, into: &[HostSpan]) -> Result<usize> {
+        // SAFETY: the caller vouches for the spans.
+        self.with(|Connection { socket, inbox, .. }, desk| unsafe {
+            inbox.read(socket, into, &mut desk.spans)
+        })
+    }
+}
+
+impl Drop for TcpChannel {
+    fn drop(&mut self) {
+        self.shared.poller.lock().close(&self.shared.epoll, self.key);
+    }
+}

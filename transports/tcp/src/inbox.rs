@@ -1,0 +1,246 @@
+//! Turns a stream of bytes into messages.
+//!
+//! Headers and short payloads pass through a small read-ahead buffer. The rest of a long payload
+//! goes from the socket to its destination, in a call that also reads ahead to the next header.
+
+use std::{mem, ptr};
+
+use ferrolane_uct::{Envelope, Error, HostSpan, MAX_HEADER, Result};
+
+use crate::{
+    frame::{self, PREFIX_LEN},
+    socket::{MAX_SPANS, Source},
+};
+
+/// The buffer's size, unless a longer header needs more.
+const READ_AHEAD: usize = 4096;
+
+pub(crate) struct Inbox {
+    buffer: Vec<u8>,
+    /// The buffered bytes are `start..end`.
+    start: usize,
+    end: usize,
+    /// The bytes of the current payload that the caller has not had.
+    payload_left: usize,
+    /// Whether the last call emptied the source, so that another would most likely find nothing.
+    drained: bool,
+    /// Whether the last call got all that it asked for, and no poll has relied on that yet.
+    flowing: bool,
+    /// Why nothing will follow the buffered bytes.
+    failure: Option<Error>,
+}
+
+impl Inbox {
+    pub(crate) fn new() -> Self {
+        let buffer = vec![0; READ_AHEAD];
+        Self {
+            buffer,
+            start: 0,
+            end: 0,
+            payload_left: 0,
+            drained: false,
+            flowing: false,
+            failure: None,
+        }
+    }
+
+    pub(crate) fn failure(&self) -> Option<&Error> {
+        self.failure.as_ref()
+    }
+
+    /// Whether `receive` or `read` has something to give without asking the source.
+    pub(crate) fn is_ready(&self) -> bool {
+        self.failure.is_some()
+            || match self.payload_left {
+                0 => !self.next_frame().is_ok_and(|frame| frame.is_none()),
+                _ => self.start < self.end,
+            }
+    }
+
+    /// Asks the source if need be, and returns whether `receive` or `read` is worth a call.
+    pub(crate) fn poll(&mut self, source: &mut impl Source) -> bool {
+        // More of a long payload is probably waiting, and `read` takes it without a copy.
+        if self.is_ready() || (self.payload_left > READ_AHEAD && mem::take(&mut self.flowing)) {
+            return true;
+        }
+        self.fill(source);
+        self.is_ready()
+    }
+
+    /// See [`Channel::receive`](ferrolane_uct::Channel::receive).
+    pub(crate) fn receive(
+        &mut self,
+        source: &mut impl Source,
+        header: &mut [u8; MAX_HEADER],
+    ) -> Result<Option<Envelope>> {
+        loop {
+            let skipped = self.payload_left.min(self.end - self.start);
+            self.start += skipped;
+            self.payload_left -= skipped;
+            let frame = self.next_frame();
+            if let Some(envelope) = frame.inspect_err(|error| self.failure = Some(error.clone()))? {
+                let len = envelope.header_len;
+                header[..len].copy_from_slice(&self.buffer[self.start + PREFIX_LEN..][..len]);
+                self.start += PREFIX_LEN + len;
+                self.payload_left = envelope.payload_len;
+                return Ok(Some(envelope));
+            }
+            if let Some(failure) = &self.failure {
+                return Err(failure.clone());
+            }
+            // The caller can answer what it has received before we spend a call on finding nothing.
+            if mem::take(&mut self.drained) {
+                return Ok(None);
+            }
+            self.fill(source);
+        }
+    }
+
+    /// See [`Channel::read`](ferrolane_uct::Channel::read).
+    ///
+    /// # Safety
+    /// `into` has at most [`MAX_SPANS`] spans, all writable.
+    pub(crate) unsafe fn read(
+        &mut self,
+        source: &mut impl Source,
+        into: &[HostSpan],
+        unfilled: &mut Vec<HostSpan>,
+    ) -> Result<usize> {
+        unfilled.clear();
+        let (mut copied, mut wanted) = (0, 0);
+        for span in into {
+            let len = span.len.min(self.payload_left - copied - wanted);
+            let buffered = len.min(self.end - self.start);
+            if buffered > 0 {
+                let from = self.buffer[self.start..].as_ptr();
+                // SAFETY: that many bytes are buffered, and they fit the caller's span.
+                unsafe { ptr::copy_nonoverlapping(from, span.address as *mut u8, buffered) };
+                self.start += buffered;
+                copied += buffered;
+            }
+            if len > buffered {
+                unfilled.push(HostSpan { address: span.address + buffered, len: len - buffered });
+                wanted += len - buffered;
+            }
+        }
+        let mut total = copied;
+        if wanted > 0 {
+            // SAFETY: these are parts of the caller's spans.
+            total += unsafe { self.pull(source, unfilled, wanted) };
+        }
+        self.payload_left -= total;
+        match &self.failure {
+            Some(failure) if total == 0 && wanted > 0 => Err(failure.clone()),
+            _ => Ok(total),
+        }
+    }
+
+    /// Gives back what a long header took.
+    pub(crate) fn shrink(&mut self) {
+        if self.start == self.end {
+            (self.start, self.end) = (0, 0);
+            self.buffer.truncate(READ_AHEAD);
+            self.buffer.shrink_to_fit();
+        }
+    }
+
+    /// The sizes of the frame at the front, once its whole header is buffered.
+    fn next_frame(&self) -> Result<Option<Envelope>> {
+        let Some((prefix, rest)) = self.buffer[self.start..self.end].split_first_chunk() else {
+            return Ok(None);
+        };
+        Ok(Some(frame::decode(*prefix)?).filter(|envelope| envelope.header_len <= rest.len()))
+    }
+
+    /// Reads ahead. What is buffered is at most the start of one valid header.
+    fn fill(&mut self, source: &mut impl Source) {
+        self.buffer.copy_within(self.start..self.end, 0);
+        (self.start, self.end) = (0, self.end - self.start);
+        if self.end == self.buffer.len() {
+            self.buffer.resize(PREFIX_LEN + MAX_HEADER, 0);
+        }
+        let room = span_of(&mut self.buffer[self.end..]);
+        // SAFETY: the span is the free end of the buffer, and a whole header would have fitted.
+        self.end += unsafe { self.ask(source, &[room], room.len) };
+    }
+
+    /// Reads up to `wanted` bytes into `spans`, and whatever follows into the empty buffer.
+    ///
+    /// # Safety
+    /// There are at most [`MAX_SPANS`], writable and `wanted` bytes in all.
+    unsafe fn pull(
+        &mut self,
+        source: &mut impl Source,
+        spans: &mut Vec<HostSpan>,
+        wanted: usize,
+    ) -> usize {
+        let mut room = wanted;
+        if spans.len() < MAX_SPANS {
+            spans.push(span_of(&mut self.buffer[..READ_AHEAD]));
+            room += READ_AHEAD;
+        }
+        // SAFETY: the caller vouches for its spans, and the last is our buffer.
+        let got = unsafe { self.ask(source, spans, room) };
+        (self.start, self.end) = (0, got.saturating_sub(wanted));
+        got.min(wanted)
+    }
+
+    /// # Safety
+    /// As for [`Source::pull`]. The spans hold `room` bytes.
+    unsafe fn ask(&mut self, source: &mut impl Source, spans: &[HostSpan], room: usize) -> usize {
+        if self.failure.is_some() {
+            return 0;
+        }
+        // SAFETY: the caller vouches for the spans.
+        let result = unsafe { source.pull(spans) };
+        let got = result.map_err(|error| self.failure = Some(error)).unwrap_or(0);
+        (self.drained, self.flowing) = (got < room, got == room);
+        got
+    }
+}
+
+pub(crate) fn span_of(bytes: &mut [u8]) -> HostSpan {
+    HostSpan { address: bytes.as_mut_ptr() as usize, len: bytes.len() }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Has its bytes ready, and counts its calls.
+    struct Counted(Vec<u8>, usize);
+
+    impl Source for Counted {
+        unsafe fn pull(&mut self, into: &[HostSpan]) -> Result<usize> {
+            assert!(into.len() <= MAX_SPANS);
+            self.1 += 1;
+            let before = self.0.len();
+            for span in into {
+                let len = span.len.min(self.0.len());
+                // SAFETY: `len` fits our bytes and the span, for which the caller vouches.
+                unsafe { ptr::copy_nonoverlapping(self.0.as_ptr(), span.address as *mut u8, len) };
+                self.0.drain(..len);
+            }
+            Ok(before - self.0.len())
+        }
+    }
+
+    #[test]
+    fn a_short_message_takes_one_call_and_a_long_one_two() {
+        for (payload_len, span_len, calls) in [(8, 8, 1), (1 << 20, 1 << 20, 2), (1 << 20, 1024, 2)]
+        {
+            let envelope = Envelope { header_len: 24, payload_len };
+            let stream = [&frame::encode(envelope)[..], &vec![5; 24 + payload_len]].concat();
+            let (mut source, mut inbox) = (Counted(stream, 0), Inbox::new());
+            let (mut header, mut payload) = ([0; MAX_HEADER], vec![0; payload_len]);
+            assert!(inbox.poll(&mut source));
+            assert_eq!(inbox.receive(&mut source, &mut header), Ok(Some(envelope)));
+            let spans: Vec<_> = payload.chunks_mut(span_len).map(span_of).collect();
+            // SAFETY: the spans are `payload`.
+            let read = unsafe { inbox.read(&mut source, &spans, &mut Vec::new()) };
+            assert_eq!(read, Ok(payload_len));
+            assert_eq!(inbox.receive(&mut source, &mut header), Ok(None));
+            assert_eq!((source.1, payload), (calls, vec![5; payload_len]));
+        }
+    }
+}

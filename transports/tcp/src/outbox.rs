@@ -1,0 +1,192 @@
+//! Messages on their way into a socket.
+//!
+//! Headers and short payloads are copied; a long payload is written from where it lies. A message
+//! goes out at once if none is waiting. Those that had to wait go out together.
+
+use std::{collections::VecDeque, slice};
+
+use ferrolane_uct::{Envelope, Error, Event, HostSpan, Posted, Result, Token};
+
+use crate::{
+    frame,
+    socket::{MAX_SPANS, Sink},
+};
+
+/// A payload up to this long is copied, so its send is complete at once.
+const COPY_LIMIT: usize = 2048;
+/// The queue is full once it holds this many copied bytes, or this many parts.
+const MAX_COPIED: usize = 256 << 10;
+const MAX_PARTS: usize = 4 * MAX_SPANS;
+
+enum Part {
+    /// The next so many bytes of [`Outbox::copied`].
+    Copied(usize),
+    /// Memory of a pending send.
+    Lent(HostSpan),
+    /// The end of a pending send.
+    End(Token),
+}
+
+#[derive(Default)]
+pub(crate) struct Outbox {
+    parts: VecDeque<Part>,
+    copied: Vec<u8>,
+    /// How much of `copied` is written already.
+    written: usize,
+    failure: Option<Error>,
+}
+
+/// What the connections of one iface share.
+#[derive(Default)]
+pub(crate) struct Desk {
+    /// Room for the list of one system call.
+    pub(crate) spans: Vec<HostSpan>,
+    /// Completions that `progress` has yet to report.
+    pub(crate) completed: Vec<Event>,
+}
+
+impl Outbox {
+    pub(crate) fn is_empty(&self) -> bool {
+        self.parts.is_empty()
+    }
+
+    /// See [`Channel::send`](ferrolane_uct::Channel::send).
+    ///
+    /// # Safety
+    /// `payload` stays readable until the send is complete.
+    pub(crate) unsafe fn send(
+        &mut self,
+        sink: &mut impl Sink,
+        desk: &mut Desk,
+        header: &[u8],
+        payload: &[HostSpan],
+        token: Token,
+    ) -> Result<Posted> {
+        self.check()?;
+        if self.copied.len() - self.written >= MAX_COPIED || self.parts.len() >= MAX_PARTS {
+            return Ok(Posted::Full);
+        }
+        let is_first = self.is_empty();
+        let payload_len = payload.iter().map(|span| span.len).sum();
+        let is_lent = payload_len > COPY_LIMIT;
+        self.copy(&frame::encode(Envelope { header_len: header.len(), payload_len }));
+        self.copy(header);
+        for &span in payload.iter().filter(|span| span.len > 0) {
+            if is_lent {
+                self.parts.push_back(Part::Lent(span));
+            } else {
+                // SAFETY: the caller vouches for the span.
+                self.copy(unsafe { slice::from_raw_parts(span.address as *const u8, span.len) });
+            }
+        }
+        if is_first {
+            self.flush(sink, desk);
+            self.check()?;
+        }
+        if is_lent && !self.is_empty() {
+            self.parts.push_back(Part::End(token));
+            return Ok(Posted::Pending);
+        }
+        Ok(Posted::Done(()))
+    }
+
+    /// Writes as much as the sink takes, and returns whether that was anything.
+    pub(crate) fn flush(&mut self, sink: &mut impl Sink, desk: &mut Desk) -> bool {
+        let mut moved = false;
+        while !self.is_empty() {
+            let offered = self.gather(&mut desk.spans);
+            // SAFETY: the spans are our own bytes, and those of sends that are not complete.
+            match unsafe { sink.push(&desk.spans) } {
+                Ok(taken) => {
+                    self.advance(taken, desk);
+                    moved |= taken > 0;
+                    if taken < offered {
+                        break;
+                    }
+                }
+                Err(error) => self.fail(&error, desk),
+            }
+        }
+        moved
+    }
+
+    /// Ends every pending send with `error`, and refuses all later ones.
+    pub(crate) fn fail(&mut self, error: &Error, desk: &mut Desk) {
+        for part in self.parts.drain(..) {
+            if let Part::End(token) = part {
+                desk.completed.push(Event::Completed(token, Err(error.clone())));
+            }
+        }
+        self.failure.get_or_insert_with(|| error.clone());
+    }
+
+    /// Gives back what a burst took.
+    pub(crate) fn shrink(&mut self) {
+        if self.is_empty() {
+            self.copied.shrink_to(2 * COPY_LIMIT);
+            self.parts.shrink_to(16);
+        }
+    }
+
+    fn check(&self) -> Result<()> {
+        self.failure.clone().map_or(Ok(()), Err)
+    }
+
+    fn copy(&mut self, bytes: &[u8]) {
+        self.copied.extend_from_slice(bytes);
+        match self.parts.back_mut() {
+            Some(Part::Copied(len)) => *len += bytes.len(),
+            _ => self.parts.push_back(Part::Copied(bytes.len())),
+        }
+    }
+
+    /// Lists the front of the queue for one call, and returns its length in bytes.
+    fn gather(&self, spans: &mut Vec<HostSpan>) -> usize {
+        let mut next_copied = self.copied.as_ptr() as usize + self.written;
+        let all = self.parts.iter().filter_map(|part| match *part {
+            Part::Copied(len) => {
+                next_copied += len;
+                Some(HostSpan { address: next_copied - len, len })
+            }
+            Part::Lent(span) => Some(span),
+            Part::End(_) => None,
+        });
+        spans.clear();
+        spans.extend(all.take(MAX_SPANS));
+        spans.iter().map(|span| span.len).sum()
+    }
+
+    /// Drops `taken` bytes from the front, and completes the sends that they end.
+    fn advance(&mut self, mut taken: usize, desk: &mut Desk) {
+        while let Some(part) = self.parts.front_mut() {
+            let left = match part {
+                Part::Copied(len) => {
+                    let step = taken.min(*len);
+                    (self.written, *len, taken) = (self.written + step, *len - step, taken - step);
+                    *len
+                }
+                Part::Lent(HostSpan { address, len }) => {
+                    let step = taken.min(*len);
+                    (*address, *len, taken) = (*address + step, *len - step, taken - step);
+                    *len
+                }
+                Part::End(token) => {
+                    desk.completed.push(Event::Completed(*token, Ok(0)));
+                    0
+                }
+            };
+            if left > 0 {
+                break;
+            }
+            self.parts.pop_front();
+        }
+        // Moving the rest only when it is the smaller half keeps the cost per byte constant.
+        if self.written >= self.copied.len() - self.written {
+            self.copied.drain(..self.written);
+            self.written = 0;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,167 @@
+//! Finds the connections that have work.
+//!
+//! One or two active sockets are asked directly, which saves a system call on each message. More
+//! than that, and all idle ones, are asked through epoll.
+
+use std::{
+    mem,
+    time::{Duration, Instant},
+};
+
+use ferrolane_uct::{ChannelId, Error, Event, Readiness, Result};
+use nix::sys::{
+    epoll::{Epoll, EpollEvent, EpollFlags, EpollTimeout},
+    eventfd::{EfdFlags, EventFd},
+};
+use slab::Slab;
+
+use crate::{connection::Connection, outbox::Desk, socket::Socket};
+
+/// The most active sockets that are asked directly.
+const DIRECT: usize = 2;
+/// A connection counts as idle after this many polls that found nothing.
+const PATIENCE: u32 = 2048;
+/// Idle sockets are asked no more often than this, so they do not slow a tight polling loop.
+const IDLE_INTERVAL: Duration = Duration::from_micros(3);
+/// The bell's key in the epoll set. No connection has it.
+const BELL: u64 = u64::MAX;
+
+pub(crate) struct Poller {
+    connections: Slab<Connection>,
+    /// The keys of the connections that were used lately. Only these can have buffered input.
+    active: Vec<usize>,
+    desk: Desk,
+    /// Wakes a sleeper for completions that no socket announces.
+    bell: EventFd,
+    armed: bool,
+    /// When epoll was last asked, unless the worker has slept since.
+    asked: Option<Instant>,
+}
+
+impl Poller {
+    pub(crate) fn new(epoll: &Epoll) -> nix::Result<Self> {
+        let bell = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?;
+        epoll.add(&bell, EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, BELL))?;
+        let (connections, active, desk) = Default::default();
+        Ok(Self { connections, active, desk, bell, armed: false, asked: None })
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.connections.is_empty()
+    }
+
+    /// Adds a connection, and returns its key.
+    pub(crate) fn open(&mut self, epoll: &Epoll, id: ChannelId, socket: Socket) -> Result<usize> {
+        let entry = self.connections.vacant_entry();
+        let key = entry.key();
+        epoll
+            .add(&socket, EpollEvent::new(EpollFlags::EPOLLIN, key as u64))
+            .map_err(|cause| Error::os("watch the TCP socket", cause))?;
+        entry.insert(Connection::new(id, socket));
+        self.activate(key);
+        Ok(key)
+    }
+
+    pub(crate) fn close(&mut self, epoll: &Epoll, key: usize) {
+        self.active.retain(|&active| active != key);
+        self.connections.remove(key).close(epoll, &mut self.desk);
+        self.wake_for_completions();
+    }
+
+    /// Runs one of a channel's calls.
+    pub(crate) fn with<T>(
+        &mut self,
+        epoll: &Epoll,
+        key: usize,
+        call: impl FnOnce(&mut Connection, &mut Desk) -> T,
+    ) -> T {
+        let connection = &mut self.connections[key];
+        let result = call(connection, &mut self.desk);
+        connection.settle(epoll, key, &mut self.desk);
+        self.activate(key);
+        self.wake_for_completions();
+        result
+    }
+
+    pub(crate) fn progress(&mut self, epoll: &Epoll, events: &mut Vec<Event>) {
+        let direct = self.active.len() <= DIRECT;
+        let has_idle = self.active.len() < self.connections.len();
+        let is_due = |asked: Instant| self.armed || asked.elapsed() >= IDLE_INTERVAL;
+        if !direct || (has_idle && self.asked.is_none_or(is_due)) {
+            self.ask_epoll(epoll);
+        }
+        self.active.retain(|&key| {
+            let connection = &mut self.connections[key];
+            let reported = mem::replace(&mut connection.reported, EpollFlags::empty());
+            // An error or a hang-up concerns both directions.
+            let concerns = |other: EpollFlags| direct || !(reported - other).is_empty();
+            let Connection { socket, inbox, outbox, .. } = connection;
+            let wrote = concerns(EpollFlags::EPOLLIN) && outbox.flush(socket, &mut self.desk);
+            let readable =
+                if concerns(EpollFlags::EPOLLOUT) { inbox.poll(socket) } else { inbox.is_ready() };
+            connection.settle(epoll, key, &mut self.desk);
+            if readable {
+                events.push(Event::Readable(connection.id));
+            }
+            connection.empty_polls = match connection.empty_polls {
+                _ if readable || wrote => Some(0),
+                Some(polls @ ..PATIENCE) => Some(polls + 1),
+                _ => {
+                    connection.inbox.shrink();
+                    connection.outbox.shrink();
+                    None
+                }
+            };
+            connection.empty_polls.is_some()
+        });
+        events.append(&mut self.desk.completed);
+    }
+
+    pub(crate) fn arm(&mut self, epoll: &Epoll) -> Readiness {
+        self.armed = true;
+        // This also clears the bell.
+        let has_ready_socket = self.ask_epoll(epoll);
+        let has_input = self.active.iter().any(|&key| self.connections[key].inbox.is_ready());
+        if has_ready_socket || has_input || !self.desk.completed.is_empty() {
+            return Readiness::Busy;
+        }
+        Readiness::Idle
+    }
+
+    pub(crate) fn disarm(&mut self) {
+        if mem::take(&mut self.armed) {
+            self.asked = None;
+        }
+    }
+
+    /// Activates the connections whose sockets are ready, and returns whether there are any.
+    fn ask_epoll(&mut self, epoll: &Epoll) -> bool {
+        let mut ready = [EpollEvent::empty(); 64];
+        let count = epoll.wait(&mut ready, EpollTimeout::ZERO).unwrap_or(0);
+        let mut found = false;
+        for event in &ready[..count] {
+            let key = event.data() as usize;
+            if let Some(connection) = self.connections.get_mut(key) {
+                connection.reported = event.events();
+                self.activate(key);
+                found = true;
+            }
+        }
+        self.asked = Some(Instant::now());
+        found
+    }
+
+    fn activate(&mut self, key: usize) {
+        if self.connections[key].empty_polls.replace(0).is_none() {
+            self.active.push(key);
+        }
+    }
+
+    /// Another thread may be asleep on the iface already, and will not arm it again.
+    fn wake_for_completions(&self) {
+        if self.armed && !self.desk.completed.is_empty() {
+            // The counter cannot fill up in the life of a process.
+            let _ = self.bell.write(1);
+        }
+    }
+}

@@ -1,0 +1,188 @@
+//! What is particular to real sockets: full buffers, ends of streams, and the two ways to poll.
+
+use std::{
+    io::{Read, Write},
+    net::{TcpListener, TcpStream},
+    time::{Duration, Instant},
+};
+
+use ferrolane_tl_tcp::Tcp;
+use ferrolane_uct::{
+    Channel, ChannelId, Environment, ErrorKind, Event, HostSpan, Identity, Iface, MAX_HEADER, Peer,
+    Posted, Readiness, Result, Settings, Token, Transport,
+};
+use nix::poll::{PollFd, PollFlags, poll};
+
+static MEBIBYTE: [u8; 1 << 20] = [7; 1 << 20];
+
+struct Side(Box<dyn Iface>);
+
+impl Side {
+    fn new() -> Self {
+        let environment = Environment::new(Identity::current().unwrap(), Settings::default());
+        Self(Tcp.open(&environment).unwrap().open_iface().unwrap())
+    }
+
+    /// A channel, and the plain socket at its other end.
+    fn connect(&mut self, id: u32) -> (Box<dyn Channel>, TcpStream) {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let ours = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        let peer = Peer::new(Identity::current().unwrap(), Vec::new());
+        let offer = self.0.channels().unwrap().offer(&peer, ChannelId(id), Some(ours.into()));
+        (offer.unwrap().0, listener.accept().unwrap().0)
+    }
+
+    fn progress(&mut self) -> Vec<Event> {
+        let mut events = Vec::new();
+        self.0.progress(&mut events);
+        events
+    }
+
+    fn progress_until(&mut self, mut done: impl FnMut(Event) -> bool) {
+        let start = Instant::now();
+        while !self.progress().into_iter().any(&mut done) {
+            assert!(start.elapsed() < Duration::from_secs(30), "the event never came");
+        }
+    }
+
+    fn wakes_within(&self, milliseconds: u16) -> bool {
+        let fd = PollFd::new(self.0.wake_fd().unwrap(), PollFlags::POLLIN);
+        poll(&mut [fd], milliseconds).unwrap() == 1
+    }
+
+    /// Sends until the kernel's buffers stay full, and returns the token that is left pending.
+    fn clog(&mut self, channel: &mut dyn Channel) -> Token {
+        for token in (0..).map(Token) {
+            let mut pending = send(channel, &MEBIBYTE, token).unwrap() == Posted::Pending;
+            while pending {
+                if self.0.arm() == Readiness::Idle && !self.wakes_within(300) {
+                    return token;
+                }
+                pending = self.progress().is_empty();
+            }
+        }
+        unreachable!("the tokens never run out")
+    }
+}
+
+fn send(channel: &mut dyn Channel, payload: &'static [u8], token: Token) -> Result<Posted> {
+    let span = HostSpan { address: payload.as_ptr() as usize, len: payload.len() };
+    // SAFETY: the payload is static.
+    unsafe { channel.send(b"head", &[span], token) }
+}
+
+fn prefix(header_len: u32, payload_len: u32) -> Vec<u8> {
+    [header_len.to_le_bytes(), payload_len.to_le_bytes()].concat()
+}
+
+/// The next header, or the error that comes in its place.
+fn next_header(side: &mut Side, channel: &mut dyn Channel) -> Result<Vec<u8>, ErrorKind> {
+    let mut header = [0; MAX_HEADER];
+    loop {
+        side.progress_until(|event| matches!(event, Event::Readable(_)));
+        if let Some(envelope) = channel.receive(&mut header).map_err(|error| error.kind())? {
+            return Ok(header[..envelope.header_len].to_vec());
+        }
+    }
+}
+
+#[test]
+fn what_arrived_is_delivered_before_the_end_of_the_stream() {
+    let mut side = Side::new();
+    let (mut channel, mut socket) = side.connect(0);
+    socket.write_all(&[&prefix(3, 0)[..], b"one", &prefix(3, 10), b"twohalf"].concat()).unwrap();
+    drop(socket);
+    assert_eq!(next_header(&mut side, &mut *channel), Ok(b"one".into()));
+    assert_eq!(next_header(&mut side, &mut *channel), Ok(b"two".into()));
+    let mut payload = [0; 10];
+    let span = HostSpan { address: payload.as_mut_ptr() as usize, len: payload.len() };
+    // SAFETY: the span is `payload`.
+    assert_eq!(unsafe { channel.read(&[span]) }, Ok(4));
+    assert_eq!(&payload[..4], b"half");
+    assert_eq!(next_header(&mut side, &mut *channel), Err(ErrorKind::PeerFailed));
+    assert_eq!(send(&mut *channel, &[], Token(0)).unwrap_err().kind(), ErrorKind::PeerFailed);
+}
+
+#[test]
+fn a_frame_past_the_limits_is_refused_from_its_prefix_alone() {
+    for (header_len, payload_len) in [(0, 0), (16_385, 0), (1, (1 << 20) + 1), (!0, !0)] {
+        let mut side = Side::new();
+        let (mut channel, mut socket) = side.connect(0);
+        socket.write_all(&prefix(header_len, payload_len)).unwrap();
+        assert_eq!(next_header(&mut side, &mut *channel), Err(ErrorKind::Protocol));
+        assert_eq!(side.0.arm(), Readiness::Busy);
+    }
+}
+
+#[test]
+fn room_wakes_a_sleeper_only_while_output_is_queued() {
+    let mut side = Side::new();
+    let (mut channel, mut socket) = side.connect(0);
+    let token = side.clog(&mut *channel);
+    let total = (token.0 as usize + 1) * (12 + MEBIBYTE.len());
+    let reader =
+        std::thread::spawn(move || socket.read_exact(&mut vec![0; total]).map(|()| socket));
+    assert!(side.wakes_within(30_000));
+    side.progress_until(|event| event == Event::Completed(token, Ok(0)));
+    let _socket = reader.join().unwrap().unwrap();
+    assert_eq!(side.0.arm(), Readiness::Idle);
+    assert!(!side.wakes_within(0));
+}
+
+#[test]
+fn a_pending_send_fails_when_either_end_goes() {
+    for kind in [ErrorKind::Closed, ErrorKind::PeerFailed] {
+        let mut side = Side::new();
+        let (mut channel, socket) = side.connect(0);
+        side.clog(&mut *channel);
+        // More than the last write of a closing channel can get rid of.
+        (100..132).for_each(|id| {
+            assert_eq!(send(&mut *channel, &MEBIBYTE, Token(id)), Ok(Posted::Pending))
+        });
+        if kind == ErrorKind::Closed {
+            drop(channel)
+        } else {
+            drop(socket)
+        }
+        assert!(side.wakes_within(30_000));
+        side.progress_until(
+            |event| matches!(event, Event::Completed(Token(131), Err(error)) if error.kind() == kind),
+        );
+        assert!(side.progress().iter().all(|event| matches!(event, Event::Readable(_))));
+    }
+}
+
+#[test]
+fn closing_with_unread_input_loses_no_output() {
+    let mut side = Side::new();
+    let (mut channel, mut socket) = side.connect(0);
+    socket.write_all(b"unread").unwrap();
+    assert!(side.wakes_within(30_000));
+    for _ in 0..100 {
+        assert_eq!(send(&mut *channel, &MEBIBYTE[..100], Token(0)), Ok(Posted::Done(())));
+    }
+    drop(channel);
+    assert_eq!(socket.read_to_end(&mut Vec::new()).unwrap(), 100 * 112);
+}
+
+#[test]
+fn any_number_of_busy_channels_is_served_among_idle_ones() {
+    let mut side = Side::new();
+    let mut pairs: Vec<_> = (0..100).map(|id| side.connect(id)).collect();
+    for busy in [1, 2, 3, 100] {
+        (0..3000).for_each(|_| assert_eq!(side.progress(), []));
+        for round in 0..3 {
+            for (_, socket) in &mut pairs[..busy] {
+                socket.write_all(&[prefix(1, 0), vec![round]].concat()).unwrap();
+            }
+            let (mut header, mut left) = ([0; MAX_HEADER], busy);
+            side.progress_until(|event| {
+                let Event::Readable(ChannelId(id)) = event else { panic!("{event:?}") };
+                assert!(pairs[id as usize].0.receive(&mut header).unwrap().is_some());
+                assert_eq!(header[0], round);
+                left -= 1;
+                left == 0
+            });
+        }
+    }
+}

@@ -15,8 +15,6 @@ impl Status {
     pub(crate) const NOT_READY: Self = Self(600);
     pub(crate) const PEER_ACCESS_ALREADY_ENABLED: Self = Self(704);
     pub(crate) const CONTEXT_IS_DESTROYED: Self = Self(709);
-    /// `CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED`.
-    pub const ALREADY_REGISTERED: Self = Self(712);
 }
 
 /// Why a call failed.

@@ -113,6 +113,11 @@ impl Allocation {
         }))
     }
 
+    /// Tells its pool from the other live pools of this process. It is 0 for other memory.
+    pub fn pool_id(&self) -> u64 {
+        self.pool.0 as u64
+    }
+
     /// The context that owns it. Virtual and pool memory have none.
     ///
     /// # Safety

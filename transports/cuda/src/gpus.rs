@@ -1,0 +1,136 @@
+//! The process's table of CUDA contexts, and the choice of one.
+//!
+//! The table lasts while any memory domain or iface does. Nothing is left for the process's exit,
+//! when the driver may be gone.
+
+use std::sync::{Arc, Weak};
+
+use ferrolane_cuda::{self as cuda, Allocation, Context, Driver, Stream};
+use ferrolane_uct::{Device, Uuid};
+use parking_lot::Mutex;
+
+use crate::{import::Imports, kernels::Kernels, pin::Pins};
+
+/// One context, and what we keep in it.
+pub(crate) struct Gpu {
+    pub(crate) context: Context,
+    pub(crate) device: Device,
+    kernels: Mutex<Option<Arc<Kernels>>>,
+    stream: Mutex<Option<Arc<Stream>>>,
+}
+
+fn get_or_make<T>(
+    slot: &Mutex<Option<Arc<T>>>,
+    make: impl FnOnce() -> cuda::Result<T>,
+) -> cuda::Result<Arc<T>> {
+    let mut slot = slot.lock();
+    Ok(match &*slot {
+        Some(value) => value.clone(),
+        None => slot.insert(Arc::new(make()?)).clone(),
+    })
+}
+
+impl Gpu {
+    /// The first call loads them, which may block.
+    pub(crate) fn kernels(&self) -> cuda::Result<Arc<Kernels>> {
+        get_or_make(&self.kernels, || Kernels::load(&self.context))
+    }
+
+    /// Enqueues work on a stream that no transfer uses, and waits for it.
+    pub(crate) fn run(&self, work: impl FnOnce(&Stream) -> cuda::Result<()>) -> cuda::Result<()> {
+        let stream = get_or_make(&self.stream, || Stream::new(&self.context))?;
+        work(&stream)?;
+        stream.synchronize()
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Gpus {
+    known: Mutex<Vec<Arc<Gpu>>>,
+    pub(crate) imports: Imports,
+    pub(crate) pins: Pins,
+}
+
+impl Gpus {
+    pub(crate) fn shared() -> Arc<Self> {
+        static SHARED: Mutex<Weak<Gpus>> = Mutex::new(Weak::new());
+        let mut shared = SHARED.lock();
+        shared.upgrade().unwrap_or_else(|| {
+            let gpus = Arc::default();
+            *shared = Arc::downgrade(&gpus);
+            gpus
+        })
+    }
+
+    /// The context that a [`Device`] of ours names.
+    pub(crate) fn get(&self, device: Device) -> cuda::Result<Arc<Gpu>> {
+        let known = self.known.lock().iter().find(|gpu| gpu.device == device).cloned();
+        let gpu = match known {
+            Some(gpu) => gpu,
+            None => {
+                let driver = Driver::outcome().ok_or(cuda::Error::ContextGone)??;
+                let found = self.in_use(driver)?.into_iter().find(|c| c.id() == device.context);
+                self.adopt(found.ok_or(cuda::Error::ContextGone)?)?
+            }
+        };
+        gpu.context.check_alive().map(|()| gpu)
+    }
+
+    /// A context that the program is using, on the GPU `preferred` if there is one. This
+    /// initialises nothing and wakes no GPU.
+    pub(crate) fn any_in_use(&self, preferred: Option<Uuid>) -> cuda::Result<Option<Arc<Gpu>>> {
+        let Some(driver) = Driver::if_initialised() else { return Ok(None) };
+        let contexts = self.in_use(driver)?;
+        let best =
+            contexts.iter().find(|context| context.device().uuid().ok().map(Uuid) == preferred);
+        best.or(contexts.first()).map(|context| self.adopt(context.clone())).transpose()
+    }
+
+    /// The context that the program is using on `device`, or else its primary one, woken.
+    pub(crate) fn wake(&self, driver: Driver, device: cuda::Device) -> cuda::Result<Arc<Gpu>> {
+        let in_use = self.in_use(driver)?.into_iter().find(|context| context.device() == device);
+        self.adopt(in_use.map_or_else(|| device.primary_context(), Ok)?)
+    }
+
+    /// The context through which an allocation is reached.
+    ///
+    /// # Safety
+    /// The allocation has not been freed.
+    pub(crate) unsafe fn owning(
+        &self,
+        driver: Driver,
+        allocation: &Allocation,
+    ) -> cuda::Result<Arc<Gpu>> {
+        // SAFETY: the caller vouches for the allocation.
+        match unsafe { allocation.context() }? {
+            Some(context) => self.adopt(context),
+            // It belongs to a GPU, and having memory there counts as using it.
+            None => self.wake(driver, allocation.device),
+        }
+    }
+
+    /// The live contexts that we can see, the likeliest first: the thread's own, those that we
+    /// have met, and the active primary ones.
+    fn in_use(&self, driver: Driver) -> cuda::Result<Vec<Context>> {
+        let mut contexts = Vec::from_iter(Context::current(driver)?);
+        contexts.extend(self.known.lock().iter().map(|gpu| gpu.context.clone()));
+        for device in driver.devices()? {
+            contexts.extend(device.active_context()?);
+        }
+        contexts.retain(|context| context.check_alive().is_ok());
+        Ok(contexts)
+    }
+
+    fn adopt(&self, context: Context) -> cuda::Result<Arc<Gpu>> {
+        let mut known = self.known.lock();
+        if let Some(gpu) = known.iter().find(|gpu| gpu.context == context) {
+            return Ok(gpu.clone());
+        }
+        let device = Device { uuid: Uuid(context.device().uuid()?), context: context.id() };
+        let (kernels, stream) = Default::default();
+        let gpu = Arc::new(Gpu { context, device, kernels, stream });
+        known.retain(|gpu| gpu.context.check_alive().is_ok());
+        known.push(gpu.clone());
+        Ok(gpu)
+    }
+}

@@ -1,0 +1,181 @@
+//! The iface and the endpoint of both transports.
+//!
+//! A remote range is a mapping in this process, so an endpoint has no state of its own: all of a
+//! worker's endpoints feed one [`Queue`] per context, and share its launches.
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use ferrolane_cuda::{self as cuda, Driver};
+use ferrolane_uct::{
+    Atomic, Atomics, Device, Endpoint, Error, ErrorKind, Event, Identity, Iface, Memory,
+    MemoryTypes, Peer, Posted, Query, Readiness, Reason, Refusal, Result, Rma, Setup, Token,
+    Transfer,
+};
+use parking_lot::Mutex;
+
+use crate::{
+    error::{Cannot, device_error},
+    gpus::Gpus,
+    import::ON_OTHER_GPU,
+    key::Audience,
+    presence,
+    queue::Queue,
+    settings::CopyMode,
+};
+
+/// The GPU wakes nobody, so a sleeper looks again this often: about as long as a short sleep takes.
+const POLL_INTERVAL: Duration = Duration::from_micros(50);
+
+/// What sets the two transports' ifaces apart.
+#[derive(Clone, Copy)]
+pub(crate) struct Profile {
+    pub(crate) identity: Identity,
+    pub(crate) access: MemoryTypes,
+    pub(crate) audience: Audience,
+    pub(crate) mode: CopyMode,
+}
+
+#[derive(Default)]
+struct Queues {
+    /// Spares an idle worker the lock. The worker's own lock orders its uses.
+    busy: AtomicBool,
+    /// Contended only when a [`Setup`] adds a queue.
+    all: Mutex<Vec<Queue>>,
+}
+
+pub(crate) struct CudaIface {
+    profile: Profile,
+    queues: Arc<Queues>,
+    gpus: Arc<Gpus>,
+}
+
+impl CudaIface {
+    pub(crate) fn new(profile: Profile, gpus: Arc<Gpus>) -> Self {
+        Self { profile, queues: Arc::default(), gpus }
+    }
+
+    fn require_near(&self, peer: &Peer) -> Result<(), Refusal> {
+        presence::require_devices(peer)?;
+        match self.profile.audience {
+            Audience::ThisProcess => peer.require_process(&self.profile.identity),
+            Audience::ThisHost => peer.require_host(&self.profile.identity),
+        }
+    }
+}
+
+impl Iface for CudaIface {
+    fn address(&self) -> Vec<u8> {
+        presence::address()
+    }
+
+    fn reach(&self, query: &Query<'_>) -> Result<(), Refusal> {
+        query.require_access(self.profile.access)?;
+        self.require_near(query.peer)
+    }
+
+    fn connect(&mut self, peer: &Peer) -> Result<Box<dyn Endpoint>, Refusal> {
+        self.require_near(peer)?;
+        Ok(Box::new(CudaEndpoint(self.queues.clone())))
+    }
+
+    fn prepare(&mut self, device: Device) -> Option<Setup> {
+        if self.queues.all.lock().iter().any(|queue| queue.device() == device) {
+            return None;
+        }
+        let (gpus, queues) = (self.gpus.clone(), self.queues.clone());
+        let Profile { access, mode, .. } = self.profile;
+        Some(Box::new(move || {
+            let gpu = gpus.get(device).cannot("prepare the GPU")?;
+            let queue = Queue::new(&gpu, mode, access.contains(MemoryTypes::HOST))?;
+            queues.all.lock().push(queue);
+            Ok(())
+        }))
+    }
+
+    fn progress(&mut self, events: &mut Vec<Event>) {
+        if self.queues.busy.load(Relaxed) {
+            let mut all = self.queues.all.lock();
+            let busy = all.iter_mut().fold(false, |busy, queue| queue.progress(events) | busy);
+            self.queues.busy.store(busy, Relaxed);
+        }
+    }
+
+    fn arm(&mut self) -> Readiness {
+        if !self.queues.busy.load(Relaxed) {
+            return Readiness::Idle;
+        }
+        let mut all = self.queues.all.lock();
+        if all.iter_mut().fold(false, |ready, queue| queue.flush() | ready) {
+            Readiness::Busy
+        } else {
+            Readiness::PollAfter(POLL_INTERVAL)
+        }
+    }
+}
+
+impl Drop for CudaIface {
+    // A setup that is still running shares the list, so waiting for the GPU cannot be left to it.
+    fn drop(&mut self) {
+        let queues = std::mem::take(&mut *self.queues.all.lock());
+        drop(queues);
+    }
+}
+
+struct CudaEndpoint(Arc<Queues>);
+
+impl CudaEndpoint {
+    #[inline]
+    fn post_to<T>(&self, remote: &Memory, post: impl FnOnce(&mut Queue)) -> Result<Posted<T>> {
+        if Driver::is_forked() {
+            return Err(device_error("use the GPU", &cuda::Error::Forked));
+        }
+        let mut all = self.0.all.lock();
+        let Some(queue) = all.iter_mut().find(|queue| Some(queue.device()) == remote.device) else {
+            let message = "the remote memory's GPU has not been prepared for this worker";
+            return Err(Error::new(ErrorKind::InvalidArgument, message));
+        };
+        post(queue);
+        self.0.busy.store(true, Relaxed);
+        Ok(Posted::Pending)
+    }
+}
+
+impl Endpoint for CudaEndpoint {
+    fn rma(&mut self) -> Option<&mut dyn Rma> {
+        Some(self)
+    }
+
+    fn atomics(&mut self) -> Option<&mut dyn Atomics> {
+        Some(self)
+    }
+}
+
+impl Rma for CudaEndpoint {
+    unsafe fn post(&mut self, transfer: &Transfer<'_>) -> Result<Posted> {
+        // SAFETY: our caller makes the same promises.
+        self.post_to(transfer.remote, |queue| unsafe { queue.post(transfer) })
+    }
+}
+
+impl Atomics for CudaEndpoint {
+    unsafe fn post(
+        &mut self,
+        atomic: &Atomic,
+        remote: &Memory,
+        token: Token,
+    ) -> Result<Posted<u64>> {
+        // Over PCIe, one GPU's atomics are not atomic against another's.
+        if remote.cookie == ON_OTHER_GPU {
+            let message = "the word is on another GPU, where its atomics must run";
+            return Err(Refusal::new(Reason::Unsupported, message).into());
+        }
+        // SAFETY: our caller makes the same promises.
+        self.post_to(remote, |queue| unsafe { queue.post_atomic(atomic, remote.address, token) })
+    }
+}

@@ -1,0 +1,155 @@
+//! The kernels of `kernels/transfer.cu`, whose structs and constants these mirror.
+
+use std::ffi::CStr;
+
+use ferrolane_cuda::{Context, Kernel, Module, Result};
+
+const PTX: &CStr = match CStr::from_bytes_with_nul(
+    concat!(include_str!("../kernels/transfer.ptx"), "\0").as_bytes(),
+) {
+    Ok(ptx) => ptx,
+    Err(_) => panic!("the PTX holds a zero byte"),
+};
+
+pub(crate) const MAX_THREADS: u32 = 256;
+/// What one thread copies of a tile.
+pub(crate) const LANE_BYTES: u32 = 64;
+pub(crate) const RANGE_LANES: u32 = 32;
+pub(crate) const RANGE_TILE: u32 = RANGE_LANES * LANE_BYTES;
+pub(crate) const FEW_RANGES: usize = 4;
+/// As many as fit the 4 KiB of a kernel's parameters.
+pub(crate) const MANY_RANGES: usize = 160;
+pub(crate) const MAX_ATOMICS: usize = 32;
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(crate) struct Completion {
+    pub(crate) arrivals: usize,
+    pub(crate) flag: usize,
+    pub(crate) value: u32,
+}
+
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub(crate) struct Range {
+    pub(crate) to: usize,
+    pub(crate) from: usize,
+    pub(crate) len: u32,
+    pub(crate) first_tile: u32,
+}
+
+#[repr(C)]
+pub(crate) struct Batch {
+    pub(crate) completion: Completion,
+    pub(crate) ranges_per_tile: u64,
+    pub(crate) first_tile: u32,
+    pub(crate) tiles: u32,
+    pub(crate) count: u32,
+}
+
+/// `R` is an array of ranges, or the address of one in device memory.
+#[repr(C)]
+pub(crate) struct Ranges<R> {
+    pub(crate) batch: Batch,
+    pub(crate) ranges: R,
+}
+
+#[repr(C)]
+pub(crate) struct Indexed {
+    pub(crate) base: usize,
+    pub(crate) stride: usize,
+    pub(crate) indices: usize,
+}
+
+#[repr(C)]
+pub(crate) struct Blocks {
+    pub(crate) completion: Completion,
+    pub(crate) to: Indexed,
+    pub(crate) from: Indexed,
+    pub(crate) size: u32,
+    pub(crate) tiles: u32,
+    pub(crate) tiles_per_block: u32,
+    pub(crate) log2_lanes: u32,
+}
+
+#[derive(Clone, Copy, Default)]
+#[repr(u32)]
+pub(crate) enum AtomicOp {
+    #[default]
+    Add,
+    And,
+    Or,
+    Xor,
+    Swap,
+    CompareSwap,
+}
+
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub(crate) struct Atomic {
+    pub(crate) address: usize,
+    pub(crate) operand: u64,
+    pub(crate) expected: u64,
+    pub(crate) op: AtomicOp,
+    pub(crate) bytes: u32,
+}
+
+#[repr(C)]
+pub(crate) struct Atomics {
+    pub(crate) completion: Completion,
+    pub(crate) results: usize,
+    pub(crate) count: u32,
+    pub(crate) atomics: [Atomic; MAX_ATOMICS],
+}
+
+pub(crate) struct Kernels {
+    pub(crate) few_ranges: Kernel<Ranges<[Range; FEW_RANGES]>>,
+    pub(crate) many_ranges: Kernel<Ranges<[Range; MANY_RANGES]>>,
+    pub(crate) range_table: Kernel<Ranges<usize>>,
+    pub(crate) blocks: Kernel<Blocks>,
+    pub(crate) atomics: Kernel<Atomics>,
+}
+
+impl Kernels {
+    pub(crate) fn load(context: &Context) -> Result<Self> {
+        let module = Module::load(context, PTX)?;
+        Ok(Self {
+            few_ranges: module.kernel(c"copy_few_ranges")?,
+            many_ranges: module.kernel(c"copy_many_ranges")?,
+            range_table: module.kernel(c"copy_range_table")?,
+            blocks: module.kernel(c"copy_blocks")?,
+            atomics: module.kernel(c"run_atomics")?,
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use sha2::{Digest, Sha256};
+
+    use super::*;
+
+    #[test]
+    fn the_ptx_was_built_from_this_source() {
+        let digest = Sha256::digest(include_bytes!("../kernels/transfer.cu"));
+        assert_eq!(
+            PTX.to_str().unwrap().lines().next().unwrap(),
+            format!("// SHA-256 of transfer.cu: {digest:x}"),
+            "run kernels/build_ptx.py"
+        );
+    }
+
+    #[test]
+    fn each_parameter_is_as_long_as_its_kernel_expects() {
+        for (kernel, len) in [
+            ("copy_few_ranges", size_of::<Ranges<[Range; FEW_RANGES]>>()),
+            ("copy_many_ranges", size_of::<Ranges<[Range; MANY_RANGES]>>()),
+            ("copy_range_table", size_of::<Ranges<usize>>()),
+            ("copy_blocks", size_of::<Blocks>()),
+            ("run_atomics", size_of::<Atomics>()),
+        ] {
+            let declaration = format!(".param .align 8 .b8 {kernel}_param_0[{len}]");
+            assert!(PTX.to_str().unwrap().contains(&declaration), "the PTX lacks `{declaration}`");
+        }
+    }
+}

@@ -1,0 +1,27 @@
+//! Ferrolane's CUDA transports.
+//!
+//! [`CudaCopy`] copies inside one process, and allocates, detects and pins memory. [`CudaIpc`] maps
+//! another process's GPU memory and copies between that and ours. They share the table of contexts
+//! (`gpus`) and the code that moves bytes (`queue`).
+//!
+//! Neither loads the driver until it is asked to probe, allocate or import. Their streams do not
+//! wait for the program's, so a buffer must be ready when it is posted.
+
+mod cache;
+mod copy;
+mod costs;
+mod error;
+mod gpus;
+mod iface;
+mod import;
+mod ipc;
+mod kernels;
+mod key;
+mod memory;
+mod pin;
+mod presence;
+mod queue;
+mod settings;
+
+pub use copy::CudaCopy;
+pub use ipc::CudaIpc;

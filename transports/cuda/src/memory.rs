@@ -1,0 +1,143 @@
+//! Allocating GPU memory, recognising the program's own, and blocking copies.
+
+use std::sync::Arc;
+
+use ferrolane_cuda::{self as cuda, Allocation, AllocationKind, DeviceMemory, Driver};
+use ferrolane_uct::{
+    Allocator, Attachment, Backing, DeviceAccess, Error, ErrorKind, Memory, MemoryType, Result,
+};
+
+use crate::{
+    error::{Cannot, no_device},
+    gpus::{Gpu, Gpus},
+};
+
+/// The allocations under a range, of which there are several only for virtual memory.
+pub(crate) struct Extent {
+    pub(crate) first: Allocation,
+    further: Vec<Allocation>,
+}
+
+impl Extent {
+    /// `None` if the driver does not know `address`.
+    pub(crate) fn find(driver: Driver, address: usize, len: usize) -> Result<Option<Self>> {
+        let at = |address| Allocation::at(driver, address).cannot("look an address up");
+        let Some(first) = at(address)? else { return Ok(None) };
+        let (mut end, mut further) = (first.range.end, Vec::new());
+        while end.saturating_sub(address) < len {
+            let next = if first.kind == AllocationKind::Virtual { at(end)? } else { None };
+            let Some(next) = next.filter(|next| next.kind == first.kind && next.range.end > end)
+            else {
+                let left = end.saturating_sub(address);
+                let message = format!(
+                    "{len} bytes at {address:#x} leave their CUDA allocation, which ends after {left}"
+                );
+                return Err(Error::new(ErrorKind::OutOfRange, message));
+            };
+            end = next.range.end;
+            further.push(next);
+        }
+        Ok(Some(Self { first, further }))
+    }
+
+    pub(crate) fn allocations(&self) -> impl Iterator<Item = &Allocation> {
+        std::iter::once(&self.first).chain(&self.further)
+    }
+
+    pub(crate) fn memory_type(&self) -> MemoryType {
+        match self.first.kind {
+            AllocationKind::Pinned => MemoryType::Host,
+            AllocationKind::Managed => MemoryType::CudaManaged,
+            _ => MemoryType::Cuda,
+        }
+    }
+}
+
+impl Gpus {
+    fn for_allocation(&self, driver: Driver, ordinal: Option<u32>) -> cuda::Result<Arc<Gpu>> {
+        if ordinal.is_none()
+            && let Some(gpu) = self.any_in_use(None)?
+        {
+            return Ok(gpu);
+        }
+        self.wake(driver, driver.device(ordinal.unwrap_or(0))?)
+    }
+
+    /// # Safety
+    /// Both ranges are valid, and one of them is `on`.
+    unsafe fn copy_now(&self, on: &Memory, to: usize, from: usize, len: usize) -> Result<()> {
+        if len == 0 {
+            return Ok(());
+        }
+        let device = on.device.ok_or_else(|| {
+            Error::new(ErrorKind::InvalidArgument, "the memory to copy is on no GPU")
+        })?;
+        // SAFETY: the caller vouches for the ranges, and `run` waits for the copy.
+        let copy = |gpu: Arc<Gpu>| gpu.run(|stream| unsafe { stream.copy(to, from, len) });
+        self.get(device).and_then(copy).cannot("copy between host and GPU memory")
+    }
+}
+
+impl Allocator for Gpus {
+    fn allocate(
+        &self,
+        memory_type: MemoryType,
+        len: usize,
+        ordinal: Option<u32>,
+    ) -> Result<Attachment> {
+        let action = format!("allocate {len} bytes of {memory_type} memory");
+        let driver = Driver::init()
+            .map_err(|cause| Error::from(no_device(cause)).context(format!("cannot {action}")))?;
+        let gpu = self.for_allocation(driver, ordinal).cannot(&action)?;
+        let allocation = match memory_type {
+            MemoryType::Cuda => DeviceMemory::new(&gpu.context, len),
+            MemoryType::CudaManaged => {
+                // The driver would promise more, and zeroing that would thrash the GPU.
+                let free = gpu.context.free_memory().cannot(&action)?;
+                if len > free {
+                    let message = format!("cannot {action}: the GPU has {free} bytes free");
+                    return Err(Error::new(ErrorKind::OutOfResources, message));
+                }
+                DeviceMemory::managed(&gpu.context, len)
+            }
+            _ => {
+                let message = format!("cannot {action}: cuda_copy allocates only GPU memory");
+                return Err(Error::new(ErrorKind::InvalidArgument, message));
+            }
+        };
+        let allocation = allocation.cannot(&action)?;
+        if len > 0 {
+            // SAFETY: the allocation is ours, and `run` waits for the fill.
+            gpu.run(|stream| unsafe { stream.fill(allocation.address(), 0, len) })
+                .cannot(&action)?;
+        }
+        let mut memory = Memory::on_device(allocation.address(), len, memory_type, gpu.device);
+        memory.backing = Backing::Owned;
+        Ok(Attachment::new(memory, allocation))
+    }
+}
+
+impl DeviceAccess for Gpus {
+    fn detect(&self, address: usize, len: usize) -> Result<Option<Memory>> {
+        let Some(driver) = Driver::if_initialised() else { return Ok(None) };
+        let Some(extent) = Extent::find(driver, address, len)? else { return Ok(None) };
+        let memory_type = extent.memory_type();
+        if memory_type.is_host() {
+            return Ok(Some(Memory::host(address, len, Backing::Pinned)));
+        }
+        // SAFETY: we have just found the allocation, and the caller is asking about live memory.
+        let gpu =
+            unsafe { self.owning(driver, &extent.first) }.cannot("find a buffer's context")?;
+        Ok(Some(Memory::on_device(address, len, memory_type, gpu.device)))
+    }
+
+    unsafe fn read(&self, from: &Memory, into: &mut [u8]) -> Result<()> {
+        // SAFETY: the caller vouches for the device memory, and the slice is borrowed.
+        unsafe { self.copy_now(from, into.as_mut_ptr() as usize, from.address, into.len()) }
+    }
+
+    unsafe fn write(&self, from: &[u8], into: &Memory) -> Result<()> {
+        // SAFETY: the caller vouches for the device memory, and the slice is borrowed.
+        unsafe { self.copy_now(into, into.address, from.as_ptr() as usize, from.len()) }
+    }
+}

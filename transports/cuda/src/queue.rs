@@ -1,0 +1,201 @@
+//! All the work that one worker has on one context.
+//!
+//! Work is spread over lanes, each with a stream of its own, so the two directions of PCIe and the
+//! copies within the GPU overlap. Posting and progress make no call that waits for the GPU, and
+//! allocate only to grow a queue past its longest so far.
+
+mod atomics;
+mod calls;
+mod gather;
+mod lane;
+mod pinned;
+mod ring;
+
+use ferrolane_uct::{Atomic, Device, Direction, Event, Layout, Result, Token, Transfer};
+
+use self::{
+    atomics::AtomicLane,
+    calls::CallLane,
+    gather::{Blocks, GatherLane},
+};
+use crate::{error::Cannot, gpus::Gpu, settings::CopyMode};
+
+/// Up to this size, copies to and from the host are worth batching in a kernel. Above it they take
+/// the copy engines, which need no time slice while another process has the GPU.
+const SMALL_HOST_COPY: usize = 4 << 10;
+/// What PCIe moves in the time that one copy call takes to make.
+const BYTES_PER_CALL: usize = 128 << 10;
+/// From this size on, the driver's copy within a GPU is at least as fast as our kernel.
+const LARGE_DEVICE_COPY: usize = 64 << 20;
+
+/// `len` bytes from one address to another.
+#[derive(Clone, Copy)]
+struct Move {
+    to: usize,
+    from: usize,
+    len: usize,
+}
+
+/// The two ways to copy in one direction.
+struct Route {
+    calls: CallLane,
+    /// `None` in [`CopyMode::Calls`].
+    gather: Option<GatherLane>,
+}
+
+const WITHIN_GPU: usize = 0;
+const TO_GPU: usize = 1;
+const TO_HOST: usize = 2;
+
+pub(crate) struct Queue {
+    device: Device,
+    /// Indexed by the constants above. A transport without host memory has only the first.
+    routes: Vec<Route>,
+    atomics: AtomicLane,
+}
+
+impl Queue {
+    /// Loads the kernels and allocates, so this may block.
+    pub(crate) fn new(gpu: &Gpu, mode: CopyMode, with_host: bool) -> Result<Self> {
+        let (context, kernels) = (&gpu.context, gpu.kernels().cannot("load the copy kernels")?);
+        let route = |index| {
+            let gather = || GatherLane::new(context, kernels.clone(), index != WITHIN_GPU);
+            let gather = (mode == CopyMode::Kernel).then(gather).transpose()?;
+            Ok(Route { calls: CallLane::new(context)?, gather })
+        };
+        let last = if with_host { TO_HOST } else { WITHIN_GPU };
+        let routes = (0..=last).map(route).collect::<Result<_>>()?;
+        Ok(Self { device: gpu.device, routes, atomics: AtomicLane::new(context, kernels)? })
+    }
+
+    #[inline]
+    pub(crate) fn device(&self) -> Device {
+        self.device
+    }
+
+    /// # Safety
+    /// As for [`Rma::post`](ferrolane_uct::Rma::post).
+    #[inline]
+    pub(crate) unsafe fn post(&mut self, transfer: &Transfer<'_>) {
+        let Transfer { direction, local, remote, layout, token } = *transfer;
+        // From here on a layout's local side is the source.
+        let (from, to, layout, host_route) = match direction {
+            Direction::Put => (local.address, remote.address, layout, TO_GPU),
+            Direction::Get => (remote.address, local.address, layout.flipped(), TO_HOST),
+        };
+        let index = if local.memory_type.is_host() { host_route } else { WITHIN_GPU };
+        let Route { calls, gather } = &mut self.routes[index];
+        // Only the driver copies between two contexts that have not mapped each other's memory.
+        let one_context = local.device.is_none_or(|device| device == self.device);
+        let gather = gather.as_mut().filter(|_| one_context).and_then(|gather| {
+            let is_lone = || calls.is_idle() && gather.is_idle();
+            (!prefers_calls(index, &layout, is_lone)).then_some(gather)
+        });
+        let place = |from_offset, to_offset, len| Move {
+            to: to + to_offset,
+            from: from + from_offset,
+            len,
+        };
+        // SAFETY: the caller keeps both ranges valid until `token` completes.
+        unsafe {
+            match (gather, layout) {
+                (Some(gather), Layout::Range(span)) => {
+                    gather.post([place(span.local, span.remote, span.len)].into_iter(), token);
+                }
+                (Some(gather), Layout::Pieces { local, remote }) => {
+                    let pairs = local.iter().zip(remote);
+                    gather.post(pairs.map(|(a, b)| place(a.offset, b.offset, a.len)), token);
+                }
+                (Some(gather), Layout::Blocks { size, mut local, mut remote }) => {
+                    local.base += from;
+                    remote.base += to;
+                    gather.post_blocks(Blocks { size, from: local, to: remote }, token);
+                }
+                (None, _) => {
+                    let spans = layout.spans();
+                    calls.post(spans.map(|span| place(span.local, span.remote, span.len)), token);
+                }
+            }
+        }
+    }
+
+    /// # Safety
+    /// As for [`Atomics::post`](ferrolane_uct::Atomics::post), with the range at `base`.
+    pub(crate) unsafe fn post_atomic(&mut self, atomic: &Atomic, base: usize, token: Token) {
+        // SAFETY: the caller vouches for the word.
+        unsafe { self.atomics.post(atomic, base, token) }
+    }
+
+    /// Returns whether any operation is still pending.
+    #[inline]
+    pub(crate) fn progress(&mut self, events: &mut Vec<Event>) -> bool {
+        let mut busy = self.atomics.progress(events);
+        for Route { calls, gather } in &mut self.routes {
+            busy |= calls.progress(events);
+            busy |= gather.as_mut().is_some_and(|gather| gather.progress(events));
+        }
+        busy
+    }
+
+    /// Starts what was waiting for company. Returns whether progress has something to do at once.
+    pub(crate) fn flush(&mut self) -> bool {
+        let mut ready = self.atomics.flush();
+        for Route { calls, gather } in &mut self.routes {
+            ready |= calls.flush();
+            ready |= gather.as_mut().is_some_and(GatherLane::flush);
+        }
+        ready
+    }
+}
+
+#[inline]
+fn prefers_calls(route: usize, layout: &Layout<'_>, is_lone: impl FnOnce() -> bool) -> bool {
+    if route == WITHIN_GPU {
+        return matches!(layout, Layout::Range(span) if span.len >= LARGE_DEVICE_COPY);
+    }
+    let bytes = match *layout {
+        Layout::Range(span) => span.len,
+        Layout::Pieces { local, .. } => local.iter().map(|piece| piece.len).sum(),
+        Layout::Blocks { size, .. } => size.saturating_mul(layout.count()),
+    };
+    if bytes > SMALL_HOST_COPY {
+        // A few calls cost no more than a launch.
+        layout.count() <= 2 + bytes / BYTES_PER_CALL
+    } else {
+        // The copy engines take even a tiny read, but the driver makes a tiny write wait for a
+        // time slice as a kernel does.
+        route == TO_HOST && layout.count() == 1 && is_lone()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use ferrolane_uct::{Indexed, Span};
+
+    use super::*;
+
+    #[test]
+    fn each_shape_takes_the_cheaper_engine() {
+        let indices = [0; 4096];
+        let range = |len| Layout::Range(Span { local: 0, remote: 0, len });
+        let blocks = |count, size| {
+            let side = Indexed { base: 0, stride: size, indices: &indices[..count] };
+            Layout::Blocks { size, local: side, remote: side }
+        };
+        for (route, layout, lone, calls) in [
+            (WITHIN_GPU, range(1 << 20), true, false),
+            (WITHIN_GPU, range(1 << 30), false, true),
+            (WITHIN_GPU, blocks(4096, 1 << 20), true, false),
+            (TO_GPU, range(8), true, false),
+            (TO_HOST, range(8), true, true),
+            (TO_HOST, range(8), false, false),
+            (TO_GPU, range(8 << 10), false, true),
+            (TO_HOST, blocks(1, 8 << 10), false, true),
+            (TO_HOST, blocks(4096, 4 << 10), true, false),
+            (TO_GPU, blocks(64, 1 << 20), true, true),
+        ] {
+            let count = layout.count();
+            assert_eq!(prefers_calls(route, &layout, || lone), calls, "{route}, {count} pieces");
+        }
+    }
+}

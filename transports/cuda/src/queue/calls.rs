@@ -1,0 +1,76 @@
+//! Copies made by the driver, one call per piece.
+
+use ferrolane_cuda::Context;
+use ferrolane_uct::{Event, Result, Token};
+
+use super::{Move, lane::Lane};
+
+/// A submission ends at either limit. The first bounds the time that the worker's lock is held,
+/// and the second how long a finished copy waits for those behind it to be reported.
+const GROUP_CALLS: usize = 32;
+const GROUP_BYTES: usize = 1 << 20;
+/// Keeps the stream short of the length at which the driver's calls block.
+const MAX_CALLS_IN_FLIGHT: u64 = 256;
+
+pub(super) struct CallLane(Lane<Move>);
+
+impl CallLane {
+    pub(super) fn new(context: &Context) -> Result<Self> {
+        Lane::new(context, 0).map(Self)
+    }
+
+    pub(super) fn is_idle(&mut self) -> bool {
+        self.0.is_idle()
+    }
+
+    /// # Safety
+    /// The ranges stay valid until `token` completes.
+    pub(super) unsafe fn post(&mut self, moves: impl Iterator<Item = Move>, token: Token) {
+        moves.filter(|item| item.len > 0).for_each(|item| self.0.push(item));
+        self.0.close_operation(token);
+        self.submit_group();
+    }
+
+    #[inline]
+    pub(super) fn progress(&mut self, events: &mut Vec<Event>) -> bool {
+        if self.0.has_operations() {
+            self.submit_group();
+            self.0.report(events, |_| 0);
+        }
+        self.0.has_operations()
+    }
+
+    pub(super) fn flush(&mut self) -> bool {
+        self.has_work() || self.0.has_news()
+    }
+
+    fn has_work(&mut self) -> bool {
+        let lane = &mut self.0;
+        !lane.queued().is_empty()
+            && lane.can_submit()
+            && lane.submitted() - lane.finished() < MAX_CALLS_IN_FLIGHT
+    }
+
+    fn submit_group(&mut self) {
+        if !self.has_work() {
+            return;
+        }
+        let (mut count, mut bytes) = (0, 0);
+        while count < GROUP_CALLS
+            && bytes < GROUP_BYTES
+            && let Some(item) = self.0.queued().get(count)
+        {
+            count += 1;
+            bytes += item.len;
+        }
+        // SAFETY: `post`'s caller vouches for the ranges, and the flag outlives the stream's work.
+        self.0.submit(count, |lane, signal| unsafe {
+            let stream = lane.stream();
+            let _entered = stream.context().enter()?;
+            for item in lane.queued().range(..count) {
+                stream.copy(item.to, item.from, item.len)?;
+            }
+            stream.write_u32(signal.flag, signal.value)
+        });
+    }
+}

@@ -1,0 +1,36 @@
+//! The settings that both transports read.
+
+use ferrolane_uct::{Setting, SettingKind, Settings};
+
+const COPY_MODE: Setting = Setting {
+    name: "cuda_copy_mode",
+    kind: SettingKind::Choice(&["kernel", "calls"]),
+    default: "kernel",
+    help: "How GPU memory is copied. `kernel` moves a whole list, or many small transfers, in one \
+           launch. `calls` makes one of the driver's copy calls per piece, which launches no \
+           kernel of ours and is far slower for lists.",
+};
+
+const WAKE_GPU: Setting = Setting {
+    name: "wake_gpu",
+    kind: SettingKind::Flag,
+    default: "n",
+    help: "Lets a process that uses no GPU create a CUDA context to map a peer's GPU memory. A \
+           context takes several hundred MiB of the GPU's memory.",
+};
+
+pub(crate) const SETTINGS: &[Setting] = &[COPY_MODE, WAKE_GPU];
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum CopyMode {
+    Kernel,
+    Calls,
+}
+
+pub(crate) fn copy_mode(settings: &Settings) -> CopyMode {
+    if settings.text(COPY_MODE.name) == Some("calls") { CopyMode::Calls } else { CopyMode::Kernel }
+}
+
+pub(crate) fn wake_gpu(settings: &Settings) -> bool {
+    settings.flag(WAKE_GPU.name).unwrap_or(false)
+}

@@ -24,17 +24,11 @@ impl Driver {
         match self {
             Self::None => return hide(command, scratch),
             Self::Any if real => {}
-            Self::Any => simulate(command, 1),
-            Self::Simulated { gpus } => simulate(command, gpus),
+            Self::Any => ferrolane_sim_cuda::apply(command, 1),
+            Self::Simulated { gpus } => ferrolane_sim_cuda::apply(command, gpus),
         }
         Ok(())
     }
-}
-
-fn simulate(command: &mut Command, gpus: u32) {
-    command.env("SIM_CUDA_GPUS", gpus.to_string());
-    // It names the machine's GPUs, not the simulated ones.
-    command.env_remove("CUDA_VISIBLE_DEVICES");
 }
 
 /// Makes loading the driver fail, also on a machine that has one: the loader stops at the first
@@ -47,4 +41,14 @@ pub(crate) fn hide(command: &mut Command, scratch: &Path) -> io::Result<()> {
     let folders = [folder].into_iter().chain(others.iter().flat_map(env::split_paths));
     command.env("LD_LIBRARY_PATH", env::join_paths(folders).map_err(io::Error::other)?);
     Ok(())
+}
+
+/// Whether this process has loaded a CUDA driver, real or simulated.
+pub fn driver_is_loaded() -> io::Result<bool> {
+    Ok(fs::read_to_string("/proc/self/maps")?.contains("/libcuda.so"))
+}
+
+/// Whether this process runs on the simulated driver. Asking loads the driver.
+pub fn driver_is_simulated() -> bool {
+    ferrolane_sim_cuda::Simulator::get().is_some()
 }

@@ -45,8 +45,10 @@
 //! | `FERROLANE_TEST_TIMEOUT` | the seconds that the watchdog gives every case |
 
 mod allocations;
+pub mod conformance;
 mod driver;
 mod journal;
+mod mock;
 mod options;
 mod outcome;
 mod pattern;
@@ -59,6 +61,8 @@ pub mod warnings;
 mod wire;
 
 pub use allocations::CountingAllocator;
+pub use driver::{driver_is_loaded, driver_is_simulated};
+pub use mock::Mock;
 pub use options::{scratch, seed};
 pub use outcome::{Outcome, PATIENCE, Stop, assert_error, eventually, fail, skip};
 pub use pattern::{GUARD, Shadow, check_bytes, pattern, rng};

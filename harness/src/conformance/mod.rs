@@ -1,0 +1,157 @@
+//! Checks a transport against the contract of the `uct` traits, with no `ucp` in between.
+//!
+//! The transport's [`Caps`] choose the cases. Device memory comes from the built-in transports.
+//!
+//! ```no_run
+//! use ferrolane_harness::conformance::{self, Reach};
+//! # fn my_transport() -> std::sync::Arc<dyn ferrolane_uct::Transport> { unimplemented!() }
+//!
+//! fn main() -> std::process::ExitCode {
+//!     ferrolane_harness::main(|suite| conformance::add(suite, my_transport(), Reach::Host, &[]))
+//! }
+//! ```
+
+mod atomics;
+mod channels;
+mod domain;
+mod keys;
+mod memory;
+mod messages;
+mod pair;
+mod reach;
+mod rma;
+mod side;
+
+use std::{collections::BTreeSet, sync::Arc};
+
+use ferrolane_uct::{Caps, MemoryType, MemoryTypes, Operation, Transport};
+
+use crate::{Launch, Outcome, Stop, Suite, skip};
+
+/// How far a transport claims to reach. Refusing a nearer peer is a fault, and so is accepting a
+/// farther one.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Reach {
+    /// Its own process.
+    Process,
+    /// Other processes of this host.
+    Host,
+    /// Other hosts.
+    Network,
+}
+
+/// What a case needs to know of the transport under test.
+#[derive(Clone)]
+struct Subject {
+    name: String,
+    reach: Reach,
+    /// Where the other side runs.
+    far: Launch,
+}
+
+/// Adds the cases for `transport`, which run with these `(name, value)` settings.
+///
+/// To check it with other settings too, call this again in another [`Suite::group`].
+pub fn add(
+    suite: &mut Suite,
+    transport: Arc<dyn Transport>,
+    reach: Reach,
+    settings: &[(&str, &str)],
+) {
+    let far = if reach == Reach::Process { Launch::in_this_process() } else { Launch::new() };
+    let subject = Subject { name: transport.name().to_owned(), reach, far };
+    let first = suite.cases.len();
+    match side::enrol(transport) {
+        Ok(caps) => add_by_caps(&mut Cases { suite, subject }, &caps),
+        Err(Stop::Skipped(why)) => drop(suite.case("opens", || skip(why))),
+        Err(failure) => drop(suite.case("opens", || Err(failure))),
+    }
+    for case in &mut suite.cases[first..] {
+        for (name, value) in settings {
+            case.set(name, value);
+        }
+    }
+}
+
+struct Cases<'a> {
+    suite: &'a mut Suite,
+    subject: Subject,
+}
+
+impl Cases<'_> {
+    /// Adds a case that uses these memory types.
+    fn add(
+        &mut self,
+        name: &str,
+        types: MemoryTypes,
+        body: impl FnOnce(&Subject) -> Outcome + 'static,
+    ) {
+        let subject = self.subject.clone();
+        self.suite.case(name, move || body(&subject)).gpu_if(has_device(types));
+    }
+
+    /// Adds a case that runs with the other side in this process, unless they all do.
+    fn add_within_a_process(
+        &mut self,
+        name: &str,
+        types: MemoryTypes,
+        body: impl FnOnce(&Subject) -> Outcome + 'static,
+    ) {
+        if self.subject.reach != Reach::Process {
+            self.add(&format!("{name}_within_a_process"), types, |subject| {
+                body(&Subject { far: Launch::in_this_process(), ..subject.clone() })
+            });
+        }
+    }
+}
+
+fn has_device(types: MemoryTypes) -> bool {
+    !MemoryTypes::HOST.contains(types)
+}
+
+fn add_by_caps(cases: &mut Cases<'_>, caps: &Caps) {
+    let host = MemoryTypes::HOST;
+    cases.add("describes_itself", caps.access, domain::describes_itself);
+    cases.add("judges_reachability", caps.access, reach::judges_reachability);
+    if has_device(caps.access) {
+        cases.add("says_that_there_is_no_driver", host, domain::says_that_there_is_no_driver);
+    }
+    if !caps.allocate.is_empty() {
+        cases.add("allocates", caps.allocate, domain::allocates);
+    }
+    if has_device(caps.allocate) {
+        cases.add("accesses_its_devices", caps.allocate, domain::accesses_its_devices);
+    }
+    for memory_type in caps.export.types() {
+        let lends = move |subject: &Subject| keys::lends(subject, memory_type);
+        cases.add(&format!("lends_{memory_type}"), memory_type.into(), lends);
+    }
+
+    let pairs = |atomic: bool| -> BTreeSet<(MemoryType, MemoryType)> {
+        let links = caps.links.iter().filter(|l| (l.operation == Operation::Atomic) == atomic);
+        links.map(|link| (link.local, link.remote)).collect()
+    };
+    for (local, remote) in pairs(false) {
+        let name = format!("copies_between_{local}_and_{remote}");
+        let types = MemoryTypes::from(local) | remote.into();
+        let copies = move |subject: &Subject| rma::copies(subject, local, remote);
+        cases.add(&name, types, copies);
+        if local == remote {
+            cases.add_within_a_process(&name, types, copies);
+        }
+    }
+    for (_, remote) in pairs(true) {
+        let atomics = move |subject: &Subject| atomics::are_exact(subject, remote);
+        cases.add(&format!("atomics_on_{remote}"), remote.into(), atomics);
+    }
+
+    if caps.messages.is_some() {
+        for (name, body) in channels::CASES {
+            cases.add(name, host, body);
+        }
+        cases.add_within_a_process("carries_messages", host, channels::carries_messages);
+        if cases.subject.reach != Reach::Process {
+            cases.add("outlives_a_killed_peer", host, channels::outlives_a_killed_peer);
+        }
+    }
+}

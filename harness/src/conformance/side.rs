@@ -1,0 +1,206 @@
+//! One process's share of a check: a memory domain, an iface, and a strict account of its events.
+
+use std::{
+    collections::{BTreeMap, HashMap, HashSet},
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use fastrand::Rng;
+use ferrolane_uct::{
+    Caps, Channel, ChannelId, Device, Endpoint, Environment, Event, Identity, Iface, Md, Readiness,
+    Token, Transport,
+};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use parking_lot::Mutex;
+
+use super::memory::{Allocation, Memories};
+use crate::{Outcome, PATIENCE, fail, rng, skip};
+
+/// The transports under test. A peer lists the same cases, and so finds them here too.
+static ENROLLED: Mutex<BTreeMap<String, Arc<dyn Transport>>> = Mutex::new(BTreeMap::new());
+
+/// Makes a transport known by its name, and tells what it can do.
+pub(super) fn enrol(transport: Arc<dyn Transport>) -> Outcome<Caps> {
+    ENROLLED.lock().insert(transport.name().to_owned(), transport.clone());
+    match transport.open(&environment(&*transport)?) {
+        Ok(md) => Ok(md.caps().clone()),
+        Err(refusal) => skip(refusal),
+    }
+}
+
+pub(super) fn transport(name: &str) -> Arc<dyn Transport> {
+    ENROLLED.lock()[name].clone()
+}
+
+pub(super) fn builtin_transports() -> Vec<Arc<dyn Transport>> {
+    ENROLLED.lock().values().cloned().collect()
+}
+
+pub(super) fn environment(transport: &dyn Transport) -> Outcome<Environment> {
+    let mut settings = ferrolane_uct::Settings::default();
+    for s in transport.settings() {
+        let v = std::env::var(crate::suite::variable_of(s.name)).unwrap_or(s.default.into());
+        settings.insert(s.name, ferrolane_uct::Value::Text(v));
+    }
+    Ok(Environment::new(Identity::current()?, settings))
+}
+
+pub(super) fn open_md(transport: &dyn Transport) -> Outcome<Arc<dyn Md>> {
+    Ok(transport.open(&environment(transport)?)?)
+}
+
+/// The fields are in the order in which the contract has them dropped.
+pub(super) struct Side {
+    pub(super) endpoint: Option<Box<dyn Endpoint>>,
+    pub(super) channels: HashMap<u32, Box<dyn Channel>>,
+    pub(super) iface: Box<dyn Iface>,
+    /// What each pending operation may still read.
+    pending: HashMap<u64, Vec<u8>>,
+    /// What the other side may import.
+    pub(super) lent: Vec<Allocation>,
+    pub(super) memories: Memories,
+    pub(super) md: Arc<dyn Md>,
+    pub(super) results: Vec<ferrolane_uct::Result<u64>>,
+    /// The channels that the last progress called readable.
+    pub(super) readable: HashSet<ChannelId>,
+    prepared: HashSet<Device>,
+    tokens: u64,
+    rng: Rng,
+}
+
+impl Side {
+    pub(super) fn open(name: String) -> Outcome<Self> {
+        let md = open_md(&*transport(&name))?;
+        md.probe()?;
+        Ok(Self {
+            endpoint: None,
+            channels: HashMap::new(),
+            iface: md.open_iface()?,
+            pending: HashMap::new(),
+            lent: Vec::new(),
+            memories: Memories::new(md.clone())?,
+            md,
+            results: Vec::new(),
+            readable: HashSet::new(),
+            prepared: HashSet::new(),
+            tokens: 0,
+            rng: rng(),
+        })
+    }
+
+    pub(super) fn prepare(&mut self, device: Option<Device>) -> Outcome {
+        let new = device.filter(|&device| self.prepared.insert(device));
+        Ok(new.and_then(|device| self.iface.prepare(device)).map_or(Ok(()), |setup| setup())?)
+    }
+
+    /// A token whose high bits are in use too.
+    pub(super) fn token(&mut self) -> Token {
+        self.tokens += 1;
+        Token(self.tokens.wrapping_mul(0x9e37_79b9_7f4a_7c15))
+    }
+
+    /// Expects exactly one completion for `token`, and keeps `payload` intact until then.
+    pub(super) fn expect_completion(&mut self, token: Token, payload: Vec<u8>) {
+        self.pending.insert(token.0, payload);
+    }
+
+    pub(super) fn progress(&mut self) -> Outcome {
+        let earlier = Event::Readable(ChannelId(u32::MAX));
+        let mut events = vec![earlier.clone()];
+        self.iface.progress(&mut events);
+        assert_eq!(events.first(), Some(&earlier), "progress may only append");
+        self.readable.clear();
+        for event in events.drain(1..) {
+            match event {
+                Event::Completed(token, result) => {
+                    let Some(mut payload) = self.pending.remove(&token.0) else {
+                        return fail(format!("{token:?} completed, but was not pending"));
+                    };
+                    scribble(&mut payload);
+                    self.results.push(result);
+                }
+                Event::Readable(id) => drop(self.readable.insert(id)),
+                other => return fail(format!("nothing here should cause {other:?}")),
+            }
+        }
+        Ok(())
+    }
+
+    /// Progresses until `attempt` gives a value. In between it sleeps whenever the iface allows,
+    /// so a lost wake-up is a failure.
+    #[track_caller]
+    pub(super) fn until<T>(
+        &mut self,
+        what: &str,
+        mut attempt: impl FnMut(&mut Self) -> Outcome<Option<T>>,
+    ) -> Outcome<T> {
+        let (start, mut spins) = (Instant::now(), self.rng.u32(..8).pow(2));
+        loop {
+            self.progress()?;
+            if let Some(value) = attempt(self)? {
+                return Ok(value);
+            }
+            if start.elapsed() > PATIENCE {
+                return fail(format!("gave up waiting for {what}"));
+            }
+            match spins.checked_sub(1) {
+                Some(left) => spins = left,
+                None if self.sleep()? => {}
+                None => return fail(format!("the iface slept through {what}")),
+            }
+        }
+    }
+
+    /// Sleeps as the worker would. It is false if a promised wake-up did not come.
+    fn sleep(&mut self) -> Outcome<bool> {
+        let mut readiness = self.iface.arm();
+        if readiness == Readiness::Idle && self.rng.bool() {
+            readiness = self.iface.arm();
+        }
+        let woken = match readiness {
+            Readiness::Busy => true,
+            Readiness::PollAfter(time) => self.wakes_within(time).map(|_| true)?,
+            Readiness::Idle => self.wakes_within(PATIENCE)?,
+        };
+        self.iface.disarm();
+        Ok(woken)
+    }
+
+    pub(super) fn wakes_within(&self, time: Duration) -> Outcome<bool> {
+        let fd = self.iface.wake_fd().map(|fd| PollFd::new(fd, PollFlags::POLLIN));
+        Ok(poll(&mut Vec::from_iter(fd), PollTimeout::try_from(time)?)? > 0)
+    }
+
+    /// Progresses until the iface is idle, and leaves it armed.
+    #[track_caller]
+    pub(super) fn settle(&mut self) -> Outcome {
+        crate::eventually("the iface is idle", || {
+            self.iface.disarm();
+            self.progress()?;
+            Ok(self.iface.arm() == Readiness::Idle)
+        })
+    }
+
+    /// Waits for every pending operation, and takes all results so far.
+    #[track_caller]
+    pub(super) fn drain(&mut self) -> Outcome<Vec<ferrolane_uct::Result<u64>>> {
+        self.until("completions", |side| Ok(side.pending.is_empty().then_some(())))?;
+        Ok(std::mem::take(&mut self.results))
+    }
+
+    /// [`Self::drain`] for operations that must succeed, and are no atomics.
+    #[track_caller]
+    pub(super) fn complete_all(&mut self) -> Outcome {
+        for result in self.drain()? {
+            assert_eq!(result?, 0, "only an atomic completes with a value");
+        }
+        Ok(())
+    }
+}
+
+/// Overwrites what the transport has said it no longer reads.
+pub(super) fn scribble(bytes: &mut [u8]) {
+    bytes.fill(0xdd);
+    std::hint::black_box(bytes);
+}

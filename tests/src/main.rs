@@ -1,0 +1,17 @@
+//! Ferrolane's test suites. They share one binary, since each further one would cost a link and
+//! its size in the pack. `ferrolane-harness` says how to write and run a case.
+
+mod conformance;
+
+use std::process::ExitCode;
+
+use ferrolane_harness::CountingAllocator;
+
+#[global_allocator]
+static ALLOCATOR: CountingAllocator = CountingAllocator;
+
+fn main() -> ExitCode {
+    ferrolane_harness::main(|suite| {
+        suite.group("conformance", conformance::add);
+    })
+}

@@ -71,3 +71,51 @@ fn row(table: &str, name: &str) -> Option<usize> {
         (words.next()? == name).then(|| words.next()?.parse().ok())?
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn memory_with(files: &[(&str, &str)]) -> Option<usize> {
+        let root = tempfile::tempdir().unwrap();
+        for (name, text) in files {
+            let path = root.path().join(name);
+            fs::create_dir_all(path.parent().unwrap()).unwrap();
+            fs::write(path, text).unwrap();
+        }
+        memory(root.path())
+    }
+
+    const MACHINE: (&str, &str) = ("proc/meminfo", "MemFree: 1 kB\nMemAvailable:   64 kB\n");
+
+    #[test]
+    fn without_a_cgroup_the_machine_decides() {
+        assert_eq!(memory_with(&[MACHINE]), Some(64 << 10));
+        assert_eq!(memory_with(&[]), None);
+    }
+
+    #[test]
+    fn the_tightest_ancestor_decides_and_its_cache_counts_as_free() {
+        let files = [
+            MACHINE,
+            ("proc/self/cgroup", "0::/pod/job\n"),
+            ("sys/fs/cgroup/pod/job/memory.max", "max\n"),
+            ("sys/fs/cgroup/pod/job/memory.current", "100\n"),
+            ("sys/fs/cgroup/pod/memory.max", "1000\n"),
+            ("sys/fs/cgroup/pod/memory.current", "900\n"),
+            ("sys/fs/cgroup/pod/memory.stat", "shmem 500\ninactive_file 20\nactive_file 3\n"),
+        ];
+        assert_eq!(memory_with(&files), Some(123));
+    }
+
+    #[test]
+    fn a_version_1_container_finds_its_group_at_the_mount_point() {
+        let files = [
+            MACHINE,
+            ("proc/self/cgroup", "5:cpu:/\n4:memory:/docker/abc\n0::/\n"),
+            ("sys/fs/cgroup/memory/memory.limit_in_bytes", "1000\n"),
+            ("sys/fs/cgroup/memory/memory.usage_in_bytes", "400\n"),
+        ];
+        assert_eq!(memory_with(&files), Some(600));
+    }
+}

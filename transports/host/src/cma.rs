@@ -249,3 +249,6 @@ fn failure(pid: libc::pid_t, cause: Errno) -> Error {
         _ => Error::os(format!("copy to or from the memory of process {pid}"), cause),
     }
 }
+
+#[cfg(test)]
+mod tests;

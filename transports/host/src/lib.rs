@@ -12,6 +12,9 @@ mod available;
 mod channel;
 mod cma;
 mod direct;
+#[cfg(any(test, feature = "fuzzing"))]
+#[doc(hidden)]
+pub mod fuzz;
 mod mapping;
 mod same_process;
 mod shm;

@@ -1,6 +1,6 @@
 //! What a ring is made of, and its sizes. The `loom` tests put their own in place of this file.
 
-pub(crate) use std::sync::atomic::{AtomicBool, AtomicU64, fence};
+pub(crate) use std::sync::atomic::{AtomicU64, fence};
 use std::{cell::UnsafeCell, ptr};
 
 /// The most messages in a ring.
@@ -17,6 +17,12 @@ pub(crate) const MAX_PAYLOAD: usize = 64 << 10;
 /// Bytes that another process may write at any time, so no reference to them is ever made.
 #[repr(transparent)]
 pub(crate) struct Bytes<const N: usize>(UnsafeCell<[u8; N]>);
+
+impl<const N: usize> Default for Bytes<N> {
+    fn default() -> Self {
+        Self(UnsafeCell::new([0; N]))
+    }
+}
 
 impl<const N: usize> Bytes<N> {
     /// # Safety

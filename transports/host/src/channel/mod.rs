@@ -3,7 +3,7 @@
 mod cells;
 mod connection;
 mod doorbell;
-mod ring;
+pub(crate) mod ring;
 
 use std::{
     os::fd::{AsFd, BorrowedFd, OwnedFd},

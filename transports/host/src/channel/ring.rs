@@ -14,14 +14,15 @@
 //!
 //! The peer may write anything anywhere. Each word is loaded once and checked before it is used.
 
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{
+    self, AtomicBool,
+    Ordering::{Acquire, Relaxed, Release, SeqCst},
+};
 
 use crossbeam_utils::CachePadded;
 use ferrolane_uct::{Envelope, Error, ErrorKind, HostSpan, Result};
 
-use super::cells::{
-    ALIGN, AtomicBool, AtomicU64, BULK, Bytes, INLINE, MAX_HEADER, MAX_PAYLOAD, SLOTS, fence,
-};
+use super::cells::{ALIGN, AtomicU64, BULK, Bytes, INLINE, MAX_HEADER, MAX_PAYLOAD, SLOTS, fence};
 
 /// The reader reports its position when it has freed this many slots, or this many bulk bytes.
 const REPORT_SLOTS: u32 = SLOTS as u32 / 4;
@@ -37,16 +38,27 @@ const _: () = {
 };
 
 /// The shared state. All zeros is an empty ring, and any other content is safe to use.
+#[derive(Default)]
 #[repr(C, align(128))]
 pub(crate) struct Ring {
     /// The reader's last reported [`Position`].
     freed: CachePadded<AtomicU64>,
     reader_sleeps: Flag,
     writer_sleeps: Flag,
-    slots: [Slot; SLOTS],
+    slots: Slots,
     bulk: Bytes<BULK>,
 }
 
+#[repr(transparent)]
+struct Slots([Slot; SLOTS]);
+
+impl Default for Slots {
+    fn default() -> Self {
+        Self(std::array::from_fn(|_| Slot::default()))
+    }
+}
+
+#[derive(Default)]
 #[repr(C)]
 struct Slot {
     /// From the top: the laps that have written it (32 bits), the header's length, the payload's.
@@ -135,7 +147,7 @@ fn corrupt(what: &str) -> Error {
 impl Ring {
     #[inline]
     fn slot(&self, number: u32) -> &Slot {
-        &self.slots[number as usize % SLOTS]
+        &self.slots.0[number as usize % SLOTS]
     }
 
     /// # Safety
@@ -170,10 +182,10 @@ impl Ring {
 #[derive(Default)]
 pub(crate) struct Watch {
     /// The number of the first message that is not wholly read.
-    unread: AtomicU64,
+    unread: atomic::AtomicU32,
     /// Whether the writer found its ring full, and the reader's report at that time.
     blocked: AtomicBool,
-    blocked_at: AtomicU64,
+    blocked_at: atomic::AtomicU64,
     armed: AtomicBool,
 }
 
@@ -181,7 +193,7 @@ impl Watch {
     /// Whether the reader has a message, or an error, to get.
     #[inline]
     pub(crate) fn readable(&self, incoming: &Ring) -> bool {
-        let number = self.unread.load(Relaxed) as u32;
+        let number = self.unread.load(Relaxed);
         incoming.slot(number).stamp.load(Relaxed) >> 32 != laps_before(number)
     }
 
@@ -382,7 +394,7 @@ impl Reader {
     fn release(&mut self, port: &Port<'_, impl Fn()>) {
         self.next = self.next.after(self.len);
         (self.len, self.taken) = (0, 0);
-        port.watch.unread.store(self.next.slots.into(), Relaxed);
+        port.watch.unread.store(self.next.slots, Relaxed);
         let unreported = self.next.since(self.reported);
         if unreported.slots >= REPORT_SLOTS || unreported.bulk >= REPORT_BULK {
             self.reported = self.next;
@@ -393,3 +405,7 @@ impl Reader {
         }
     }
 }
+
+#[cfg(all(test, not(loom)))]
+#[path = "ring/tests.rs"]
+mod tests;

@@ -1,5 +1,7 @@
 //! One socket with its two queues.
 
+use std::mem;
+
 use ferrolane_uct::{ChannelId, Error, ErrorKind};
 use nix::sys::epoll::{Epoll, EpollEvent, EpollFlags};
 
@@ -8,6 +10,10 @@ use crate::{
     outbox::{Desk, Outbox},
     socket::Socket,
 };
+
+/// A socket in an epoll set costs each arriving packet a callback. So it leaves the set after this
+/// many direct polls, which a caller that sleeps between messages does not reach.
+const UNWATCH_AFTER: u32 = 256;
 
 pub(crate) struct Connection {
     pub(crate) id: ChannelId,
@@ -18,7 +24,9 @@ pub(crate) struct Connection {
     pub(crate) reported: EpollFlags,
     /// The polls that found nothing, for as long as it counts as active.
     pub(crate) empty_polls: Option<u32>,
-    watches_output: bool,
+    /// The polls in a row that asked the socket directly, with no sleep between them.
+    pub(crate) direct_polls: u32,
+    watched: EpollFlags,
 }
 
 impl Connection {
@@ -30,24 +38,33 @@ impl Connection {
             outbox: Outbox::default(),
             reported: EpollFlags::empty(),
             empty_polls: None,
-            watches_output: false,
+            direct_polls: 0,
+            watched: EpollFlags::empty(),
         }
     }
 
-    /// Follows every use: a broken input ends the output too, and epoll watches for room exactly
-    /// while output is queued.
+    /// Follows every use: a broken input ends the output too, and epoll watches what it should.
     pub(crate) fn settle(&mut self, epoll: &Epoll, key: usize, desk: &mut Desk) {
+        if let Err(cause) = self.update_watch(epoll, key) {
+            self.inbox.fail(Error::os("watch the TCP socket", cause));
+        }
         if let Some(failure) = self.inbox.failure() {
             self.outbox.fail(failure, desk);
         }
-        if self.watches_output == self.outbox.is_empty() {
-            self.watches_output = !self.watches_output;
-            let mut flags = EpollFlags::EPOLLIN;
-            flags.set(EpollFlags::EPOLLOUT, self.watches_output);
-            if let Err(cause) = epoll.modify(&self.socket, &mut EpollEvent::new(flags, key as u64))
-            {
-                self.outbox.fail(&Error::os("watch the TCP socket", cause), desk);
-            }
+    }
+
+    pub(crate) fn update_watch(&mut self, epoll: &Epoll, key: usize) -> nix::Result<()> {
+        let mut wanted = EpollFlags::empty();
+        if self.direct_polls < UNWATCH_AFTER {
+            wanted = EpollFlags::EPOLLIN;
+            wanted.set(EpollFlags::EPOLLOUT, !self.outbox.is_empty());
+        }
+        let mut event = EpollEvent::new(wanted, key as u64);
+        match mem::replace(&mut self.watched, wanted) {
+            before if before == wanted => Ok(()),
+            before if before.is_empty() => epoll.add(&self.socket, event),
+            _ if wanted.is_empty() => epoll.delete(&self.socket),
+            _ => epoll.modify(&self.socket, &mut event),
         }
     }
 

@@ -48,6 +48,10 @@ impl Inbox {
         self.failure.as_ref()
     }
 
+    pub(crate) fn fail(&mut self, error: Error) {
+        self.failure.get_or_insert(error);
+    }
+
     /// Whether `receive` or `read` has something to give without asking the source.
     pub(crate) fn is_ready(&self) -> bool {
         self.failure.is_some()

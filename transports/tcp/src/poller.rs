@@ -54,10 +54,11 @@ impl Poller {
     pub(crate) fn open(&mut self, epoll: &Epoll, id: ChannelId, socket: Socket) -> Result<usize> {
         let entry = self.connections.vacant_entry();
         let key = entry.key();
-        epoll
-            .add(&socket, EpollEvent::new(EpollFlags::EPOLLIN, key as u64))
+        let mut connection = Connection::new(id, socket);
+        connection
+            .update_watch(epoll, key)
             .map_err(|cause| Error::os("watch the TCP socket", cause))?;
-        entry.insert(Connection::new(id, socket));
+        entry.insert(connection);
         self.activate(key);
         Ok(key)
     }
@@ -99,7 +100,6 @@ impl Poller {
             let wrote = concerns(EpollFlags::EPOLLIN) && outbox.flush(socket, &mut self.desk);
             let readable =
                 if concerns(EpollFlags::EPOLLOUT) { inbox.poll(socket) } else { inbox.is_ready() };
-            connection.settle(epoll, key, &mut self.desk);
             if readable {
                 events.push(Event::Readable(connection.id));
             }
@@ -112,6 +112,15 @@ impl Poller {
                     None
                 }
             };
+            let is_active = connection.empty_polls.is_some();
+            let stays_direct = direct && is_active && !self.armed;
+            connection.direct_polls =
+                if stays_direct { connection.direct_polls.saturating_add(1) } else { 0 };
+            connection.settle(epoll, key, &mut self.desk);
+            // One that epoll could not take back has an error to report.
+            if !is_active && connection.inbox.is_ready() {
+                connection.empty_polls = Some(0);
+            }
             connection.empty_polls.is_some()
         });
         events.append(&mut self.desk.completed);
@@ -119,6 +128,10 @@ impl Poller {
 
     pub(crate) fn arm(&mut self, epoll: &Epoll) -> Readiness {
         self.armed = true;
+        for &key in &self.active {
+            self.connections[key].direct_polls = 0;
+            self.connections[key].settle(epoll, key, &mut self.desk);
+        }
         // This also clears the bell.
         let has_ready_socket = self.ask_epoll(epoll);
         let has_input = self.active.iter().any(|&key| self.connections[key].inbox.is_ready());

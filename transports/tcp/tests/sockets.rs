@@ -186,3 +186,17 @@ fn any_number_of_busy_channels_is_served_among_idle_ones() {
         }
     }
 }
+
+#[test]
+fn input_wakes_a_sleeper_however_long_it_polled_before() {
+    let mut side = Side::new();
+    let (mut channel, mut socket) = side.connect(0);
+    for polls in [0, 1000, 5000, 1000] {
+        (0..polls).for_each(|_| assert_eq!(side.progress(), []));
+        assert_eq!(side.0.arm(), Readiness::Idle);
+        socket.write_all(&[prefix(1, 0), vec![9]].concat()).unwrap();
+        assert!(side.wakes_within(30_000), "after {polls} polls");
+        side.0.disarm();
+        assert_eq!(next_header(&mut side, &mut *channel), Ok(vec![9]));
+    }
+}

@@ -13,7 +13,13 @@ use ferrolane_uct::{
     Readiness, Refusal, Result, Rma, Span, Token, Transfer,
 };
 
-use crate::channel::{MAX_PAYLOAD, Rings};
+use crate::{
+    channel::{MAX_PAYLOAD, Rings},
+    prefetch,
+};
+
+/// How many pieces ahead of its copy a list is prefetched.
+const LOOK_AHEAD: usize = 4;
 
 pub(crate) fn caps(copy: Cost, atomic: Cost, message: Cost) -> Caps {
     let mut caps = Caps::default();
@@ -166,8 +172,16 @@ impl Move {
 /// # Safety
 /// All ranges are valid.
 #[inline(never)]
-unsafe fn run_list(moves: impl Iterator<Item = Move>) {
+unsafe fn run_list(moves: impl Iterator<Item = Move> + Clone) {
+    let mut ahead = moves.clone().skip(LOOK_AHEAD);
     for Move { from, to, len } in moves {
+        // The CPU cannot guess where a piece starts, but follows it after two cache lines.
+        if let Some(next) = ahead.next() {
+            for offset in [0, next.len.saturating_sub(1).min(64)] {
+                prefetch::for_read(next.from.wrapping_add(offset));
+                prefetch::for_write(next.to.wrapping_add(offset));
+            }
+        }
         // SAFETY: the caller vouches for the ranges.
         unsafe { ptr::copy(from, to, len) };
     }

@@ -16,6 +16,7 @@ mod direct;
 #[doc(hidden)]
 pub mod fuzz;
 mod mapping;
+mod prefetch;
 mod same_process;
 mod shm;
 mod ticket;

@@ -8,6 +8,9 @@
 //! A lost wake-up shows as a deadlock, and a missing ordering as a race on a byte's cell.
 #![cfg(loom)]
 
+#[allow(dead_code, reason = "the ring uses only some of the hints")]
+#[path = "../src/prefetch.rs"]
+mod prefetch;
 #[path = "../src/channel/ring.rs"]
 mod ring;
 

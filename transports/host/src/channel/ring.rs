@@ -23,6 +23,10 @@ use crossbeam_utils::CachePadded;
 use ferrolane_uct::{Envelope, Error, ErrorKind, HostSpan, Result};
 
 use super::cells::{ALIGN, AtomicU64, BULK, Bytes, INLINE, MAX_HEADER, MAX_PAYLOAD, SLOTS, fence};
+use crate::prefetch;
+
+/// How many slots past the next one the writer prefetches. The reader may be polling the next.
+const LOOK_AHEAD: u32 = 3;
 
 /// The reader reports its position when it has freed this many slots, or this many bulk bytes.
 const REPORT_SLOTS: u32 = SLOTS as u32 / 4;
@@ -236,6 +240,9 @@ pub(crate) struct Writer {
     next: Position,
     /// The reader's report, as last seen.
     freed: Position,
+    /// The messages read from the peer at the last send, and the sends since that changed.
+    heard: u32,
+    unanswered: u32,
 }
 
 impl Writer {
@@ -281,7 +288,22 @@ impl Writer {
         if ring.reader_sleeps.take() {
             bell();
         }
+        self.look_ahead(ring, watch);
         Ok(true)
+    }
+
+    /// The fence of a send waits until the slot's line is ours, so a stream claims lines early. A
+    /// dialogue does not: the reader would miss on the next slot just before it answers.
+    #[inline]
+    fn look_ahead(&mut self, ring: &Ring, watch: &Watch) {
+        let heard = watch.unread.load(Relaxed);
+        let unanswered = if heard == self.heard { self.unanswered.saturating_add(1) } else { 0 };
+        (self.heard, self.unanswered) = (heard, unanswered);
+        let is_free = self.next.since(self.freed).slots + LOOK_AHEAD < SLOTS as u32;
+        if unanswered >= LOOK_AHEAD && is_free {
+            let slot = ring.slot(self.next.slots.wrapping_add(LOOK_AHEAD));
+            prefetch::for_write(std::ptr::from_ref(slot).cast());
+        }
     }
 
     #[cold]

@@ -8,7 +8,7 @@ fn positions_wrap_at_32_bits() {
     for slot in &ring.slots.0 {
         slot.stamp.store(laps_before(start.slots) << 32, Relaxed);
     }
-    let mut writer = Writer { next: start, freed: start };
+    let mut writer = Writer { next: start, freed: start, ..Writer::default() };
     let mut reader = Reader { next: start, reported: start, ..Reader::default() };
     let port = Port { ring: &ring, watch: &watch, bell: || panic!("nobody sleeps") };
     let mut header = [0; MAX_HEADER];

@@ -92,9 +92,11 @@ impl Side {
         while done < message.wanted {
             let spans = message.cut(base + done, message.sip.min(room - done));
             done += self.until("a payload", |side| {
+                if !is_readable(side) {
+                    return Ok(None);
+                }
                 // SAFETY: the spans lie inside `memory`.
-                let read =
-                    if is_readable(side) { unsafe { side.channel(id).read(&spans) }? } else { 0 };
+                let read = unsafe { side.channel(id).read(&spans) }?;
                 Ok((read > 0).then_some(read))
             })?;
         }

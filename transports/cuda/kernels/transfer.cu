@@ -101,11 +101,6 @@ static __device__ __forceinline__ void complete(const Completion &completion) {
     *(volatile u32 *)completion.flag = completion.value;
 }
 
-#ifndef LOAD
-#define LOAD(p) (*(p))
-#define STORE(p, v) (*(p) = (v))
-#endif
-
 // The 16 bytes that start `shift` bytes into the 32 of `a` and `b`.
 static __device__ __forceinline__ uint4 shifted(uint4 a, uint4 b, u32 shift) {
     if (shift & 8) a.x = a.z, a.y = a.w, a.z = b.x, a.w = b.y, b.x = b.z, b.y = b.w;
@@ -132,26 +127,28 @@ static __device__ __forceinline__ void copy_tile(u64 to, u64 from, u32 len, u32 
     uint4 *target = (uint4 *)(to + head);
 
     if (shift == 0) {
+        // The streaming hints keep bytes that pass only once from crowding the caches.
         uint4 held[UNROLL];
 #pragma unroll
         for (u32 k = 0; k < UNROLL; k++) {
             const u32 n = lane + k * lanes;
-            if (n < vectors) held[k] = LOAD(source + n);
+            if (n < vectors) held[k] = __ldcs(source + n);
         }
 #pragma unroll
         for (u32 k = 0; k < UNROLL; k++) {
             const u32 n = lane + k * lanes;
-            if (n < vectors) STORE(target + n, held[k]);
+            if (n < vectors) __stcs(target + n, held[k]);
         }
     } else {
+        // Neighbours share each vector, so these loads are cached.
         // Two at a time: more would take registers, and so threads, from the aligned path.
 #pragma unroll 1
         for (u32 n = lane; n < vectors; n += 2 * lanes) {
             const u32 next = n + lanes < vectors ? n + lanes : n;
-            const uint4 a = LOAD(source + n), b = LOAD(source + n + 1);
-            const uint4 c = LOAD(source + next), d = LOAD(source + next + 1);
-            STORE(target + n, shifted(a, b, shift));
-            if (next != n) STORE(target + next, shifted(c, d, shift));
+            const uint4 a = source[n], b = source[n + 1];
+            const uint4 c = source[next], d = source[next + 1];
+            __stcs(target + n, shifted(a, b, shift));
+            if (next != n) __stcs(target + next, shifted(c, d, shift));
         }
     }
 
@@ -162,8 +159,8 @@ static __device__ __forceinline__ void copy_tile(u64 to, u64 from, u32 len, u32 
     }
 }
 
-// The range that holds `tile`. The first guess is right when the ranges are of one size; from a
-// wrong one the search widens, and then bisects.
+// The last range that starts at or before `tile`, which passes over empty ones. The first guess is
+// right when the ranges are of one size; from a wrong one the search widens, and then bisects.
 static __device__ __forceinline__ u32 find_range(const Batch &batch, const Range *ranges, u32 tile) {
     u32 low = min((u32)(tile * batch.ranges_per_tile >> 32), batch.count - 1), high = low + 1;
     for (u32 step = 1; ranges[low].first_tile - batch.first_tile > tile; step *= 2) {

@@ -12,7 +12,7 @@ const PCIE_GB_S: f64 = 50.0;
 pub(crate) fn add_copies(caps: &mut Caps, mode: CopyMode, local: MemoryType, remote: MemoryType) {
     let piece_ns = match mode {
         CopyMode::Kernel => 1.0,
-        CopyMode::Calls => 4_000.0,
+        CopyMode::Calls => 4_500.0,
     };
     let over_pcie = Cost::new(LATENCY_NS, piece_ns, PCIE_GB_S);
     let cost =

@@ -46,6 +46,11 @@ fn describe(key: &Key, address: usize, through: Device) -> Memory {
 
 fn no_peer_access(key: &Key, gpu: &Gpu, cause: impl std::fmt::Display) -> Refusal {
     let (ours, theirs) = (gpu.device.uuid, key.gpu);
+    if ours == theirs {
+        let message = format!("the memory belongs to another context of GPU {ours}: {cause}");
+        return Refusal::new(Reason::NoPeerAccess, message)
+            .with_remedy("allocate both buffers in one context");
+    }
     let message = format!("GPU {ours} cannot map the memory of GPU {theirs}: {cause}");
     Refusal::new(Reason::NoPeerAccess, message)
         .with_remedy("use GPUs that `nvidia-smi topo -p2p r` shows as able to reach each other")

@@ -53,6 +53,12 @@ impl Extent {
     }
 }
 
+/// The driver copies up to a quarter slower in a large allocation that ends inside a page.
+fn whole_pages(len: usize) -> usize {
+    const PAGE: usize = 2 << 20;
+    if len > PAGE { len.checked_next_multiple_of(PAGE).unwrap_or(len) } else { len }
+}
+
 impl Gpus {
     fn for_allocation(&self, driver: Driver, ordinal: Option<u32>) -> cuda::Result<Arc<Gpu>> {
         if ordinal.is_none()
@@ -90,7 +96,7 @@ impl Allocator for Gpus {
             .map_err(|cause| Error::from(no_device(cause)).context(format!("cannot {action}")))?;
         let gpu = self.for_allocation(driver, ordinal).cannot(&action)?;
         let allocation = match memory_type {
-            MemoryType::Cuda => DeviceMemory::new(&gpu.context, len),
+            MemoryType::Cuda => DeviceMemory::new(&gpu.context, whole_pages(len)),
             MemoryType::CudaManaged => {
                 // The driver would promise more, and zeroing that would thrash the GPU.
                 let free = gpu.context.free_memory().cannot(&action)?;

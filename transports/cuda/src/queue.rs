@@ -8,25 +8,25 @@ mod atomics;
 mod calls;
 mod gather;
 mod lane;
+mod launch;
 mod pinned;
 mod ring;
 
 use ferrolane_uct::{Atomic, Device, Direction, Event, Layout, Result, Token, Transfer};
 
-use self::{
-    atomics::AtomicLane,
-    calls::CallLane,
-    gather::{Blocks, GatherLane},
-};
-use crate::{error::Cannot, gpus::Gpu, settings::CopyMode};
+use self::{atomics::AtomicLane, calls::CallLane, gather::GatherLane, launch::Blocks};
+use crate::{error::Cannot, gpus::Gpu, import::ON_OTHER_GPU, settings::CopyMode};
 
 /// Up to this size, copies to and from the host are worth batching in a kernel. Above it they take
 /// the copy engines, which need no time slice while another process has the GPU.
 const SMALL_HOST_COPY: usize = 4 << 10;
-/// What PCIe moves in the time that one copy call takes to make.
-const BYTES_PER_CALL: usize = 128 << 10;
-/// From this size on, the driver's copy within a GPU is at least as fast as our kernel.
-const LARGE_DEVICE_COPY: usize = 64 << 20;
+/// With shorter pieces than this, the gaps between copy calls leave the link mostly idle.
+const BYTES_PER_CALL: usize = 512 << 10;
+/// From this size on, a range on another GPU takes the copy engines, so that no multiprocessor
+/// waits for the link.
+const LARGE_PEER_COPY: usize = 4 << 20;
+/// From this size on, the driver's copy within a GPU beats our kernel if both sides align alike.
+const LARGE_COPY: usize = 128 << 20;
 
 /// `len` bytes from one address to another.
 #[derive(Clone, Copy)]
@@ -84,18 +84,25 @@ impl Queue {
             Direction::Get => (remote.address, local.address, layout.flipped(), TO_HOST),
         };
         let index = if local.memory_type.is_host() { host_route } else { WITHIN_GPU };
-        let Route { calls, gather } = &mut self.routes[index];
-        // Only the driver copies between two contexts that have not mapped each other's memory.
-        let one_context = local.device.is_none_or(|device| device == self.device);
-        let gather = gather.as_mut().filter(|_| one_context).and_then(|gather| {
-            let is_lone = || calls.is_idle() && gather.is_idle();
-            (!prefers_calls(index, &layout, is_lone)).then_some(gather)
-        });
         let place = |from_offset, to_offset, len| Move {
             to: to + to_offset,
             from: from + from_offset,
             len,
         };
+        let on_other_gpu = remote.cookie == ON_OTHER_GPU;
+        let Route { calls, gather } = &mut self.routes[index];
+        // Only the driver copies between two contexts that have not mapped each other's memory.
+        let one_context = local.device.is_none_or(|device| device == self.device);
+        let gather = gather.as_mut().filter(|_| one_context).and_then(|gather| {
+            let is_lone = || calls.is_idle() && gather.is_idle();
+            let by_calls = match layout {
+                Layout::Range(span) if index == WITHIN_GPU => {
+                    range_prefers_calls(place(span.local, span.remote, span.len), on_other_gpu)
+                }
+                _ => index != WITHIN_GPU && host_prefers_calls(index, &layout, is_lone),
+            };
+            (!by_calls).then_some(gather)
+        });
         // SAFETY: the caller keeps both ranges valid until `token` completes.
         unsafe {
             match (gather, layout) {
@@ -103,8 +110,11 @@ impl Queue {
                     gather.post([place(span.local, span.remote, span.len)].into_iter(), token);
                 }
                 (Some(gather), Layout::Pieces { local, remote }) => {
-                    let pairs = local.iter().zip(remote);
-                    gather.post(pairs.map(|(a, b)| place(a.offset, b.offset, a.len)), token);
+                    let moves = |part: std::ops::Range<usize>| {
+                        let pairs = local[part.clone()].iter().zip(&remote[part]);
+                        pairs.map(move |(a, b)| place(a.offset, b.offset, a.len))
+                    };
+                    gather.post_pieces(local.len(), moves, token);
                 }
                 (Some(gather), Layout::Blocks { size, mut local, mut remote }) => {
                     local.base += from;
@@ -149,10 +159,12 @@ impl Queue {
 }
 
 #[inline]
-fn prefers_calls(route: usize, layout: &Layout<'_>, is_lone: impl FnOnce() -> bool) -> bool {
-    if route == WITHIN_GPU {
-        return matches!(layout, Layout::Range(span) if span.len >= LARGE_DEVICE_COPY);
-    }
+fn range_prefers_calls(Move { to, from, len }: Move, on_other_gpu: bool) -> bool {
+    if on_other_gpu { len >= LARGE_PEER_COPY } else { len >= LARGE_COPY && (to ^ from) % 16 == 0 }
+}
+
+#[inline]
+fn host_prefers_calls(route: usize, layout: &Layout<'_>, is_lone: impl FnOnce() -> bool) -> bool {
     let bytes = match *layout {
         Layout::Range(span) => span.len,
         Layout::Pieces { local, .. } => local.iter().map(|piece| piece.len).sum(),
@@ -183,9 +195,6 @@ mod tests {
             Layout::Blocks { size, local: side, remote: side }
         };
         for (route, layout, lone, calls) in [
-            (WITHIN_GPU, range(1 << 20), true, false),
-            (WITHIN_GPU, range(1 << 30), false, true),
-            (WITHIN_GPU, blocks(4096, 1 << 20), true, false),
             (TO_GPU, range(8), true, false),
             (TO_HOST, range(8), true, true),
             (TO_HOST, range(8), false, false),
@@ -195,7 +204,19 @@ mod tests {
             (TO_GPU, blocks(64, 1 << 20), true, true),
         ] {
             let count = layout.count();
-            assert_eq!(prefers_calls(route, &layout, || lone), calls, "{route}, {count} pieces");
+            assert_eq!(
+                host_prefers_calls(route, &layout, || lone),
+                calls,
+                "{route}, {count} pieces"
+            );
+        }
+        for (from, len, on_other_gpu, calls) in [
+            (0, 16 << 20, false, false),
+            (0, 16 << 20, true, true),
+            (0, 1 << 30, false, true),
+            (3, 1 << 30, false, false),
+        ] {
+            assert_eq!(range_prefers_calls(Move { to: 0, from, len }, on_other_gpu), calls);
         }
     }
 }

@@ -20,6 +20,7 @@ use crate::error::{Cannot, device_error};
 /// The driver's calls block once about a thousand wait in a stream. We stay well below that.
 const MAX_IN_FLIGHT: usize = 64;
 const FAULT_CHECK_INTERVAL: Duration = Duration::from_micros(500);
+const POLLS_PER_CLOCK_READ: u32 = 16;
 /// The flag has the start of the pinned pages to itself.
 const FLAG_SPACE: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
 
@@ -47,6 +48,7 @@ pub(super) struct Lane<T> {
     failure: Option<Error>,
     /// Since when polling has seen no sign of life.
     still_since: Option<Instant>,
+    polls: u32,
 }
 
 impl<T> Lane<T> {
@@ -64,6 +66,7 @@ impl<T> Lane<T> {
             reported: 0,
             failure: None,
             still_since: None,
+            polls: 0,
         })
     }
 
@@ -178,6 +181,10 @@ impl<T> Lane<T> {
     }
 
     fn has_stalled(&mut self) -> bool {
+        self.polls = self.polls.wrapping_add(1);
+        if !self.polls.is_multiple_of(POLLS_PER_CLOCK_READ) {
+            return false;
+        }
         let now = Instant::now();
         let stalled = now - *self.still_since.get_or_insert(now) >= FAULT_CHECK_INTERVAL;
         if stalled {

@@ -4,13 +4,13 @@
 //! copies within the GPU overlap. Posting and progress make no call that waits for the GPU, and
 //! allocate only to grow a queue past its longest so far.
 
+mod arena;
 mod atomics;
 mod calls;
 mod gather;
 mod lane;
 mod launch;
 mod pinned;
-mod ring;
 
 use ferrolane_uct::{Atomic, Device, Direction, Event, Layout, Result, Token, Transfer};
 

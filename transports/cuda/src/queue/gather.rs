@@ -16,11 +16,11 @@ use ferrolane_uct::{Event, Result, Token};
 
 use super::{
     Move,
+    arena::Arena,
     lane::Lane,
     launch::{
         Blocks, CHUNK_BLOCKS, CHUNK_BYTES, CHUNK_RANGES, Launcher, MAX_PIECE, Tiles, copy_front,
     },
-    ring::Ring,
 };
 use crate::{
     error::Cannot,
@@ -28,9 +28,9 @@ use crate::{
 };
 
 /// Room for a million blocks in flight. Any more wait in the queue.
-const RING_BYTES: usize = 16 * CHUNK_BYTES;
+const ARENA_BYTES: usize = 16 * CHUNK_BYTES;
 /// Over PCIe the GPU is so slow that the queue keeps up with it.
-const RING_BYTES_OVER_PCIE: usize = 2 * CHUNK_BYTES;
+const ARENA_BYTES_OVER_PCIE: usize = 2 * CHUNK_BYTES;
 /// Copying this much takes the GPU about as long as a launch takes the CPU.
 const LAUNCH_BYTES: u64 = 4 << 20;
 /// This many small transfers are launched without waiting for a poll.
@@ -42,7 +42,7 @@ pub(super) struct GatherLane {
     // Dropped first: that waits for the kernels that use the rest.
     lane: Lane<Range>,
     launcher: Launcher,
-    ring: Ring,
+    arena: Arena,
     /// The `first_tile` of the next range to be queued.
     next_tile: u32,
     /// Whether a transfer was queued since the last poll, so that more may be coming.
@@ -52,12 +52,12 @@ pub(super) struct GatherLane {
 
 impl GatherLane {
     pub(super) fn new(context: &Context, kernels: Arc<Kernels>, over_pcie: bool) -> Result<Self> {
-        let space = if over_pcie { RING_BYTES_OVER_PCIE } else { RING_BYTES };
+        let space = if over_pcie { ARENA_BYTES_OVER_PCIE } else { ARENA_BYTES };
         let lane = Lane::new(context, space)?;
         let launcher = Launcher::new(lane.stream(), kernels, over_pcie)
             .cannot("allocate a queue's GPU memory")?;
-        let ring = Ring::new(space);
-        Ok(Self { lane, launcher, ring, next_tile: 0, in_burst: false, held_since: None })
+        let arena = Arena::new(space);
+        Ok(Self { lane, launcher, arena, next_tile: 0, in_burst: false, held_since: None })
     }
 
     pub(super) fn is_idle(&mut self) -> bool {
@@ -241,7 +241,7 @@ impl GatherLane {
     /// Pinned space for `count` values, which lasts until the next `items` items are done.
     fn reserve<T>(&mut self, count: usize, items: usize) -> Option<*mut T> {
         let until = self.lane.submitted() + items as u64;
-        let offset = self.ring.reserve(count * size_of::<T>(), until, self.lane.finished())?;
+        let offset = self.arena.reserve(count * size_of::<T>(), until, self.lane.finished())?;
         Some((self.lane.space().0 + offset) as *mut T)
     }
 }

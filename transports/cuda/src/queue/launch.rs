@@ -1,0 +1,205 @@
+//! The parameters and the grid of each copy kernel's launch.
+
+use std::{collections::VecDeque, ops, sync::Arc};
+
+use ferrolane_cuda::{DeviceMemory, Kernel, Result, Stream};
+use ferrolane_uct::Indexed;
+
+use super::{lane::Signal, pinned::copy_past_cache};
+use crate::kernels::{
+    self, Batch, Completion, FEW_RANGES, Kernels, LANE_BYTES, MAX_THREADS, RANGE_LANES, RANGE_TILE,
+    Range, Ranges,
+};
+
+/// The most that one launch uploads. An upload stalls the stream for over 10 us, so few are best.
+pub(super) const CHUNK_BYTES: usize = 512 << 10;
+/// Ranges take the CPU longer to write than the GPU to move, so the GPU should start sooner.
+pub(super) const CHUNK_RANGES: usize = 8192;
+const _: () = assert!(CHUNK_RANGES * size_of::<Range>() <= CHUNK_BYTES);
+pub(super) const CHUNK_BLOCKS: usize = CHUNK_BYTES / (2 * size_of::<u32>());
+/// Longer pieces must be cut up, so that the tiles of a chunk can be counted in 31 bits.
+pub(super) const MAX_PIECE: usize = 32 << 20;
+const _: () = assert!(CHUNK_BLOCKS * (MAX_PIECE / RANGE_TILE as usize) < 1 << 31);
+
+/// Far more than fit at once: many short blocks use the memory system better than few long ones.
+const GRID_PER_MULTIPROCESSOR: u32 = 32;
+/// This many blocks fill PCIe. More would only keep the program's kernels waiting.
+const GRID_OVER_PCIE: u32 = 32;
+
+/// Blocks whose bases are addresses.
+#[derive(Clone, Copy)]
+pub(super) struct Blocks<'a> {
+    pub(super) size: usize,
+    pub(super) from: Indexed<'a>,
+    pub(super) to: Indexed<'a>,
+}
+
+impl Blocks<'_> {
+    pub(super) fn part(mut self, chunk: ops::Range<usize>) -> Self {
+        self.from.indices = &self.from.indices[chunk.clone()];
+        self.to.indices = &self.to.indices[chunk];
+        self
+    }
+}
+
+/// The tiles of a batch of ranges: at least one.
+#[derive(Clone, Copy)]
+pub(super) struct Tiles {
+    pub(super) first: u32,
+    pub(super) count: u32,
+}
+
+impl Tiles {
+    fn threads(self) -> u64 {
+        u64::from(self.count) * u64::from(RANGE_LANES)
+    }
+}
+
+/// Launches on one stream, which must be idle when this is dropped.
+pub(super) struct Launcher {
+    kernels: Arc<Kernels>,
+    /// One chunk, which the stream's order lets every launch reuse, and then the arrival counter.
+    scratch: DeviceMemory,
+    max_grid: u32,
+}
+
+impl Launcher {
+    pub(super) fn new(stream: &Stream, kernels: Arc<Kernels>, over_pcie: bool) -> Result<Self> {
+        let whole_gpu = stream.context().device().multiprocessors()? * GRID_PER_MULTIPROCESSOR;
+        let max_grid = if over_pcie { GRID_OVER_PCIE } else { whole_gpu };
+        let scratch = DeviceMemory::new(stream.context(), CHUNK_BYTES + size_of::<u32>())?;
+        // SAFETY: the word is ours, and the stream is idle before it is freed.
+        unsafe { stream.fill(scratch.address() + CHUNK_BYTES, 0, size_of::<u32>()) }?;
+        Ok(Self { kernels, scratch, max_grid })
+    }
+
+    /// Launches all of `ranges` in the kernel's parameter, which they fit.
+    ///
+    /// # Safety
+    /// The ranges stay valid until the signal.
+    pub(super) unsafe fn inline(
+        &self,
+        stream: &Stream,
+        signal: Signal,
+        ranges: &VecDeque<Range>,
+        tiles: Tiles,
+    ) -> Result<()> {
+        fn with<const N: usize>(batch: Batch, queued: &VecDeque<Range>) -> Ranges<[Range; N]> {
+            let mut ranges = [Range::default(); N];
+            copy_front(queued, &mut ranges[..queued.len()]);
+            Ranges { batch, ranges }
+        }
+        let (batch, threads) = (self.batch(signal, ranges.len(), tiles), tiles.threads());
+        // SAFETY: the caller vouches for the ranges.
+        unsafe {
+            if ranges.len() <= FEW_RANGES {
+                self.launch(stream, &self.kernels.few_ranges, threads, &with(batch, ranges))
+            } else {
+                self.launch(stream, &self.kernels.many_ranges, threads, &with(batch, ranges))
+            }
+        }
+    }
+
+    /// Uploads and launches at most a chunk of ranges.
+    ///
+    /// # Safety
+    /// `table` is pinned. It and its ranges stay valid until the signal.
+    pub(super) unsafe fn table(
+        &self,
+        stream: &Stream,
+        signal: Signal,
+        table: &[Range],
+        tiles: Tiles,
+    ) -> Result<()> {
+        let (batch, ranges) = (self.batch(signal, table.len(), tiles), self.scratch.address());
+        let _entered = stream.context().enter()?;
+        // SAFETY: the caller vouches for the table and the ranges, and a chunk fits the scratch.
+        unsafe {
+            stream.copy(ranges, table.as_ptr() as usize, size_of_val(table))?;
+            self.launch(
+                stream,
+                &self.kernels.range_table,
+                tiles.threads(),
+                &Ranges { batch, ranges },
+            )
+        }
+    }
+
+    /// Uploads and launches at most a chunk of blocks, through room for their two lists.
+    ///
+    /// # Safety
+    /// `staged` is pinned. It and the blocks stay valid until the signal.
+    pub(super) unsafe fn blocks(
+        &self,
+        stream: &Stream,
+        signal: Signal,
+        Blocks { size, from, to }: Blocks<'_>,
+        staged: &mut [u32],
+    ) -> Result<()> {
+        let (size, count) = (size as u32, to.indices.len());
+        copy_past_cache(&mut staged[..count], to.indices);
+        copy_past_cache(&mut staged[count..], from.indices);
+        let (lanes, table) = (lanes_per_tile(size), self.scratch.address());
+        let tiles_per_block = size.div_ceil(lanes * LANE_BYTES);
+        let side =
+            |Indexed { base, stride, .. }, indices| kernels::Indexed { base, stride, indices };
+        let parameter = kernels::Blocks {
+            completion: self.completion(signal),
+            to: side(to, table),
+            from: side(from, table + size_of_val(to.indices)),
+            size,
+            tiles: count as u32 * tiles_per_block,
+            tiles_per_block,
+            log2_lanes: lanes.ilog2(),
+        };
+        let threads = u64::from(parameter.tiles) * u64::from(lanes);
+        let _entered = stream.context().enter()?;
+        // SAFETY: the caller vouches for the lists and the blocks, and a chunk fits the scratch.
+        unsafe {
+            stream.copy(table, staged.as_ptr() as usize, size_of_val(staged))?;
+            self.launch(stream, &self.kernels.blocks, threads, &parameter)
+        }
+    }
+
+    fn completion(&self, Signal { flag, value }: Signal) -> Completion {
+        Completion { arrivals: self.scratch.address() + CHUNK_BYTES, flag, value }
+    }
+
+    fn batch(&self, signal: Signal, count: usize, tiles: Tiles) -> Batch {
+        Batch {
+            completion: self.completion(signal),
+            ranges_per_tile: ((count as u64) << 32).div_ceil(tiles.count.into()),
+            first_tile: tiles.first,
+            tiles: tiles.count,
+            count: count as u32,
+        }
+    }
+
+    /// # Safety
+    /// As for [`Kernel::launch`].
+    unsafe fn launch<P>(
+        &self,
+        stream: &Stream,
+        kernel: &Kernel<P>,
+        threads: u64,
+        parameter: &P,
+    ) -> Result<()> {
+        let block = threads.next_multiple_of(RANGE_LANES.into()).min(MAX_THREADS.into());
+        let grid = threads.div_ceil(block).min(self.max_grid.into());
+        // SAFETY: our caller makes the same promises.
+        unsafe { kernel.launch(stream, grid as u32, block as u32, parameter) }
+    }
+}
+
+/// The fewest threads that take a block in one tile, but enough to cover a cache line at once.
+fn lanes_per_tile(size: u32) -> u32 {
+    size.div_ceil(LANE_BYTES).max(size.div_ceil(16).min(8)).next_power_of_two().min(RANGE_LANES)
+}
+
+/// Fills `into` from the front of `queued`.
+pub(super) fn copy_front(queued: &VecDeque<Range>, into: &mut [Range]) {
+    let (front, back) = queued.as_slices();
+    let (first, second) = into.split_at_mut(into.len().min(front.len()));
+    first.copy_from_slice(&front[..first.len()]);
+    second.copy_from_slice(&back[..second.len()]);
+}

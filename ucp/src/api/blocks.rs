@@ -1,0 +1,69 @@
+//! Memory described once as equal blocks, so that a transfer needs only their indices.
+
+use crate::{
+    Buffer, Error, ErrorKind, Piece, RemoteRegion, Result,
+    bounds::{check_indices, check_range},
+    uct::Indexed,
+};
+
+/// Where equal blocks lie: block `i` starts at `base + i * stride`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Stride {
+    base: usize,
+    pub(crate) block_size: usize,
+    stride: usize,
+    count: usize,
+}
+
+impl Stride {
+    /// `count` blocks of `block_size` bytes, side by side from offset 0.
+    pub fn new(block_size: usize, count: usize) -> Self {
+        Self { base: 0, block_size, stride: block_size, count }
+    }
+
+    /// Puts block 0 at this offset.
+    #[must_use]
+    pub fn base(self, base: usize) -> Self {
+        Self { base, ..self }
+    }
+
+    /// Sets the distance from one block's start to the next one's.
+    #[must_use]
+    pub fn stride(self, stride: usize) -> Self {
+        Self { stride, ..self }
+    }
+
+    pub(crate) fn check(&self, what: &str, size: usize) -> Result<()> {
+        let Self { base, block_size, stride, count } = *self;
+        if stride < block_size {
+            let message = format!("blocks of {block_size} bytes overlap at a stride of {stride}");
+            return Err(Error::new(ErrorKind::InvalidArgument, message));
+        }
+        let extent = count.checked_sub(1).map_or(Some(0), |last| {
+            last.checked_mul(stride).and_then(|start| start.checked_add(block_size))
+        });
+        let blocks = || format!("{count} blocks at a stride of {stride}");
+        let extent = extent
+            .ok_or_else(|| Error::new(ErrorKind::OutOfRange, blocks() + " overflow any length"))?;
+        check_range(what, Piece::new(base, extent), size).map_err(|error| error.context(blocks()))
+    }
+
+    pub(crate) fn index<'a>(&self, side: &str, indices: &'a [u32]) -> Result<Indexed<'a>> {
+        check_indices(side, indices, self.count)?;
+        Ok(Indexed { base: self.base, stride: self.stride, indices })
+    }
+}
+
+/// Blocks of a local buffer, from [`Buffer::blocks`].
+#[derive(Debug, Clone)]
+pub struct Blocks {
+    pub(crate) buffer: Buffer,
+    pub(crate) stride: Stride,
+}
+
+/// Blocks of a peer's region, from [`RemoteRegion::blocks`].
+#[derive(Debug, Clone)]
+pub struct RemoteBlocks {
+    pub(crate) region: RemoteRegion,
+    pub(crate) stride: Stride,
+}

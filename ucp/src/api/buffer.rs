@@ -1,0 +1,159 @@
+//! Local memory that transfers can use.
+
+use std::{fmt, ptr, sync::Arc};
+
+use crate::{
+    Blocks, Error, ErrorKind, MemoryType, Piece, Result, Stride, bounds::check_range,
+    domains::Domains, storage::Storage,
+};
+
+/// Host or GPU memory of this process. Clones share it.
+///
+/// Operations in flight and exposed regions keep it alive, so it may be dropped at any time.
+/// Since a peer or a device may be writing it, it lends no `&[u8]`: copy with [`read`](Self::read)
+/// and [`write`](Self::write), or use [`as_ptr`](Self::as_ptr). Bytes that are read and written at
+/// once have unspecified values. GPU work on it must have finished before a transfer is posted.
+#[derive(Clone)]
+pub struct Buffer(pub(crate) Arc<Storage>);
+
+impl Buffer {
+    /// Its length in bytes.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.0.memory.len
+    }
+
+    /// Whether it has no bytes.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// Where it lives.
+    #[inline]
+    pub fn memory_type(&self) -> MemoryType {
+        self.0.memory.memory_type
+    }
+
+    /// Its first byte: a device pointer unless it is host memory.
+    #[inline]
+    pub fn as_ptr(&self) -> *mut u8 {
+        self.0.memory.address as *mut u8
+    }
+
+    /// `len` bytes from `offset` on. The operation that takes it checks the range.
+    #[inline]
+    pub fn slice(&self, offset: usize, len: usize) -> Slice<'_> {
+        Slice { buffer: Some(self), piece: Piece::new(offset, len) }
+    }
+
+    /// Describes blocks in it, for transfers that name them by index.
+    pub fn blocks(&self, stride: Stride) -> Result<Blocks> {
+        stride.check("buffer", self.len())?;
+        Ok(Blocks { buffer: self.clone(), stride })
+    }
+
+    /// Copies `bytes` to `offset`, and returns when they are there.
+    #[inline]
+    pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
+        check_range("buffer", Piece::new(offset, bytes.len()), self.len())?;
+        self.0.require_writable()?;
+        let into = self.0.memory.part(offset, bytes.len());
+        if self.0.is_host() {
+            // SAFETY: the range was checked to be writable memory of this live buffer.
+            unsafe { ptr::copy(bytes.as_ptr(), into.address as *mut u8, bytes.len()) };
+        } else if !bytes.is_empty() {
+            let access = self.0.domains.device_access(into.memory_type)?;
+            // SAFETY: as above, and `access` was chosen for this memory type.
+            unsafe { access.write(bytes, &into)? };
+        }
+        Ok(())
+    }
+
+    /// Fills `bytes` from `offset` on.
+    #[inline]
+    pub fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
+        check_range("buffer", Piece::new(offset, bytes.len()), self.len())?;
+        let from = self.0.memory.part(offset, bytes.len());
+        if self.0.is_host() {
+            // A loop that polls the buffer must really read it each time.
+            std::sync::atomic::fence(std::sync::atomic::Ordering::Acquire);
+            // SAFETY: the range was checked to be memory of this live buffer.
+            unsafe { ptr::copy(from.address as *const u8, bytes.as_mut_ptr(), bytes.len()) };
+        } else if !bytes.is_empty() {
+            let access = self.0.domains.device_access(from.memory_type)?;
+            // SAFETY: as above, and `access` was chosen for this memory type.
+            unsafe { access.read(&from, bytes)? };
+        }
+        Ok(())
+    }
+
+    /// A copy of all its bytes.
+    pub fn to_vec(&self) -> Result<Vec<u8>> {
+        let mut bytes = Vec::new();
+        bytes.try_reserve_exact(self.len()).map_err(|cause| {
+            Error::new(ErrorKind::OutOfResources, format!("cannot copy {self:?}: {cause}"))
+        })?;
+        bytes.resize(self.len(), 0);
+        self.read(0, &mut bytes)?;
+        Ok(bytes)
+    }
+
+    /// Its storage, if an operation of this context may read it, or write it.
+    #[inline]
+    pub(crate) fn usable(&self, domains: &Arc<Domains>, written: bool) -> Result<&Arc<Storage>> {
+        if !Arc::ptr_eq(&self.0.domains, domains) {
+            let message = "the buffer belongs to another context";
+            return Err(Error::new(ErrorKind::InvalidArgument, message));
+        }
+        if written {
+            self.0.require_writable()?;
+        }
+        Ok(&self.0)
+    }
+}
+
+impl fmt::Debug for Buffer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Buffer({} bytes of {} memory)", self.len(), self.memory_type())
+    }
+}
+
+/// A range of a [`Buffer`]. A `&Buffer` converts to the whole of it.
+#[derive(Debug, Clone, Copy)]
+pub struct Slice<'a> {
+    buffer: Option<&'a Buffer>,
+    piece: Piece,
+}
+
+/// A range that was checked to lie inside its storage.
+#[derive(Clone, Copy)]
+pub(crate) struct Checked<'a> {
+    pub storage: &'a Arc<Storage>,
+    pub piece: Piece,
+}
+
+impl<'a> Slice<'a> {
+    /// No bytes, for a message that needs no data.
+    pub const EMPTY: Self = Self { buffer: None, piece: Piece::new(0, 0) };
+
+    /// `None` for [`Self::EMPTY`].
+    #[inline]
+    pub(crate) fn check(
+        self,
+        domains: &Arc<Domains>,
+        written: bool,
+    ) -> Result<Option<Checked<'a>>> {
+        let Some(buffer) = self.buffer else { return Ok(None) };
+        let storage = buffer.usable(domains, written)?;
+        check_range("buffer", self.piece, buffer.len())?;
+        Ok(Some(Checked { storage, piece: self.piece }))
+    }
+}
+
+impl<'a> From<&'a Buffer> for Slice<'a> {
+    #[inline]
+    fn from(buffer: &'a Buffer) -> Self {
+        buffer.slice(0, buffer.len())
+    }
+}

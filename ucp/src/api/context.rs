@@ -1,0 +1,196 @@
+//! The root object: settings, transports and memory.
+
+use std::{any::Any, fmt, sync::Arc};
+
+use serde::Serialize;
+
+use crate::{
+    Buffer, Error, ErrorKind, MemTypeChoice, MemoryType, Refusal, Result, SettingValue, Worker,
+    builtin_transports,
+    config::Config,
+    connect::interfaces::Interfaces,
+    domains::{Domain, Domains},
+    service::Service,
+    storage::Storage,
+    uct::{Backing, Caps, DeviceInfo, Identity, Memory, Transport},
+};
+
+/// Settings, transports and memory. One serves a whole process; clones share it.
+///
+/// It has two threads that sleep until they are needed. It loads no GPU driver until GPU memory
+/// is used or asked about.
+#[derive(Clone)]
+pub struct Context {
+    pub(crate) domains: Arc<Domains>,
+    pub(crate) interfaces: Arc<Interfaces>,
+    pub(crate) service: Arc<Service>,
+}
+
+/// A transport as [`Context::transports`] lists it.
+#[derive(Debug, Clone, Serialize)]
+#[non_exhaustive]
+pub struct TransportInfo {
+    /// Its name in `FERROLANE_TLS`.
+    pub name: String,
+    /// What it can do where it works.
+    pub caps: Caps,
+    /// The devices that it sees.
+    pub devices: Vec<DeviceInfo>,
+    /// Why it moves no data here, if it does not.
+    pub refusal: Option<Refusal>,
+}
+
+impl Context {
+    /// A context with the built-in transports and the environment's settings.
+    pub fn new() -> Result<Self> {
+        Self::builder().build()
+    }
+
+    /// Starts describing a context.
+    pub fn builder() -> ContextBuilder {
+        ContextBuilder::default()
+    }
+
+    /// Makes a worker, which connects to peers and runs operations.
+    pub fn worker(&self) -> Result<Worker> {
+        Worker::new(self)
+    }
+
+    /// Allocates `len` zeroed bytes that the fastest paths can reach.
+    ///
+    /// GPU memory comes from the GPU that the program is using, or else from the first. Each host
+    /// allocation holds a file descriptor, so prefer slices of one buffer to thousands of buffers.
+    pub fn alloc(&self, memory_type: MemoryType, len: usize) -> Result<Buffer> {
+        Storage::allocate(&self.domains, memory_type, len, None).map(Buffer)
+    }
+
+    /// Like [`alloc`](Self::alloc), on the GPU with this ordinal.
+    pub fn alloc_on(&self, memory_type: MemoryType, len: usize, ordinal: u32) -> Result<Buffer> {
+        Storage::allocate(&self.domains, memory_type, len, Some(ordinal)).map(Buffer)
+    }
+
+    /// Makes a buffer of heap memory, without copying it.
+    pub fn adopt(&self, bytes: Vec<u8>) -> Buffer {
+        Buffer(Storage::adopt(&self.domains, bytes))
+    }
+
+    /// Makes a buffer of memory that somebody else allocated. Its type is detected.
+    ///
+    /// `owner` is dropped, on any thread, once no buffer, operation or peer can touch the memory.
+    /// That may be a second after the last use, and never if a peer cannot be shown to have let go.
+    ///
+    /// # Safety
+    /// The `len` bytes at `ptr` are readable and writable host or GPU memory, and stay allocated
+    /// until `owner` is dropped. No Rust reference to them is alive while an operation or a peer
+    /// may write them.
+    pub unsafe fn register(
+        &self,
+        ptr: *mut u8,
+        len: usize,
+        owner: impl Any + Send + Sync,
+    ) -> Result<Buffer> {
+        let address = ptr as usize;
+        let memory = if len == 0 {
+            Memory::host(std::ptr::dangling_mut::<u8>() as usize, 0, Backing::Foreign)
+        } else if ptr.is_null() || isize::try_from(address.saturating_add(len)).is_err() {
+            let message = format!("{len} bytes at {ptr:p} are no range of memory");
+            return Err(Error::new(ErrorKind::InvalidArgument, message));
+        } else {
+            self.domains.detect(address, len)?
+        };
+        Ok(Buffer(Storage::new(&self.domains, memory, owner)))
+    }
+
+    /// Every setting, with the value in force.
+    pub fn settings(&self) -> &[SettingValue] {
+        &self.domains.config.listed
+    }
+
+    /// Every transport, and whether it works here. This initialises their drivers.
+    pub fn transports(&self) -> Vec<TransportInfo> {
+        let describe = |domain: &Domain| {
+            let devices = domain.may_carry_payload().and_then(|()| domain.md()?.probe());
+            TransportInfo {
+                name: domain.name.to_string(),
+                caps: Caps::clone(&domain.caps),
+                refusal: devices.as_ref().err().cloned(),
+                devices: devices.unwrap_or_default(),
+            }
+        };
+        self.domains.lanes.iter().map(describe).collect()
+    }
+
+    /// Which transport copies between this device type and host memory, and why not the others.
+    pub fn explain_mem_type(&self, memory_type: MemoryType) -> MemTypeChoice {
+        MemTypeChoice::new(&self.domains, memory_type)
+    }
+}
+
+impl fmt::Debug for Context {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Context").field("identity", &self.domains.identity).finish_non_exhaustive()
+    }
+}
+
+/// Describes a [`Context`].
+#[derive(Default)]
+#[must_use]
+pub struct ContextBuilder {
+    settings: Vec<(String, String)>,
+    transports: Vec<Arc<dyn Transport>>,
+    without_builtins: bool,
+    ignore_environment: bool,
+    identity: Option<Identity>,
+}
+
+impl ContextBuilder {
+    /// Sets a setting, over the environment and the file. [`build`](Self::build) checks it.
+    pub fn set(mut self, name: impl Into<String>, value: impl ToString) -> Self {
+        self.settings.push((name.into(), value.to_string()));
+        self
+    }
+
+    /// Adds a transport, which is then ranked and explained like the built-in ones.
+    pub fn transport(self, transport: impl Transport + 'static) -> Self {
+        self.shared_transport(Arc::new(transport))
+    }
+
+    /// Adds a transport that others hold too.
+    pub fn shared_transport(mut self, transport: Arc<dyn Transport>) -> Self {
+        self.transports.push(transport);
+        self
+    }
+
+    /// Leaves only the transports that are added here.
+    pub fn without_builtin_transports(self) -> Self {
+        Self { without_builtins: true, ..self }
+    }
+
+    /// Reads no `FERROLANE_*` variable, and so no file.
+    pub fn ignore_environment(self) -> Self {
+        Self { ignore_environment: true, ..self }
+    }
+
+    /// Lets a test pose as another host or process.
+    #[doc(hidden)]
+    pub fn identity(self, identity: Identity) -> Self {
+        Self { identity: Some(identity), ..self }
+    }
+
+    /// Checks the settings and opens the transports.
+    pub fn build(self) -> Result<Context> {
+        let mut transports = self.transports;
+        if !self.without_builtins {
+            transports.extend(builtin_transports());
+        }
+        let config = Config::load(
+            transports.iter().flat_map(|transport| transport.settings()),
+            std::env::vars_os().filter(|_| !self.ignore_environment),
+            &self.settings,
+        )?;
+        let interfaces = Arc::new(Interfaces::pick(&config)?);
+        let identity = self.identity.map_or_else(Identity::current, Ok)?;
+        let domains = Arc::new(Domains::open(transports, config, identity)?);
+        Ok(Context { domains, interfaces, service: Arc::new(Service::start()?) })
+    }
+}

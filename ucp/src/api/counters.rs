@@ -1,0 +1,76 @@
+//! What has really happened, beside what `explain` predicts.
+
+use serde::Serialize;
+
+use crate::{Protocol, domains::Domains, protocol::Carried};
+
+/// The puts, gets, atomics and sends that were started on one endpoint. Notifications do not count.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Counters {
+    /// Those that ended well, by what carried them.
+    pub paths: Vec<PathCount>,
+    /// How many took a slower path because a direct one was refused, receives included.
+    pub fallbacks: u64,
+    /// How many failed.
+    pub errors: u64,
+}
+
+/// What one protocol has carried over one transport.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct PathCount {
+    /// The transport that carried the bytes between the processes.
+    pub transport: String,
+    /// How it did so.
+    pub protocol: Protocol,
+    /// How many operations; a list is one.
+    pub operations: u64,
+    /// Their bytes.
+    pub bytes: u64,
+}
+
+/// A worker's connections.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct WorkerCounters {
+    /// How many there are now.
+    pub connections: u64,
+    /// How many were dropped for a wrong, late or unfinished handshake, or a malformed frame.
+    pub dropped_connections: u64,
+}
+
+/// [`Counters`] as a connection keeps them.
+pub(crate) struct Tally {
+    /// Operations and bytes, by lane and protocol.
+    paths: Vec<[(u64, u64); Protocol::ALL.len()]>,
+    pub fallbacks: u64,
+    pub errors: u64,
+}
+
+impl Tally {
+    pub(crate) fn new(lanes: usize) -> Self {
+        Self { paths: vec![Default::default(); lanes], fallbacks: 0, errors: 0 }
+    }
+
+    #[inline]
+    pub(crate) fn count(&mut self, path: Option<Carried>, bytes: usize) {
+        if let Some(Carried { lane, protocol }) = path {
+            let count = &mut self.paths[usize::from(lane)][protocol as usize];
+            *count = (count.0 + 1, count.1.wrapping_add(bytes as u64));
+        }
+    }
+
+    pub(crate) fn read(&self, domains: &Domains) -> Counters {
+        let paths = domains.lanes.iter().zip(&self.paths).flat_map(|(domain, counts)| {
+            let used = Protocol::ALL.into_iter().zip(counts).filter(|(_, count)| count.0 > 0);
+            used.map(|(protocol, &(operations, bytes))| PathCount {
+                transport: domain.name.to_string(),
+                protocol,
+                operations,
+                bytes,
+            })
+        });
+        Counters { paths: paths.collect(), fallbacks: self.fallbacks, errors: self.errors }
+    }
+}

@@ -1,0 +1,178 @@
+//! A connection, and the messages that are sent on it.
+
+use std::{fmt, sync::Arc};
+
+use super::{
+    request::{State, already_taken},
+    shared::Shared,
+};
+use crate::{
+    Counters, Error, ErrorKind, MAX_HEADER, PeerId, Request, Result, Slice,
+    engine::{Follower, Link, Subject},
+    protocol::{Outgoing, Space},
+};
+
+/// A connection to another worker. Clones share it.
+///
+/// When the last clone is dropped the connection closes, after the work that was started on it.
+#[derive(Clone)]
+pub struct Endpoint {
+    pub(super) shared: Arc<Shared>,
+    pub(super) link: Arc<Link>,
+    _owner: Option<Arc<Owner>>,
+}
+
+struct Owner(Endpoint);
+
+impl Drop for Owner {
+    fn drop(&mut self) {
+        self.0.shared.lock().close(self.0.link.id);
+    }
+}
+
+fn check_header(what: &str, bytes: &[u8]) -> Result<()> {
+    if bytes.len() <= MAX_HEADER {
+        return Ok(());
+    }
+    let message = format!("{what} of {} bytes is over the limit of {MAX_HEADER}", bytes.len());
+    Err(Error::new(ErrorKind::InvalidArgument, message))
+}
+
+impl Endpoint {
+    pub(super) fn owning(shared: &Arc<Shared>, link: Arc<Link>) -> Self {
+        let borrowing = Self::borrowing(shared, link);
+        Self { _owner: Some(Arc::new(Owner(borrowing.clone()))), ..borrowing }
+    }
+
+    pub(super) fn borrowing(shared: &Arc<Shared>, link: Arc<Link>) -> Self {
+        Self { shared: shared.clone(), link, _owner: None }
+    }
+
+    /// The worker at the other end.
+    pub fn peer(&self) -> PeerId {
+        self.link.peer
+    }
+
+    /// Whether it takes new operations, or why not.
+    pub fn status(&self) -> Result<()> {
+        self.shared.lock().connections.open(&self.link).map(drop)
+    }
+
+    /// Ends when the connection does: well if it was closed, and with the cause if it failed.
+    pub fn closed(&self) -> Request {
+        let mut engine = self.shared.lock();
+        let id = engine.when_ended(&self.link);
+        Request::of_unit(&self.shared, &mut engine, id)
+    }
+
+    /// Closes the connection for all clones, and ends when both sides have finished their work.
+    ///
+    /// Messages that were sent before arrive. Those of the peer's sends that still wait for a
+    /// receive fail.
+    pub fn close(self) -> Request {
+        self.shared.lock().close(self.link.id);
+        self.closed()
+    }
+
+    /// What has carried the operations that were started on it.
+    pub fn counters(&self) -> Counters {
+        match self.shared.lock().connections.get(self.link.id) {
+            Some(conn) => conn.tally.read(self.shared.domains()),
+            None => self.link.final_counters.get().cloned().unwrap_or_default(),
+        }
+    }
+
+    /// Sends a tagged message. It ends when the data may be changed again.
+    ///
+    /// The messages of one endpoint match in the order of their sending, whatever their sizes.
+    #[inline]
+    pub fn send<'a>(&self, tag: u64, data: impl Into<Slice<'a>>) -> Result<Request> {
+        self.send_message((Space::Tagged, tag), &[], data.into(), false)
+    }
+
+    /// Like [`send`](Self::send), but ends only when a receive has matched the message.
+    pub fn send_sync<'a>(&self, tag: u64, data: impl Into<Slice<'a>>) -> Result<Request> {
+        self.send_message((Space::Tagged, tag), &[], data.into(), true)
+    }
+
+    /// Sends an active message, with a header of at most [`MAX_HEADER`] bytes that is copied at
+    /// once. It ends when the data may be changed again.
+    #[inline]
+    pub fn am_send<'a>(
+        &self,
+        id: u16,
+        header: &[u8],
+        data: impl Into<Slice<'a>>,
+    ) -> Result<Request> {
+        check_header("a header", header)?;
+        self.send_message((Space::Active, id.into()), header, data.into(), false)
+    }
+
+    /// Sends a notification of at most [`MAX_HEADER`] bytes now, whatever else is in flight.
+    pub fn notify(&self, bytes: &[u8]) -> Result<Request> {
+        check_header("a notification", bytes)?;
+        self.post(Outgoing::notification(bytes))
+    }
+
+    /// Sends a notification when `request` has ended, and only if it ended well. After a put or a
+    /// flush, the peer has the data by the time it has the notification.
+    ///
+    /// The new request ends when the notification has left, or with the error of the old one.
+    pub fn notify_after(&self, mut request: Request, bytes: &[u8]) -> Result<Request> {
+        check_header("a notification", bytes)?;
+        let earlier = match &request.0 {
+            State::Ready(Ok(())) => return self.notify(bytes),
+            State::Ready(Err(_)) => return Ok(request),
+            State::Taken => return Err(already_taken()),
+            State::Pending { shared, id, .. } if Arc::ptr_eq(shared, &self.shared) => *id,
+            State::Pending { .. } => return Err(of_another_worker("request")),
+        };
+        let mut engine = self.shared.lock();
+        engine.connections.open(&self.link)?;
+        request.0 = State::Taken;
+        let (conn, id) = (self.link.id, engine.open_request(Subject::After(earlier)));
+        let waker = engine.wake_when_complete(earlier, None);
+        engine.abandon(
+            earlier,
+            Some(Follower::Notification { conn, bytes: bytes.into(), request: id }),
+        );
+        let request = Request::of_unit(&self.shared, &mut engine, id);
+        drop(engine);
+        drop(waker);
+        Ok(request)
+    }
+
+    #[inline]
+    fn send_message(
+        &self,
+        (space, tag): (Space, u64),
+        header: &[u8],
+        data: Slice<'_>,
+        synchronous: bool,
+    ) -> Result<Request> {
+        let data = data.check(self.shared.domains(), false)?;
+        self.post(Outgoing { space, tag, header, data, synchronous })
+    }
+
+    #[inline]
+    fn post(&self, message: Outgoing<'_>) -> Result<Request> {
+        let mut engine = self.shared.lock();
+        engine.connections.open(&self.link)?;
+        let mut request = None;
+        engine.post_send(self.link.id, message, &mut request);
+        Ok(match request {
+            None => Request::ready(Ok(())),
+            Some(id) => Request::of_unit(&self.shared, &mut engine, id),
+        })
+    }
+}
+
+pub(super) fn of_another_worker(what: &str) -> Error {
+    Error::new(ErrorKind::InvalidArgument, format!("the {what} belongs to another worker"))
+}
+
+impl fmt::Debug for Endpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Endpoint(to {})", self.link.name)
+    }
+}

@@ -1,0 +1,258 @@
+//! Says which path each operation takes, and why not the others.
+
+use std::fmt;
+
+use serde::Serialize;
+
+use crate::{
+    Access, Buffer, Endpoint, MemoryType, Protocol, Reason, Refusal, RemoteRegion, Result,
+    domains::Domains,
+    engine::Engine,
+    select::{Job, Plan, Purpose, Table, Topology, Way, mem_type},
+    uct::MemoryTypes,
+};
+
+/// The paths between one local and one remote memory type.
+#[derive(Debug, Clone, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Explanation {
+    /// This process's mem_type endpoint for each device type concerned.
+    pub mem_type: Vec<MemTypeChoice>,
+    /// The path of each operation at each size, for one contiguous range.
+    pub paths: Vec<Path>,
+    /// The transports that carry none of them.
+    pub rejected: Vec<Rejection>,
+}
+
+/// The transport that copies between a memory type and host memory.
+#[derive(Debug, Clone, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct MemTypeChoice {
+    /// The memory type.
+    pub memory: MemoryType,
+    /// The transport, if any can. Host memory needs none.
+    pub chosen: Option<String>,
+    /// The others.
+    pub rejected: Vec<Rejection>,
+}
+
+/// What carries an operation of some sizes.
+#[derive(Debug, Clone, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Path {
+    /// `put`, `get`, `atomic` or `send`.
+    pub op: &'static str,
+    /// The least size in bytes.
+    pub from: usize,
+    /// The greatest size; `isize::MAX` where there is no limit.
+    pub to: usize,
+    /// The transport that carries the bytes between the processes.
+    pub transport: String,
+    /// How it does so.
+    pub protocol: Protocol,
+    /// The same in words.
+    pub description: String,
+    /// If this is a fallback, the more direct path that was lost.
+    pub fallback: Option<Rejection>,
+}
+
+/// Why a transport is not used.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Rejection {
+    /// The transport.
+    pub transport: String,
+    /// The stable cause.
+    pub reason: Reason,
+    /// What is the matter, in words.
+    pub message: String,
+    /// What the user can change, if anything.
+    pub remedy: Option<String>,
+}
+
+impl Rejection {
+    fn new(transport: &str, refusal: &Refusal) -> Self {
+        let Refusal { reason, message, remedy, .. } = refusal.clone();
+        Self { transport: transport.into(), reason, message, remedy }
+    }
+}
+
+impl fmt::Display for Rejection {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}: {} [{}]", self.transport, self.message, self.reason)?;
+        self.remedy.iter().try_for_each(|remedy| write!(f, "; {remedy}"))
+    }
+}
+
+fn slower() -> Refusal {
+    Refusal::new(Reason::Slower, "it works, but another transport is cheaper")
+}
+
+impl MemTypeChoice {
+    pub(super) fn new(domains: &Domains, memory: MemoryType) -> Self {
+        let candidates =
+            if memory.is_host() { Vec::new() } else { domains.copier_candidates(memory, true) };
+        let chosen = mem_type::choose(&candidates).map(|copier| copier.lane);
+        let others = candidates.iter().enumerate().filter(|(lane, _)| Some(*lane) != chosen);
+        let rejected = others.map(|(lane, candidate)| {
+            Rejection::new(&domains.lanes[lane].name, candidate.as_ref().err().unwrap_or(&slower()))
+        });
+        let chosen = chosen.map(|lane| domains.lanes[lane].name.to_string());
+        Self { memory, chosen, rejected: rejected.collect() }
+    }
+}
+
+impl Endpoint {
+    /// The paths that the library's own memory of these types would take. Both sides initialise
+    /// their drivers for the device types among them.
+    ///
+    /// [`RemoteRegion::explain`] also knows what only a real buffer and key can tell.
+    pub fn explain(&self, local: MemoryType, remote: MemoryType) -> Result<Explanation> {
+        let (domains, types) = (self.shared.domains(), MemoryTypes::from(local) | remote.into());
+        domains.probe(types);
+        let mem_type = mem_types(domains, types);
+        let asked = self.shared.lock().ask_description(&self.link, types)?;
+        let explain = |engine: &mut Engine| match engine.connections.open(&self.link) {
+            Err(error) => Some(Err(error)),
+            Ok(conn) if conn.descriptions.1 < asked => None,
+            Ok(_) => {
+                let topology = &engine.connections[self.link.id].topology;
+                let purposes = [Purpose::Put, Purpose::Get, Purpose::Atomic, Purpose::Send];
+                let jobs = purposes.map(|purpose| Job::new(purpose, local, remote));
+                let tables = jobs.map(|job| (job, engine.table(topology, job)));
+                Some(Ok(Explanation::new(mem_type.clone(), topology, &tables)))
+            }
+        };
+        self.shared
+            .block_until(domains.config.timeout, explain)
+            .unwrap_or_else(|| Err(self.silent()))
+    }
+}
+
+impl RemoteRegion {
+    /// The paths between this region and `local`. It imports and registers what a transfer would,
+    /// so it shows the refusals that a transfer would meet, and makes the first one quick.
+    pub fn explain(&self, local: &Buffer) -> Result<Explanation> {
+        let domains = self.shared().domains();
+        let storage = local.usable(domains, false)?;
+        let (local, remote) = (local.memory_type(), self.memory_type());
+        let purposes: &[_] = match self.access() {
+            Access::ReadWrite => &[Purpose::Put, Purpose::Get, Purpose::Atomic],
+            Access::ReadOnly => &[Purpose::Get],
+        };
+        let mem_type = mem_types(domains, MemoryTypes::from(local) | remote.into());
+        self.shared().block_on(|engine| {
+            let tables = purposes.iter().map(|&purpose| {
+                engine.proven_table(
+                    self.lease(),
+                    purpose,
+                    (purpose != Purpose::Atomic).then_some(storage),
+                )
+            });
+            let mut tables = tables.collect::<Result<Vec<_>, _>>()?;
+            let (topology, send) = (
+                &engine.connections[self.link().id].topology,
+                Job::new(Purpose::Send, local, remote),
+            );
+            tables.push((send, engine.table(topology, send)));
+            Ok(Explanation::new(mem_type.clone(), topology, &tables))
+        })
+    }
+}
+
+fn mem_types(domains: &Domains, types: MemoryTypes) -> Vec<MemTypeChoice> {
+    (types - MemoryTypes::HOST).types().map(|memory| MemTypeChoice::new(domains, memory)).collect()
+}
+
+impl Explanation {
+    fn new(mem_type: Vec<MemTypeChoice>, topology: &Topology, tables: &[(Job, Table)]) -> Self {
+        let name = |plan: &Plan| &*topology.lanes[usize::from(plan.route.lane)].name;
+        let paths = tables.iter().flat_map(|(job, table)| {
+            let ranges = table.ranges().map(|(from, to, plan)| match job.purpose {
+                Purpose::Atomic => (from.max(size_of::<u32>()), to.min(size_of::<u64>()), plan),
+                _ => (from, to, plan),
+            });
+            ranges.filter(|(from, to, _)| from <= to).map(move |(from, to, index)| {
+                let plan = &table.plans()[index];
+                Path {
+                    op: job.purpose.name(),
+                    from,
+                    to,
+                    transport: name(plan).into(),
+                    protocol: plan.protocol,
+                    description: describe(*job, plan, name(plan)),
+                    fallback: table
+                        .fallback(index)
+                        .map(|(lost, why)| Rejection::new(name(lost), why)),
+                }
+            })
+        });
+        // Messages have their carrier whatever is refused, so they would hide what a key has met.
+        let is_transfer =
+            |(job, _): &&(Job, Table)| matches!(job.purpose, Purpose::Put | Purpose::Get);
+        let transfers: Vec<_> = tables.iter().filter(is_transfer).cloned().collect();
+        let (paths, mut rejected): (Vec<_>, _) =
+            (paths.collect(), rejections(topology, &transfers));
+        rejected.retain(|it| {
+            it.reason != Reason::Slower || paths.iter().all(|path| path.transport != it.transport)
+        });
+        Self { mem_type, paths, rejected }
+    }
+}
+
+fn describe(job: Job, plan: &Plan, transport: &str) -> String {
+    // In a rendezvous it is the receiver that goes the plan's way.
+    let (us, them) = if job.purpose == Purpose::Send {
+        ("the receiver", "the sender")
+    } else {
+        ("this side", "the peer")
+    };
+    let way = match plan.route.way {
+        Way::Direct => format!("{us} reaches the memory through {transport}"),
+        Way::Mapped => {
+            format!("{us} maps the memory through {transport}, and its mem_type endpoint copies")
+        }
+        Way::PeerDirect => format!("{them} reaches the buffer through {transport}"),
+        Way::PeerMapped => {
+            format!("{them} maps the buffer through {transport}, and its mem_type endpoint copies")
+        }
+        Way::Message => format!("{them} answers messages over {transport}"),
+        Way::Inline => format!("in the header of a message over {transport}"),
+        Way::Copied => format!("in one message over {transport}"),
+    };
+    if plan.route.staged { format!("through staging buffers; {way}") } else { way }
+}
+
+/// Why each transport that wins no size in any of these tables does not. They are of one pair of
+/// memory types.
+pub(crate) fn rejections(topology: &Topology, tables: &[(Job, Table)]) -> Vec<Rejection> {
+    let Some(&(Job { local, remote, .. }, _)) = tables.first() else { return Vec::new() };
+    let rejection = |(at, lane): (usize, &crate::select::Lane)| {
+        let is_of_lane = |plan: &&Plan| usize::from(plan.route.lane) == at;
+        let winners =
+            tables.iter().flat_map(|(_, table)| table.ranges().map(|row| &table.plans()[row.2]));
+        if winners.filter(is_of_lane).next().is_some() {
+            return None;
+        }
+        // Plans are sorted with the most direct first, and that one's fate says the most.
+        let plan = tables.iter().flat_map(|(_, table)| table.plans()).find(is_of_lane);
+        let refusal = match plan.map(|plan| plan.verdict.clone()) {
+            Some(Ok(())) => slower().into(),
+            Some(Err(refusal)) => refusal,
+            None => {
+                lane.reaches(MemoryTypes::from(local) | remote.into()).err().unwrap_or_else(|| {
+                    match lane.caps.messages {
+                        Some(_) => slower().into(),
+                        None => Refusal::new(
+                            Reason::Unsupported,
+                            format!("it does not move {local} to {remote} memory"),
+                        )
+                        .into(),
+                    }
+                })
+            }
+        };
+        Some(Rejection::new(&lane.name, &refusal))
+    };
+    topology.lanes.iter().enumerate().filter_map(rejection).collect()
+}

@@ -1,0 +1,81 @@
+//! Waiting for peers at a socket address.
+
+use std::{fmt, sync::Arc};
+
+use socket2::Socket;
+
+use super::shared::Shared;
+use crate::{
+    Endpoint, Error, ErrorKind, PeerId, Request, Result,
+    connect::sockets::Place,
+    engine::{DoorId, Outcome},
+};
+
+/// Takes connections until it is dropped. Those that it has taken stay.
+pub struct Listener {
+    shared: Arc<Shared>,
+    door: DoorId,
+    address: String,
+}
+
+pub(super) fn bind(place: &Place) -> Result<(Socket, Place)> {
+    place.listen().map_err(|cause| Error::os(format!("listen on {place}"), cause))
+}
+
+pub(super) fn accept(shared: &Arc<Shared>, door: DoorId) -> Request<Endpoint> {
+    let mut engine = shared.lock();
+    let id = engine.accept(door);
+    Request::new(shared, &mut engine, id, |outcome, _, shared| match outcome {
+        Outcome::Accepted(_, link) => Endpoint::owning(shared, link),
+        _ => unreachable!("an accept ends with a connection"),
+    })
+}
+
+impl Listener {
+    pub(super) fn new(shared: &Arc<Shared>, address: &str) -> Result<Self> {
+        let config = &shared.domains().config;
+        let (token, places) = (config.text("token"), Place::resolve(address)?);
+        let is_public = |place: &Place| matches!(place, Place::Tcp(at) if !at.ip().to_canonical().is_loopback());
+        if places.iter().any(is_public) && token.is_empty() && !config.allow_unauthenticated {
+            let message = format!(
+                "refusing to listen on {} with no token, since anybody could connect: set \
+                 FERROLANE_TOKEN, or else FERROLANE_ALLOW_UNAUTHENTICATED=y",
+                address.trim()
+            );
+            return Err(Error::new(ErrorKind::Config, message));
+        }
+        // A name may have an address of a family that this host lacks.
+        let bound = places[1..].iter().fold(bind(&places[0]), |first, place| {
+            first.or_else(|error| bind(place).map_err(|_| error))
+        })?;
+        let (address, is_tcp) = (bound.1.to_string(), matches!(bound.1, Place::Tcp(_)));
+        let mut sockets = vec![bound];
+        if is_tcp {
+            sockets.push(bind(&Place::Abstract(PeerId::random()?.0))?);
+        }
+        let door = shared.lock().open_door(token.as_bytes(), sockets)?;
+        Ok(Self { shared: shared.clone(), door, address })
+    }
+
+    /// Where it listens, with port 0 resolved.
+    pub fn address(&self) -> &str {
+        &self.address
+    }
+
+    /// The next connection. Those that nobody accepts are served all the same.
+    pub fn accept(&self) -> Request<Endpoint> {
+        accept(&self.shared, self.door)
+    }
+}
+
+impl Drop for Listener {
+    fn drop(&mut self) {
+        self.shared.lock().close_door(self.door);
+    }
+}
+
+impl fmt::Debug for Listener {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Listener({})", self.address)
+    }
+}

@@ -1,0 +1,184 @@
+//! Messages on the receiving side.
+
+use std::{fmt, sync::Arc};
+
+use super::{endpoint::of_another_worker, shared::Shared};
+use crate::{
+    Endpoint, Error, ErrorKind, PeerId, Request, Result, Slice,
+    engine::{Engine, Link, Outcome, Subject},
+    protocol::{Arrival, Pattern, Posted},
+};
+
+/// Which tagged messages a receive takes. A `u64` converts to [`Match::tag`].
+#[derive(Debug, Clone, Copy)]
+pub struct Match<'a> {
+    pattern: Pattern,
+    from: Option<&'a Endpoint>,
+}
+
+impl<'a> Match<'a> {
+    /// Those with this tag.
+    #[inline]
+    pub fn tag(tag: u64) -> Self {
+        Self::masked(tag, u64::MAX)
+    }
+
+    /// Those whose tag equals `tag` on the bits of `mask`.
+    #[inline]
+    pub fn masked(tag: u64, mask: u64) -> Self {
+        Self { pattern: Pattern::new(tag, mask), from: None }
+    }
+
+    /// All of them.
+    pub fn any() -> Self {
+        Self::masked(0, 0)
+    }
+
+    /// Only those from this endpoint's peer. The receive then fails if that peer dies or leaves.
+    #[inline]
+    #[must_use]
+    pub fn from(self, endpoint: &'a Endpoint) -> Self {
+        Self { from: Some(endpoint), ..self }
+    }
+
+    #[inline]
+    pub(super) fn pattern(&self) -> Pattern {
+        let mut pattern = self.pattern;
+        pattern.peer = self.from.map(Endpoint::peer);
+        pattern
+    }
+
+    /// Its pattern, and the connection that it names.
+    #[inline]
+    pub(super) fn resolve(&self, shared: &Arc<Shared>) -> Result<(Pattern, Option<&'a Link>)> {
+        if self.from.is_some_and(|endpoint| !Arc::ptr_eq(&endpoint.shared, shared)) {
+            return Err(of_another_worker("endpoint"));
+        }
+        Ok((self.pattern(), self.from.map(|endpoint| &*endpoint.link)))
+    }
+}
+
+impl From<u64> for Match<'_> {
+    #[inline]
+    fn from(tag: u64) -> Self {
+        Self::tag(tag)
+    }
+}
+
+/// What a receive got, or a probe found.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Received {
+    /// Who sent it.
+    pub peer: PeerId,
+    /// Its tag, or an active message's id.
+    pub tag: u64,
+    /// The length of its data.
+    pub len: usize,
+}
+
+pub(super) fn received(outcome: Outcome, _: &mut Engine, _: &Arc<Shared>) -> Received {
+    match outcome {
+        Outcome::Received(received) => received,
+        _ => unreachable!("a receive ends with what it got"),
+    }
+}
+
+/// An active message, a notification, or a tagged message that has been claimed.
+///
+/// It may be kept for as long as one likes, but a sender of much data waits meanwhile. Dropping it
+/// discards the data, and its send succeeds.
+pub struct Message {
+    shared: Arc<Shared>,
+    /// Taken when it is received or declined.
+    arrival: Option<Arrival>,
+}
+
+impl Message {
+    pub(crate) fn new(shared: Arc<Shared>, arrival: Arrival) -> Self {
+        Self { shared, arrival: Some(arrival) }
+    }
+
+    pub(super) fn delivered(outcome: Outcome, engine: &mut Engine, shared: &Arc<Shared>) -> Self {
+        match outcome {
+            Outcome::Message(delivered) => {
+                Self::new(shared.clone(), engine.take_delivered(delivered))
+            }
+            _ => unreachable!("a wait for a message ends with one"),
+        }
+    }
+
+    fn arrival(&self) -> &Arrival {
+        self.arrival.as_ref().expect("it is taken only by calls that consume the message")
+    }
+
+    /// Who sent it.
+    pub fn peer(&self) -> PeerId {
+        self.arrival().link.peer
+    }
+
+    /// The connection that it came by, to reply on. Dropping this one closes nothing.
+    pub fn endpoint(&self) -> Endpoint {
+        Endpoint::borrowing(&self.shared, self.arrival().link.clone())
+    }
+
+    /// Its tag, or an active message's id.
+    pub fn tag(&self) -> u64 {
+        self.arrival().tag
+    }
+
+    /// An active message's header, or a notification's bytes.
+    pub fn header(&self) -> &[u8] {
+        self.arrival().header()
+    }
+
+    /// The length of its data.
+    pub fn len(&self) -> usize {
+        self.arrival().summary().len
+    }
+
+    /// Whether it has no data.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// Its data, if that came with it. Otherwise the data is still with the sender, and only
+    /// [`recv`](Self::recv), which always works, gets it.
+    pub fn data(&self) -> Option<&[u8]> {
+        self.arrival().eager_data()
+    }
+
+    /// Moves its data into a buffer of any memory type. A buffer that cannot be used rejects it.
+    pub fn recv<'a>(mut self, buffer: impl Into<Slice<'a>>) -> Result<Request<Received>> {
+        let buffer = buffer.into().check(self.shared.domains(), true);
+        let buffer = buffer.inspect_err(|error| self.decline(Err(error.clone())))?;
+        let arrival = self.arrival.take().expect("it has not been consumed");
+        let mut engine = self.shared.lock();
+        let id = engine.open_request(Subject::Other);
+        engine.consume(arrival, Posted::new(id, buffer));
+        Ok(Request::new(&self.shared, &mut engine, id, received))
+    }
+
+    /// Discards it. If its sender is still waiting, the send fails with [`ErrorKind::Rejected`].
+    pub fn reject(mut self) {
+        self.decline(Err(Error::new(ErrorKind::Rejected, "the receiver rejected the message")));
+    }
+
+    fn decline(&mut self, verdict: Result<()>) {
+        if let Some(arrival) = self.arrival.take().filter(Arrival::sender_waits) {
+            self.shared.lock().decline(arrival, verdict);
+        }
+    }
+}
+
+impl Drop for Message {
+    fn drop(&mut self) {
+        self.decline(Ok(()));
+    }
+}
+
+impl fmt::Debug for Message {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Message").field(&self.arrival().summary()).finish()
+    }
+}

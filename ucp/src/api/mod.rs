@@ -1,0 +1,17 @@
+//! The public handles. They check what users pass, and leave the work to the engine.
+
+pub(crate) mod atomic;
+pub(crate) mod blocks;
+pub(crate) mod buffer;
+pub(crate) mod context;
+pub(crate) mod counters;
+pub(crate) mod endpoint;
+pub(crate) mod explain;
+pub(crate) mod listener;
+pub(crate) mod message;
+pub(crate) mod names;
+pub(crate) mod region;
+pub(crate) mod request;
+mod rma;
+pub(crate) mod shared;
+pub(crate) mod worker;

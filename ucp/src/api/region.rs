@@ -1,0 +1,202 @@
+//! Memory that peers may reach, at its owner and at an importer.
+
+use std::{fmt, sync::Arc};
+
+use super::{names::KeyFields, shared::Shared};
+use crate::{
+    Access, Buffer, Endpoint, Error, ErrorKind, Key, MemoryType, PeerId, RemoteBlocks, Request,
+    Result, Slice, Stride,
+    connect::frames::{RegionId, RegionInfo},
+    engine::{Engine, LeaseId, Link},
+    uct::Uuid,
+};
+
+/// Memory of ours that the holders of its key can reach. Dropping it revokes it in the background.
+pub struct Region {
+    shared: Arc<Shared>,
+    /// `None` once it has been revoked.
+    id: Option<RegionId>,
+    key: Key,
+}
+
+impl Region {
+    pub(super) fn new(
+        shared: &Arc<Shared>,
+        worker: PeerId,
+        memory: Slice<'_>,
+        access: Access,
+    ) -> Result<Self> {
+        let memory = memory.check(shared.domains(), access == Access::ReadWrite)?;
+        let no_buffer = || Error::new(ErrorKind::InvalidArgument, "a region needs a buffer");
+        let (memory, secret) = (memory.ok_or_else(no_buffer)?, Uuid::random()?);
+        let id = shared.lock().expose(memory.storage, memory.piece, access, Some(secret));
+        Ok(Self { shared: shared.clone(), id: Some(id), key: Key(KeyFields { worker, secret }) })
+    }
+
+    /// What a connected peer imports it with.
+    pub fn key(&self) -> Key {
+        self.key
+    }
+
+    /// Makes the key stale, and ends when every importer has drained its transfers and unmapped.
+    /// From then on no peer changes a byte of it, and the memory can really be freed.
+    ///
+    /// An importer that is stopped, or holds a mapping, keeps it pending; a time-out names it.
+    pub fn revoke(mut self) -> Request {
+        let region = self.id.take().expect("only revoking takes the id");
+        let mut engine = self.shared.lock();
+        let id = engine.revoke_and_report(region);
+        Request::of_unit(&self.shared, &mut engine, id)
+    }
+}
+
+impl Drop for Region {
+    fn drop(&mut self) {
+        if let Some(id) = self.id {
+            self.shared.lock().revoke(id, None);
+        }
+    }
+}
+
+impl fmt::Debug for Region {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Region").field("key", &self.key).finish_non_exhaustive()
+    }
+}
+
+/// A lease, which is given back when this is dropped.
+struct Leased {
+    shared: Arc<Shared>,
+    id: LeaseId,
+}
+
+impl Drop for Leased {
+    fn drop(&mut self) {
+        self.shared.lock().drop_lease(self.id);
+    }
+}
+
+struct Imported {
+    lease: Leased,
+    link: Arc<Link>,
+    info: RegionInfo,
+}
+
+/// A peer's region, from [`Endpoint::import`]. Clones share it. It does not keep the connection open.
+#[derive(Clone)]
+pub struct RemoteRegion(Arc<Imported>);
+
+impl Endpoint {
+    /// Asks the peer for the region that has this key. It blocks for one round trip.
+    pub fn import(&self, key: &Key) -> Result<RemoteRegion> {
+        let (KeyFields { worker, secret }, name) = (key.0, &self.link.name);
+        if worker != self.peer() {
+            let message = format!(
+                "the key is of worker {worker}, not of {name}; has the peer been restarted?"
+            );
+            return Err(Error::new(ErrorKind::StaleKey, message));
+        }
+        let id = self.shared.lock().ask_lease(&self.link, secret)?;
+        let lease = Leased { shared: self.shared.clone(), id };
+        let timeout = self.shared.domains().config.timeout;
+        let answer = |engine: &mut Engine| {
+            let lease = &engine.leases[id];
+            lease.require_live().map(|()| lease.region).transpose()
+        };
+        let info =
+            self.shared.block_until(timeout, answer).unwrap_or_else(|| Err(self.silent()))?;
+        Ok(RemoteRegion(Arc::new(Imported { lease, link: self.link.clone(), info })))
+    }
+
+    pub(super) fn silent(&self) -> Error {
+        let message = format!("{} did not answer within FERROLANE_TIMEOUT", self.link.name);
+        Error::new(ErrorKind::Timeout, message)
+    }
+}
+
+impl RemoteRegion {
+    /// Its length in bytes.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.0.info.len
+    }
+
+    /// Whether it has no bytes.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// Where it lives.
+    pub fn memory_type(&self) -> MemoryType {
+        self.0.info.memory_type
+    }
+
+    /// What its key allows.
+    #[inline]
+    pub fn access(&self) -> Access {
+        self.0.info.access
+    }
+
+    /// The place `offset` bytes into it. The operation that takes it checks the range.
+    #[inline]
+    pub fn at(&self, offset: usize) -> RemoteSlice<'_> {
+        RemoteSlice { region: self, offset }
+    }
+
+    /// Describes blocks in it, for transfers that name them by index.
+    pub fn blocks(&self, stride: Stride) -> Result<RemoteBlocks> {
+        stride.check("region", self.len())?;
+        Ok(RemoteBlocks { region: self.clone(), stride })
+    }
+
+    /// Maps it into this process, as a buffer that is the peer's memory itself.
+    ///
+    /// The owner's revocation waits until that buffer is dropped.
+    pub fn map(&self) -> Result<Buffer> {
+        let mut afresh = true;
+        self.shared()
+            .block_on(|engine| engine.map(self.lease(), std::mem::take(&mut afresh)))
+            .map(Buffer)
+    }
+
+    pub(super) fn shared(&self) -> &Arc<Shared> {
+        &self.0.lease.shared
+    }
+
+    #[inline]
+    pub(super) fn lease(&self) -> LeaseId {
+        self.0.lease.id
+    }
+
+    #[inline]
+    pub(super) fn link(&self) -> &Arc<Link> {
+        &self.0.link
+    }
+
+    /// A number that is aligned as its first byte is.
+    #[inline]
+    pub(super) fn phase(&self) -> usize {
+        self.0.info.phase.into()
+    }
+}
+
+impl fmt::Debug for RemoteRegion {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (len, memory, owner) = (self.len(), self.memory_type(), &self.link().name);
+        write!(f, "RemoteRegion({len} bytes of {memory} memory of {owner})")
+    }
+}
+
+/// A place in a [`RemoteRegion`]. A `&RemoteRegion` converts to its start.
+#[derive(Debug, Clone, Copy)]
+pub struct RemoteSlice<'a> {
+    pub(super) region: &'a RemoteRegion,
+    pub(super) offset: usize,
+}
+
+impl<'a> From<&'a RemoteRegion> for RemoteSlice<'a> {
+    #[inline]
+    fn from(region: &'a RemoteRegion) -> Self {
+        region.at(0)
+    }
+}

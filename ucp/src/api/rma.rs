@@ -1,0 +1,213 @@
+//! Put, get, flush and fence.
+
+use std::sync::Arc;
+
+use super::{buffer::Checked, request::Convert};
+use crate::{
+    Access, Blocks, Buffer, Endpoint, Error, ErrorKind, Piece, RemoteBlocks, RemoteRegion,
+    RemoteSlice, Request, Result, Slice,
+    bounds::{check_counts, check_pairs, check_pieces, check_range, check_total},
+    protocol::{Operand, Started},
+    select::Purpose,
+    storage::Storage,
+    uct::{Layout, Span},
+};
+
+/// One-sided transfers. The peer need not call the library.
+///
+/// Each is checked in full before any byte moves, and ends when its bytes are in their destination.
+/// Those in flight together land in any order, unless a [`fence`](Self::fence) is between them.
+/// Lists are copied, or used up, before the call returns.
+impl Endpoint {
+    /// Copies `local` to the peer's memory at `remote`.
+    #[inline]
+    pub fn put<'a>(
+        &self,
+        local: impl Into<Slice<'a>>,
+        remote: impl Into<RemoteSlice<'a>>,
+    ) -> Result<Request> {
+        self.move_range(Purpose::Put, local.into(), remote.into())
+    }
+
+    /// Fills `local` from the peer's memory at `remote`.
+    #[inline]
+    pub fn get<'a>(
+        &self,
+        local: impl Into<Slice<'a>>,
+        remote: impl Into<RemoteSlice<'a>>,
+    ) -> Result<Request> {
+        self.move_range(Purpose::Get, local.into(), remote.into())
+    }
+
+    /// Copies each local piece to the remote piece at the same place in its list.
+    pub fn put_list(
+        &self,
+        local: &Buffer,
+        from: &[Piece],
+        remote: &RemoteRegion,
+        to: &[Piece],
+    ) -> Result<Request> {
+        self.move_pieces(Purpose::Put, (local, from), (remote, to))
+    }
+
+    /// Fills each local piece from the remote piece at the same place in its list.
+    pub fn get_list(
+        &self,
+        local: &Buffer,
+        to: &[Piece],
+        remote: &RemoteRegion,
+        from: &[Piece],
+    ) -> Result<Request> {
+        self.move_pieces(Purpose::Get, (local, to), (remote, from))
+    }
+
+    /// Copies local block `from[n]` to remote block `to[n]`, for each `n`. This is the fastest form
+    /// of list.
+    pub fn put_blocks(
+        &self,
+        local: &Blocks,
+        from: &[u32],
+        remote: &RemoteBlocks,
+        to: &[u32],
+    ) -> Result<Request> {
+        self.move_blocks(Purpose::Put, (local, from), (remote, to))
+    }
+
+    /// Fills local block `to[n]` from remote block `from[n]`, for each `n`.
+    pub fn get_blocks(
+        &self,
+        local: &Blocks,
+        to: &[u32],
+        remote: &RemoteBlocks,
+        from: &[u32],
+    ) -> Result<Request> {
+        self.move_blocks(Purpose::Get, (local, to), (remote, from))
+    }
+
+    /// Ends when all earlier puts, gets and atomics have.
+    ///
+    /// It fails if the peer has failed, or with an error since the last flush that nobody has read.
+    pub fn flush(&self) -> Request {
+        let mut engine = self.shared.lock();
+        let id = match engine.connections.get(self.link.id) {
+            Some(_) => engine.flush(self.link.id),
+            None => engine.when_ended(&self.link),
+        };
+        Request::of_unit(&self.shared, &mut engine, id)
+    }
+
+    /// Makes later puts, gets and atomics start only when all earlier ones have ended. It does not
+    /// block.
+    pub fn fence(&self) {
+        if let Some(conn) = self.shared.lock().connections.get_mut(self.link.id) {
+            conn.order.fence();
+        }
+    }
+
+    #[inline]
+    fn move_range(
+        &self,
+        purpose: Purpose,
+        local: Slice<'_>,
+        remote: RemoteSlice<'_>,
+    ) -> Result<Request> {
+        let RemoteSlice { region, offset } = remote;
+        let local = local.check(self.shared.domains(), purpose == Purpose::Get)?;
+        let len = local.map_or(0, |local| local.piece.len);
+        check_range("region", Piece::new(offset, len), region.len())?;
+        let Some(Checked { storage, piece }) = local else {
+            return self.move_nothing(purpose, region);
+        };
+        let layout = Layout::Range(Span { local: piece.offset, remote: offset, len });
+        self.start_move(purpose, storage, region, layout, len)
+    }
+
+    fn move_pieces(
+        &self,
+        purpose: Purpose,
+        (buffer, local): (&Buffer, &[Piece]),
+        (region, remote): (&RemoteRegion, &[Piece]),
+    ) -> Result<Request> {
+        let storage = buffer.usable(self.shared.domains(), purpose == Purpose::Get)?;
+        check_pairs(local, remote)?;
+        check_pieces("buffer", local, buffer.len())?;
+        let bytes = check_pieces("region", remote, region.len())?;
+        self.start_move(purpose, storage, region, Layout::Pieces { local, remote }, bytes)
+    }
+
+    fn move_blocks(
+        &self,
+        purpose: Purpose,
+        (ours, local): (&Blocks, &[u32]),
+        (theirs, remote): (&RemoteBlocks, &[u32]),
+    ) -> Result<Request> {
+        let storage = ours.buffer.usable(self.shared.domains(), purpose == Purpose::Get)?;
+        let (size, remote_size) = (ours.stride.block_size, theirs.stride.block_size);
+        if size != remote_size {
+            let message =
+                format!("the blocks are of unequal size: {size} local and {remote_size} remote");
+            return Err(Error::new(ErrorKind::InvalidArgument, message));
+        }
+        check_counts(local.len(), remote.len())?;
+        let bytes = check_total(size.saturating_mul(local.len()))?;
+        let (local, remote) =
+            (ours.stride.index("local", local)?, theirs.stride.index("remote", remote)?);
+        self.start_move(
+            purpose,
+            storage,
+            &theirs.region,
+            Layout::Blocks { size, local, remote },
+            bytes,
+        )
+    }
+
+    #[inline]
+    fn start_move(
+        &self,
+        purpose: Purpose,
+        local: &Arc<Storage>,
+        region: &RemoteRegion,
+        layout: Layout<'_>,
+        bytes: usize,
+    ) -> Result<Request> {
+        if bytes == 0 {
+            return self.move_nothing(purpose, region);
+        }
+        self.start(purpose, region, Operand::Move { local, layout, bytes }, (|_| (), |_, _, _| ()))
+    }
+
+    fn move_nothing(&self, purpose: Purpose, region: &RemoteRegion) -> Result<Request> {
+        self.check_region(purpose, region)?;
+        self.shared.lock().leases[region.lease()].require_live()?;
+        Ok(Request::ready(Ok(())))
+    }
+
+    #[inline]
+    fn check_region(&self, purpose: Purpose, region: &RemoteRegion) -> Result<()> {
+        if !Arc::ptr_eq(region.link(), &self.link) {
+            let message = "the region was imported through another endpoint";
+            return Err(Error::new(ErrorKind::InvalidArgument, message));
+        }
+        if purpose != Purpose::Get && region.access() == Access::ReadOnly {
+            return Err(Error::new(ErrorKind::PermissionDenied, "the key is read-only"));
+        }
+        Ok(())
+    }
+
+    /// The two functions make the request's value: of a word, and of the engine's outcome.
+    #[inline]
+    pub(super) fn start<T>(
+        &self,
+        purpose: Purpose,
+        region: &RemoteRegion,
+        operand: Operand<'_>,
+        (at_once, later): (impl FnOnce(u64) -> T, Convert<T>),
+    ) -> Result<Request<T>> {
+        self.check_region(purpose, region)?;
+        let mut engine = self.shared.lock();
+        Ok(match engine.start_operation(region.lease(), purpose, operand)? {
+            Started::Done(word) => Request::ready(Ok(at_once(word))),
+            Started::Pending(id) => Request::new(&self.shared, &mut engine, id, later),
+        })
+    }
+}

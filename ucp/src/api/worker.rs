@@ -1,0 +1,240 @@
+//! The object that connects, receives and makes progress.
+
+use std::{
+    fmt,
+    net::SocketAddr,
+    os::fd::{AsFd, BorrowedFd},
+    sync::Arc,
+    task::Wake,
+};
+
+use nix::sys::eventfd::{EfdFlags, EventFd};
+use parking_lot::Mutex;
+
+use super::{listener, message::received, names::AddressFields, shared::Shared};
+use crate::{
+    Access, Address, Context, Endpoint, Error, Listener, Match, Message, PeerId, Received, Region,
+    Request, Result, Slice, WorkerCounters,
+    connect::{dial::dial, sockets::Place},
+    engine::DoorId,
+    protocol::{Handler, NOTIFICATION, Pattern, Space},
+    uct::Uuid,
+};
+
+/// Connects to peers, exposes memory to them, and receives their messages. Clones share it.
+///
+/// Its operations advance while a thread polls or waits, and otherwise on the context's service
+/// thread. It has one lock, so threads that must not contend take a worker each.
+///
+/// It lives until its last endpoint, region and request are gone. It then gives its peers up to a
+/// second to finish.
+#[derive(Clone)]
+pub struct Worker {
+    shared: Arc<Shared>,
+    address: Arc<Address>,
+    /// The listener behind its address.
+    door: DoorId,
+    bell: Arc<Bell>,
+}
+
+struct Bell(EventFd);
+
+impl Wake for Bell {
+    fn wake(self: Arc<Self>) {
+        // It fails only if it is too full to ring again.
+        let _ = self.0.write(1);
+    }
+}
+
+impl Worker {
+    pub(super) fn new(context: &Context) -> Result<Self> {
+        let (id, secret) = (PeerId::random()?, Uuid::random()?);
+        let bell = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)
+            .map_err(|cause| Error::os("create a worker", cause))?;
+        let mut sockets = vec![listener::bind(&Place::Abstract(id.0))?];
+        let places =
+            context.interfaces.for_addresses().map(|ip| Place::Tcp(SocketAddr::new(ip, 0)));
+        let bound: Vec<_> = places.map(|place| listener::bind(&place)).collect();
+        // An IPv6 address that is still being checked for duplicates cannot be bound yet.
+        if let (Some(Err(error)), true) = (bound.first(), bound.iter().all(Result::is_err)) {
+            return Err(error.clone());
+        }
+        sockets.extend(bound.into_iter().flatten());
+        let network = sockets.iter().filter_map(|(_, place)| match place {
+            Place::Tcp(address) => Some(*address),
+            _ => None,
+        });
+        let address = Address(AddressFields { worker: id, secret, network: network.collect() });
+        let shared = Shared::start(context, id)?;
+        let door = shared.lock().open_door(&secret.0, sockets)?;
+        Ok(Self { shared, address: Arc::new(address), door, bell: Arc::new(Bell(bell)) })
+    }
+
+    /// What its peers know it by.
+    pub fn id(&self) -> PeerId {
+        self.address.0.worker
+    }
+
+    /// How to reach it: from this host, and from others if `FERROLANE_NET_DEVICES` is set.
+    pub fn address(&self) -> Address {
+        Address::clone(&self.address)
+    }
+
+    /// Connects to the worker with this address, which need not do anything about it.
+    pub fn connect(&self, address: &Address) -> Result<Endpoint> {
+        let AddressFields { worker, secret, network } = &address.0;
+        let places =
+            [Place::Abstract(worker.0)].into_iter().chain(network.iter().copied().map(Place::Tcp));
+        let link = dial(&self.shared, &places.collect::<Vec<_>>(), &secret.0).map_err(|error| {
+            let hint = match network.is_empty() {
+                true => ", whose address works only in its own network namespace, as FERROLANE_NET_DEVICES is not set there",
+                false => "",
+            };
+            error.context(format!("cannot connect to worker {worker}{hint}"))
+        })?;
+        Ok(Endpoint::owning(&self.shared, link))
+    }
+
+    /// The next connection that a peer has made to [`address`](Self::address). Those that nobody
+    /// accepts are served all the same.
+    pub fn accept(&self) -> Request<Endpoint> {
+        listener::accept(&self.shared, self.door)
+    }
+
+    /// Listens at `HOST:PORT` or `unix:PATH` for peers that prove `FERROLANE_TOKEN`.
+    ///
+    /// Outside loopback a token is required, unless `FERROLANE_ALLOW_UNAUTHENTICATED` is set.
+    pub fn listen(&self, address: &str) -> Result<Listener> {
+        Listener::new(&self.shared, address)
+    }
+
+    /// Connects to a listener. The data then takes the best transport, not this socket.
+    pub fn dial(&self, address: &str) -> Result<Endpoint> {
+        let token = self.shared.domains().config.text("token");
+        let link = dial(&self.shared, &Place::resolve(address)?, token.as_bytes())
+            .map_err(|error| error.context(format!("cannot connect to {}", address.trim())))?;
+        Ok(Endpoint::owning(&self.shared, link))
+    }
+
+    /// Lets the peers that are given the region's key reach this memory.
+    ///
+    /// A peer on this host may map it, and can then see the whole allocation that it is part of.
+    pub fn expose<'a>(&self, memory: impl Into<Slice<'a>>, access: Access) -> Result<Region> {
+        Region::new(&self.shared, self.id(), memory.into(), access)
+    }
+
+    /// Polls the transports once and runs the handlers that are due. Says whether anything happened.
+    #[inline]
+    pub fn progress(&self) -> bool {
+        let mut engine = self.shared.lock();
+        let worked = engine.poll();
+        self.shared.unlock(engine);
+        worked
+    }
+
+    /// [`Endpoint::flush`] on every connection.
+    pub fn flush(&self) -> Request {
+        let mut engine = self.shared.lock();
+        let id = engine.flush_all();
+        Request::of_unit(&self.shared, &mut engine, id)
+    }
+
+    /// Receives the earliest tagged message that matches, now or when it comes.
+    ///
+    /// A message that is longer than the buffer is consumed, and ends this with
+    /// [`ErrorKind::Truncated`](crate::ErrorKind::Truncated).
+    #[inline]
+    pub fn recv<'a>(
+        &self,
+        which: impl Into<Match<'a>>,
+        buffer: impl Into<Slice<'a>>,
+    ) -> Result<Request<Received>> {
+        let (pattern, from) = which.into().resolve(&self.shared)?;
+        let buffer = buffer.into().check(self.shared.domains(), true)?;
+        let mut engine = self.shared.lock();
+        let id = engine.post_receive(Space::Tagged, pattern, from, buffer);
+        Ok(Request::new(&self.shared, &mut engine, id, received))
+    }
+
+    /// The earliest tagged message that matches, if one is waiting. It stays where it is.
+    pub fn probe<'a>(&self, which: impl Into<Match<'a>>) -> Option<Received> {
+        let pattern = which.into().pattern();
+        self.shared.test(|engine| engine.mailboxes.probe(&pattern))
+    }
+
+    /// Like [`probe`](Self::probe), but takes the message, so that no other receive can.
+    pub fn claim<'a>(&self, which: impl Into<Match<'a>>) -> Option<Message> {
+        let pattern = which.into().pattern();
+        let arrival = self.shared.test(|engine| engine.claim(&pattern))?;
+        Some(Message::new(self.shared.clone(), arrival))
+    }
+
+    /// The next notification, whose bytes are its [`header`](Message::header). If the request is
+    /// dropped, none is lost.
+    pub fn notification(&self) -> Request<Message> {
+        self.next_message(NOTIFICATION)
+    }
+
+    /// The next active message with this id, unless the id has a handler. If the request is
+    /// dropped, none is lost.
+    pub fn am_recv(&self, id: u16) -> Request<Message> {
+        self.next_message(id.into())
+    }
+
+    fn next_message(&self, tag: u64) -> Request<Message> {
+        let mut engine = self.shared.lock();
+        let id = engine.post_receive(Space::Active, Pattern::exact(tag), None, None);
+        Request::new(&self.shared, &mut engine, id, Message::delivered)
+    }
+
+    /// Calls `handler` with each active message of this id, those that are waiting included.
+    ///
+    /// Handlers run one at a time and in order, on a thread that is polling or else on one of their
+    /// own. They may call anything, but hold up the other handlers while they do. One that holds a
+    /// handle of this worker keeps it alive until it is cleared.
+    pub fn set_handler(
+        &self,
+        id: u16,
+        handler: impl FnMut(Message) + Send + 'static,
+    ) -> Result<()> {
+        let handler: Handler = Arc::new(Mutex::new(handler));
+        let replaced = self.shared.lock().set_handler(id, &handler)?;
+        drop(replaced);
+        Ok(())
+    }
+
+    /// Lets the active messages of this id wait for [`am_recv`](Self::am_recv) again.
+    pub fn clear_handler(&self, id: u16) {
+        let cleared = self.shared.lock().clear_handlers(Some(id));
+        drop(cleared);
+    }
+
+    /// A descriptor for `epoll`. After [`arm`](Self::arm) it turns readable when a request ends, a
+    /// message or a connection comes, or a connection ends.
+    pub fn event_fd(&self) -> BorrowedFd<'_> {
+        self.bell.0.as_fd()
+    }
+
+    /// Says whether to sleep on [`event_fd`](Self::event_fd) now. If not, something has happened
+    /// since the last call: look at the requests again, and then call this again.
+    pub fn arm(&self) -> bool {
+        let mut engine = self.shared.lock();
+        // It fails if it has not rung.
+        let _ = self.bell.0.read();
+        engine.hand_over();
+        let quiet = !std::mem::take(&mut engine.news);
+        engine.alarm = quiet.then(|| self.bell.clone().into());
+        quiet
+    }
+
+    /// What has happened to its connections.
+    pub fn counters(&self) -> WorkerCounters {
+        self.shared.lock().counters()
+    }
+}
+
+impl fmt::Debug for Worker {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Worker({})", self.id())
+    }
+}

@@ -1,0 +1,51 @@
+//! A thread for work that may block, so that the one that notices dead peers never does.
+
+use std::{
+    panic::{AssertUnwindSafe, catch_unwind},
+    thread::{self, ThreadId},
+    time::Duration,
+};
+
+use crossbeam_channel::Sender;
+
+use crate::{Error, Result};
+
+type Chore = Box<dyn FnOnce() + Send>;
+
+/// Runs chores one at a time, in order. The thread ends with the last clone.
+#[derive(Clone)]
+pub(crate) struct Chores {
+    queue: Sender<Chore>,
+    thread: ThreadId,
+}
+
+impl Chores {
+    pub(crate) fn start(name: &str) -> Result<Self> {
+        let (queue, chores) = crossbeam_channel::unbounded::<Chore>();
+        let run_all = move || {
+            for chore in chores {
+                // A user's destructor may panic. The hook has reported it; the others still run.
+                let _ = catch_unwind(AssertUnwindSafe(chore));
+            }
+        };
+        let thread = thread::Builder::new()
+            .name(name.into())
+            .spawn(run_all)
+            .map_err(|cause| Error::os("start a thread", cause))?;
+        Ok(Self { queue, thread: thread.thread().id() })
+    }
+
+    pub(crate) fn run(&self, chore: impl FnOnce() + Send + 'static) {
+        // The thread outlives every sender, so this cannot fail.
+        let _ = self.queue.send(Box::new(chore));
+    }
+
+    /// Waits until the chores queued so far have run, or the time is up.
+    pub(crate) fn catch_up(&self, timeout: Duration) {
+        if thread::current().id() != self.thread {
+            let (done, wait) = crossbeam_channel::bounded::<()>(0);
+            self.run(move || drop(done));
+            let _ = wait.recv_timeout(timeout);
+        }
+    }
+}

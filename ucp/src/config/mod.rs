@@ -1,0 +1,254 @@
+//! Settings: the builder's, over the environment's, over the file's, over the defaults.
+
+mod table;
+pub(crate) mod tls;
+mod value;
+
+use std::{ffi::OsString, fmt, path::PathBuf, time::Duration};
+
+use serde::Serialize;
+pub use value::parse_size;
+pub(crate) use value::unknown;
+
+use crate::{
+    Error, ErrorKind, Protocol, Result,
+    protocol::MIN_MESSAGE_WINDOW,
+    uct::{Setting, SettingKind, Settings},
+    warn::warn,
+};
+
+const PREFIX: &str = "ferrolane_";
+/// The variable that names the file.
+const FILE_VARIABLE: &str = "config";
+/// Variables that belong to the test harness.
+const TEST_PREFIX: &str = "test_";
+const MAX_FILE_LEN: u64 = 1 << 20;
+
+/// Where a setting's value came from.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Source {
+    /// Nobody set it.
+    Default,
+    /// The file that `FERROLANE_CONFIG` names.
+    File,
+    /// A `FERROLANE_*` variable.
+    Environment,
+    /// [`ContextBuilder::set`](crate::ContextBuilder::set).
+    Builder,
+}
+
+impl fmt::Display for Source {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Default => "default",
+            Self::File => "file",
+            Self::Environment => "environment",
+            Self::Builder => "builder",
+        })
+    }
+}
+
+/// A setting and the value in force.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct SettingValue {
+    /// Its lower-case name, without `FERROLANE_`.
+    pub name: &'static str,
+    /// The value as it was typed. A secret is hidden.
+    pub value: String,
+    /// The value if nobody sets it.
+    pub default: &'static str,
+    /// Who set it.
+    pub source: Source,
+    /// What it does.
+    pub help: &'static str,
+}
+
+/// The settings in force, with this layer's own already looked up.
+pub(crate) struct Config {
+    pub listed: Vec<SettingValue>,
+    pub values: Settings,
+    pub strict: bool,
+    pub forced: Option<Protocol>,
+    pub allow_unauthenticated: bool,
+    pub timeout: Duration,
+    pub spin: Duration,
+    pub message_window: usize,
+}
+
+/// One `name = value` as somebody typed it.
+struct Assignment {
+    name: String,
+    value: String,
+    source: Source,
+    /// How an error refers to it.
+    label: String,
+}
+
+impl Config {
+    pub(crate) fn load<'a>(
+        of_transports: impl Iterator<Item = &'a Setting>,
+        variables: impl Iterator<Item = (OsString, OsString)>,
+        of_builder: &[(String, String)],
+    ) -> Result<Self> {
+        let mut table = table::SETTINGS.to_vec();
+        for setting in of_transports {
+            if !table.iter().any(|known| known.name == setting.name) {
+                table.push(*setting);
+            }
+        }
+        let (file, from_environment) = read_environment(variables)?;
+        let mut assignments = file.map(read_file).transpose()?.unwrap_or_default();
+        assignments.extend(from_environment);
+        assignments.extend(of_builder.iter().map(|(name, value)| Assignment {
+            name: canonical(name),
+            value: value.clone(),
+            source: Source::Builder,
+            label: format!("setting `{name}`"),
+        }));
+        check_names(&table, &assignments)?;
+
+        let (mut listed, mut values) = (Vec::new(), Settings::default());
+        for &Setting { name, kind, default, help } in &table {
+            let assigned = assignments.iter().rfind(|assignment| assignment.name == name);
+            let (text, source, label) = assigned
+                .map_or((default, Source::Default, name), |it| (&it.value, it.source, &it.label));
+            values.insert(name, value::parse(kind, text).map_err(|why| wrong(label, why))?);
+            let hidden = kind == SettingKind::Secret && !text.trim().is_empty();
+            let value = if hidden { "(hidden)" } else { text.trim() }.into();
+            listed.push(SettingValue { name, value, default, source, help });
+        }
+        Self::from_values(listed, values)
+    }
+
+    fn from_values(listed: Vec<SettingValue>, values: Settings) -> Result<Self> {
+        let forced = values.text("proto");
+        let config = Self {
+            listed,
+            strict: values.flag("strict") == Some(true),
+            forced: Protocol::ALL.into_iter().find(|protocol| Some(protocol.name()) == forced),
+            allow_unauthenticated: values.flag("allow_unauthenticated") == Some(true),
+            timeout: values.duration("timeout").unwrap_or_default(),
+            spin: values.duration("spin").unwrap_or_default(),
+            message_window: values.size("message_window").unwrap_or_default(),
+            values,
+        };
+        if config.timeout.is_zero() {
+            return Err(config.wrong("timeout", "it must be above zero"));
+        }
+        if config.message_window < MIN_MESSAGE_WINDOW {
+            return Err(config.wrong("message_window", "it must be at least 64k"));
+        }
+        Ok(config)
+    }
+
+    pub(crate) fn text(&self, name: &str) -> &str {
+        self.values.text(name).unwrap_or_default()
+    }
+
+    /// An error about the value of a setting that has more rules than its kind.
+    pub(crate) fn wrong(&self, name: &str, why: impl fmt::Display) -> Error {
+        let typed = self.listed.iter().find(|setting| setting.name == name);
+        let typed = typed.map(|it| format!("={} (from the {})", it.value, it.source));
+        wrong(&(variable(name) + &typed.unwrap_or_default()), why)
+    }
+}
+
+fn wrong(label: &str, why: impl fmt::Display) -> Error {
+    Error::new(ErrorKind::Config, format!("{label}: {why}"))
+}
+
+fn variable(name: &str) -> String {
+    format!("{PREFIX}{name}").to_uppercase()
+}
+
+fn canonical(name: &str) -> String {
+    let name = name.trim().to_lowercase().replace('-', "_");
+    name.strip_prefix(PREFIX).unwrap_or(&name).into()
+}
+
+/// Warns of unknown names, but for the builder's, which are the program's own mistake.
+fn check_names(table: &[Setting], assignments: &[Assignment]) -> Result<()> {
+    for (index, Assignment { name, value, source, label }) in assignments.iter().enumerate() {
+        if !table.iter().any(|setting| setting.name == name) {
+            let known = table.iter().map(|setting| setting.name);
+            let nearest = match source {
+                Source::Environment => variable(value::nearest(name, known.chain([FILE_VARIABLE]))),
+                _ => value::nearest(name, known).into(),
+            };
+            let why = format!("there is no such setting; did you mean `{nearest}`?");
+            if *source == Source::Builder {
+                return Err(wrong(label, why));
+            }
+            warn(&format!("{label} is ignored: {why}"));
+        }
+        // Two spellings in one unordered place: neither can be said to come later.
+        let rival = assignments[..index].iter().find(|other| {
+            (&other.name, other.source) == (name, *source) && other.value.trim() != value.trim()
+        });
+        if let Some(rival) = rival.filter(|_| *source != Source::Builder) {
+            return Err(wrong(label, format!("it contradicts {}", rival.label)));
+        }
+    }
+    Ok(())
+}
+
+fn read_environment(
+    variables: impl Iterator<Item = (OsString, OsString)>,
+) -> Result<(Option<PathBuf>, Vec<Assignment>)> {
+    let (mut file, mut assignments) = (None, Vec::new());
+    for (label, value) in variables {
+        let label = label.to_string_lossy().into_owned();
+        let name = canonical(&label);
+        if !label.trim().to_lowercase().starts_with(PREFIX) || name.starts_with(TEST_PREFIX) {
+            continue;
+        }
+        let value = value.into_string().map_err(|_| wrong(&label, "its value is not UTF-8"))?;
+        if name == FILE_VARIABLE {
+            file = Some(value.trim()).filter(|path| !path.is_empty()).map(PathBuf::from);
+        } else {
+            assignments.push(Assignment { name, value, source: Source::Environment, label });
+        }
+    }
+    Ok((file, assignments))
+}
+
+fn read_file(path: PathBuf) -> Result<Vec<Assignment>> {
+    use std::io::Read;
+
+    let file = format!("{}={}", variable(FILE_VARIABLE), path.display());
+    let text = std::fs::File::open(&path)
+        .and_then(|opened| std::io::read_to_string(opened.take(MAX_FILE_LEN + 1)))
+        .map_err(|cause| wrong(&file, format!("cannot read it as UTF-8 text: {cause}")))?;
+    if text.len() as u64 > MAX_FILE_LEN {
+        return Err(wrong(&file, "it is larger than 1 MiB"));
+    }
+    // The parser's own report quotes the line, which may hold the token.
+    let table: toml::Table = text.parse().map_err(|error: toml::de::Error| {
+        let before = &text.as_bytes()[..error.span().map_or(0, |span| span.start)];
+        let line = 1 + before.iter().filter(|&&byte| byte == b'\n').count();
+        wrong(&file, format!("line {line} is not TOML: {}", error.message()))
+    })?;
+    let assign = |(name, value): (String, toml::Value)| {
+        let label = format!("`{name}` in {}", path.display());
+        let why = "settings stand at the top of the file, as a string, number, boolean or list";
+        let value = toml_text(&value).ok_or_else(|| wrong(&label, why))?;
+        Ok(Assignment { name: canonical(&name), value, source: Source::File, label })
+    };
+    table.into_iter().map(assign).collect()
+}
+
+fn toml_text(value: &toml::Value) -> Option<String> {
+    match value {
+        toml::Value::String(text) => Some(text.clone()),
+        toml::Value::Integer(number) => Some(number.to_string()),
+        toml::Value::Float(number) => Some(number.to_string()),
+        toml::Value::Boolean(flag) => Some(flag.to_string()),
+        toml::Value::Array(items) => {
+            Some(items.iter().map(toml_text).collect::<Option<Vec<_>>>()?.join(","))
+        }
+        toml::Value::Datetime(_) | toml::Value::Table(_) => None,
+    }
+}

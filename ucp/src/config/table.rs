@@ -1,0 +1,78 @@
+//! The settings of this layer. Transports add their own rows.
+
+use crate::uct::{Setting, SettingKind};
+
+pub(super) const SETTINGS: &[Setting] = &[
+    Setting {
+        name: "tls",
+        kind: SettingKind::Text,
+        default: "all",
+        help: "The transports to use: `all`, a list of names and aliases, or `^` and a list of \
+               those to leave out.",
+    },
+    Setting {
+        name: "strict",
+        kind: SettingKind::Flag,
+        default: "n",
+        help: "Makes falling back from a direct path an error instead of a warning.",
+    },
+    Setting {
+        name: "proto",
+        kind: SettingKind::Choice(&[
+            "auto",
+            "direct",
+            "mapped",
+            "peer_copy",
+            "message",
+            "staged",
+            "inline",
+            "copied",
+            "rndv_get",
+            "rndv_put",
+            "rndv_map",
+            "rndv_staged",
+        ]),
+        default: "auto",
+        help: "Forces a protocol wherever it can carry the operation.",
+    },
+    Setting {
+        name: "net_devices",
+        kind: SettingKind::Text,
+        default: "",
+        help: "The network interfaces on which a worker's address can be reached, and to which \
+               listeners are limited: `all`, a list, or `^` and a list. Unless it is set, an \
+               address works on its own host only.",
+    },
+    Setting {
+        name: "token",
+        kind: SettingKind::Secret,
+        default: "",
+        help: "The secret that a listener demands and a dialer proves.",
+    },
+    Setting {
+        name: "allow_unauthenticated",
+        kind: SettingKind::Flag,
+        default: "n",
+        help: "Allows listening outside loopback with no token.",
+    },
+    Setting {
+        name: "timeout",
+        kind: SettingKind::Duration,
+        default: "10s",
+        help: "How long connecting and importing wait for a peer, and how long a remote host may \
+               stay silent before it counts as dead.",
+    },
+    Setting {
+        name: "spin",
+        kind: SettingKind::Duration,
+        default: "1ms",
+        help: "How long a blocking wait polls before it sleeps.",
+    },
+    Setting {
+        name: "message_window",
+        kind: SettingKind::Size,
+        default: "32M",
+        help: "The most memory that one connection's unreceived messages may take here; at least \
+               64k. Beyond it the sender waits.",
+    },
+];

@@ -1,0 +1,245 @@
+//! Frames and descriptors over a socket that never blocks.
+//!
+//! A record is a [`Prefix`] and a body in postcard's format. The kernel passes at most 253
+//! descriptors at a time, so a frame with more is preceded by records with no body.
+
+use std::{
+    collections::VecDeque,
+    io::{IoSlice, IoSliceMut},
+    mem::MaybeUninit,
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
+    sync::Arc,
+};
+
+use rustix::{
+    io::Errno,
+    net::{
+        RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
+        SendAncillaryMessage, SendFlags,
+    },
+};
+use socket2::Socket;
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, little_endian::U32};
+
+use super::frames::Frame;
+use crate::{Error, ErrorKind, Result};
+
+const MAX_BODY: usize = 1 << 20;
+const FDS_PER_RECORD: usize = 253;
+const MAX_FD_BATCHES: usize = 64;
+/// A peer that leaves this many records unread has stopped playing its part.
+const MAX_UNSENT: usize = 1 << 18;
+const ANCILLARY_SPACE: usize = rustix::cmsg_space!(ScmRights(FDS_PER_RECORD));
+
+#[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+struct Prefix {
+    body_len: U32,
+    fd_count: U32,
+}
+
+struct Unsent {
+    bytes: Vec<u8>,
+    fds: Vec<Arc<OwnedFd>>,
+}
+
+/// A frame with its descriptors: all of them, or none if this process had no room for some.
+pub(crate) type Delivery = (Frame, Vec<OwnedFd>);
+
+/// Cuts what has arrived into frames.
+#[derive(Default)]
+pub(crate) struct Decoder {
+    bytes: Vec<u8>,
+    /// The descriptors of each record that has some.
+    batches: VecDeque<Vec<OwnedFd>>,
+    /// How many of the batches belong to the coming frame, and how many descriptors they should hold.
+    claimed: (usize, usize),
+}
+
+impl Decoder {
+    pub(crate) fn push(&mut self, bytes: &[u8], fds: Option<Vec<OwnedFd>>) -> Result<()> {
+        self.bytes.extend_from_slice(bytes);
+        self.batches.extend(fds);
+        if self.batches.len() > MAX_FD_BATCHES {
+            return Err(malformed("too many descriptors"));
+        }
+        Ok(())
+    }
+
+    pub(crate) fn next(&mut self) -> Result<Option<Delivery>> {
+        while let Ok((prefix, rest)) = Prefix::read_from_prefix(&self.bytes) {
+            let (body_len, fd_count) = (prefix.body_len.get() as usize, prefix.fd_count.get());
+            if body_len > MAX_BODY {
+                return Err(malformed(format!(
+                    "{body_len} bytes are over the limit of {MAX_BODY}"
+                )));
+            }
+            let Some(body) = rest.get(..body_len) else { break };
+            let frame = (body_len > 0).then(|| postcard::from_bytes(body)).transpose();
+            let frame = frame.map_err(malformed)?;
+            self.bytes.drain(..size_of::<Prefix>() + body_len);
+            self.claimed.0 += usize::from(fd_count > 0);
+            self.claimed.1 += fd_count as usize;
+            if self.claimed.0 > self.batches.len() || (frame.is_none() && fd_count == 0) {
+                return Err(malformed("its descriptors are missing"));
+            }
+            if let Some(frame) = frame {
+                let (batches, count) = std::mem::take(&mut self.claimed);
+                let fds: Vec<_> = self.batches.drain(..batches).flatten().collect();
+                return Ok(Some((frame, if fds.len() == count { fds } else { Vec::new() })));
+            }
+        }
+        Ok(None)
+    }
+}
+
+fn malformed(why: impl std::fmt::Display) -> Error {
+    Error::new(ErrorKind::Protocol, format!("it sent a malformed control frame: {why}"))
+}
+
+fn broken(cause: Errno) -> Error {
+    let cause = std::io::Error::from(cause);
+    Error::new(ErrorKind::PeerFailed, format!("the connection broke: {cause}"))
+}
+
+pub(crate) struct Control {
+    socket: Socket,
+    decoder: Decoder,
+    unsent: VecDeque<Unsent>,
+}
+
+impl Control {
+    pub(crate) fn new(socket: Socket) -> Self {
+        Self { socket, decoder: Decoder::default(), unsent: VecDeque::new() }
+    }
+
+    pub(crate) fn socket(&self) -> &Socket {
+        &self.socket
+    }
+
+    pub(crate) fn into_socket(self) -> Socket {
+        self.socket
+    }
+
+    /// Queues a frame for [`Self::flush`].
+    pub(crate) fn queue(&mut self, frame: &Frame, fds: &[Arc<OwnedFd>]) {
+        let body = postcard::to_stdvec(frame).expect("frames always serialize");
+        let (earlier, last) = fds.split_at(fds.len().saturating_sub(FDS_PER_RECORD));
+        let records = earlier.chunks(FDS_PER_RECORD).map(|fds| (&[][..], fds));
+        for (body, fds) in records.chain([(&body[..], last)]) {
+            let prefix = Prefix {
+                body_len: (body.len() as u32).into(),
+                fd_count: (fds.len() as u32).into(),
+            };
+            self.unsent
+                .push_back(Unsent { bytes: [prefix.as_bytes(), body].concat(), fds: fds.into() });
+        }
+    }
+
+    /// Sends what the socket takes, and says whether that was all.
+    pub(crate) fn flush(&mut self) -> Result<bool> {
+        while let Some(record) = self.unsent.front_mut() {
+            let fds: Vec<_> = record.fds.iter().map(|fd| fd.as_fd()).collect();
+            let mut space = [MaybeUninit::uninit(); ANCILLARY_SPACE];
+            let mut ancillary = SendAncillaryBuffer::new(&mut space);
+            if !fds.is_empty() {
+                ancillary.push(SendAncillaryMessage::ScmRights(&fds));
+            }
+            let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
+            match rustix::net::sendmsg(
+                &self.socket,
+                &[IoSlice::new(&record.bytes)],
+                &mut ancillary,
+                flags,
+            ) {
+                Ok(sent) if sent == record.bytes.len() => drop(self.unsent.pop_front()),
+                Ok(sent) => {
+                    record.bytes.drain(..sent);
+                    record.fds.clear();
+                }
+                Err(Errno::AGAIN) if self.unsent.len() < MAX_UNSENT => return Ok(false),
+                Err(Errno::INTR) => {}
+                Err(cause) => return Err(broken(cause)),
+            }
+        }
+        Ok(true)
+    }
+
+    pub(crate) fn is_flushed(&self) -> bool {
+        self.unsent.is_empty()
+    }
+
+    /// The next frame among what has been read already.
+    pub(crate) fn buffered(&mut self) -> Result<Option<Delivery>> {
+        self.decoder.next()
+    }
+
+    /// The next frame, if all of it has arrived. The end of the stream is an error.
+    pub(crate) fn receive(&mut self) -> Result<Option<Delivery>> {
+        loop {
+            if let Some(delivery) = self.decoder.next()? {
+                return Ok(Some(delivery));
+            }
+            let mut bytes = [0; 4096];
+            let mut space = [MaybeUninit::uninit(); ANCILLARY_SPACE];
+            let mut ancillary = RecvAncillaryBuffer::new(&mut space);
+            let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
+            let into = &mut [IoSliceMut::new(&mut bytes)];
+            let received = match rustix::net::recvmsg(&self.socket, into, &mut ancillary, flags) {
+                Ok(received) if received.bytes > 0 => received,
+                Ok(_) => return Err(Error::new(ErrorKind::PeerFailed, "it hung up")),
+                Err(Errno::AGAIN) => return Ok(None),
+                Err(Errno::INTR) => continue,
+                Err(cause) => return Err(broken(cause)),
+            };
+            let mut fds = Vec::new();
+            for message in ancillary.drain() {
+                if let RecvAncillaryMessage::ScmRights(rights) = message {
+                    fds.extend(rights);
+                }
+            }
+            // The kernel ends a read with the record that has descriptors, so this is one batch.
+            let had_fds = !fds.is_empty() || received.flags.contains(ReturnFlags::CTRUNC);
+            self.decoder.push(&bytes[..received.bytes], had_fds.then_some(fds))?;
+        }
+    }
+}
+
+impl AsFd for Control {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use socket2::{Domain, Type};
+
+    use super::*;
+
+    #[test]
+    fn descriptors_stay_with_their_frames_past_the_kernels_batch() {
+        let (a, b) = Socket::pair(Domain::UNIX, Type::STREAM, None).unwrap();
+        let (mut sender, mut receiver) = (Control::new(a), Control::new(b));
+        let fd = Arc::new(OwnedFd::from(std::fs::File::open("/dev/null").unwrap()));
+        let counts = [0, 1, 0, FDS_PER_RECORD + 7, 2];
+        for count in counts {
+            sender.queue(&Frame::Revoke(count as u64), &vec![fd.clone(); count]);
+        }
+        assert!(sender.flush().unwrap());
+        for count in counts {
+            let (frame, fds) = receiver.receive().unwrap().unwrap();
+            assert!(matches!(frame, Frame::Revoke(id) if id == count as u64));
+            assert_eq!(fds.len(), count);
+        }
+        assert!(receiver.receive().unwrap().is_none());
+    }
+
+    #[test]
+    fn an_oversized_frame_is_refused_by_its_prefix() {
+        let mut decoder = Decoder::default();
+        let prefix = Prefix { body_len: (MAX_BODY as u32 + 1).into(), fd_count: 0.into() };
+        decoder.push(prefix.as_bytes(), None).unwrap();
+        assert_eq!(decoder.next().unwrap_err().kind(), ErrorKind::Protocol);
+    }
+}

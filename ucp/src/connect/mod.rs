@@ -1,0 +1,15 @@
+//! Sockets, the handshake and the control protocol. None of this carries payload.
+//!
+//! 1. Both sides prove that they hold the secret ([`auth`]).
+//! 2. Each sends a [`Hello`](frames::Hello).
+//! 3. The dialer picks the transport for messages and sends `Open`; the listener answers `Opened`.
+//!
+//! The socket then stays open, for keys and revocations and so that death shows.
+
+pub(crate) mod auth;
+pub(crate) mod control;
+pub(crate) mod dial;
+pub(crate) mod frames;
+pub(crate) mod interfaces;
+mod race;
+pub(crate) mod sockets;

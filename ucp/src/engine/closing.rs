@@ -1,0 +1,292 @@
+//! How connections end.
+//!
+//! In a clean close each side finishes its own operations and sends `Bye` down the channel, behind
+//! its last message. With both said, the connection has ended: each side unmaps, and then sends
+//! `Closed` on the control socket.
+//!
+//! On failure everything ends at once, but memory that the peer could reach by itself stays
+//! allocated until the peer has exited.
+
+use std::{
+    mem::take,
+    os::fd::{AsFd, OwnedFd},
+};
+
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+
+use super::{ConnId, Engine, Link, LocalLane, Outcome, RequestId, Subject};
+use crate::{
+    Error, ErrorKind, Result,
+    connect::{dial::out_of_turn, frames::Frame},
+    service::Watched,
+};
+
+#[derive(Default)]
+pub(super) struct Closing {
+    /// It was this side that asked.
+    by_us: bool,
+    bye_sent: bool,
+    bye_received: bool,
+    closed_sent: bool,
+    closed_received: bool,
+    /// Set when the connection breaks; it is torn down at the next settling.
+    failure: Option<Error>,
+    waiting: Vec<RequestId>,
+}
+
+/// A clean close is a success for those who wait for the end.
+fn ending(end: &Error) -> Result<Outcome> {
+    if end.kind() == ErrorKind::Closed { Ok(Outcome::NONE) } else { Err(end.clone()) }
+}
+
+fn has_exited(pidfd: &mut Watched<OwnedFd>) -> bool {
+    poll(&mut [PollFd::new(pidfd.as_fd(), PollFlags::POLLIN)], PollTimeout::ZERO) == Ok(1)
+}
+
+impl Engine {
+    /// Refuses new operations, and closes when the earlier ones have ended.
+    pub(crate) fn close(&mut self, id: ConnId) {
+        let Some(conn) = self.connections.get_mut(id) else { return };
+        let message = format!("the endpoint to {} was closed", conn.link.name);
+        conn.refusing.get_or_insert_with(|| Error::new(ErrorKind::Closed, message));
+        conn.closing.by_us = true;
+        self.decline_unmatched(id);
+        self.attend_to(id);
+    }
+
+    /// Whether a sender on this connection would wait in vain for a receive.
+    pub(crate) fn is_declining(&self, id: ConnId) -> bool {
+        self.connections.get(id).is_some_and(|conn| conn.closing.by_us)
+    }
+
+    /// Whether a message may still be sent, for an operation that began before the close.
+    pub(crate) fn may_still_send(&self, id: ConnId) -> Result<()> {
+        match self.connections.get(id) {
+            Some(conn) if conn.closing.bye_sent || conn.has_ended() => conn.require_open(),
+            Some(_) => Ok(()),
+            None => Err(Error::new(ErrorKind::Closed, "the connection has ended")),
+        }
+    }
+
+    pub(crate) fn when_ended(&mut self, link: &Link) -> RequestId {
+        let request = self.open_request(Subject::Other);
+        match link.end.get() {
+            Some(end) => self.complete(request, ending(end)),
+            None => self.connections[link.id].closing.waiting.push(request),
+        }
+        request
+    }
+
+    pub(crate) fn on_bye(&mut self, id: ConnId) {
+        let conn = &mut self.connections[id];
+        let message = format!("{} closed the connection", conn.link.name);
+        let closed =
+            conn.refusing.get_or_insert_with(|| Error::new(ErrorKind::Closed, message)).clone();
+        conn.closing.bye_received = true;
+        // It may never return the credit that these wait for.
+        if !conn.closing.by_us {
+            self.fail_backlog(id, &closed);
+        }
+        self.attend_to(id);
+    }
+
+    pub(super) fn on_closed(&mut self, id: ConnId) -> Result<()> {
+        let closing = &mut self.connections[id].closing;
+        if !closing.bye_sent {
+            return Err(out_of_turn());
+        }
+        closing.closed_received = true;
+        self.release_holdings(id, |_| true);
+        Ok(())
+    }
+
+    /// Has progress look at this connection until it needs nothing more.
+    pub(crate) fn attend_to(&mut self, id: ConnId) {
+        if let Some(conn) = self.connections.get_mut(id)
+            && !std::mem::replace(&mut conn.needs_attention, true)
+        {
+            self.attention.push(id);
+        }
+        self.stir();
+    }
+
+    /// Says whether any of them got further.
+    pub(super) fn attend_to_connections(&mut self) -> bool {
+        let mut worked = false;
+        let mut at = 0;
+        while let Some(&id) = self.attention.get(at) {
+            worked |= self.flush_outbox(id);
+            while self.take_closing_step(id) {
+                worked = true;
+            }
+            let done = self.connections.get_mut(id).is_none_or(|conn| {
+                // An ended connection goes on by events, once its operations are over.
+                let closing =
+                    conn.refusing.is_some() && !(conn.has_ended() && conn.order.is_idle());
+                conn.needs_attention = closing || !conn.outbox.is_empty();
+                !conn.needs_attention
+            });
+            if done {
+                self.attention.swap_remove(at);
+            } else {
+                at += 1;
+            }
+        }
+        worked
+    }
+
+    /// Says whether there was one to take.
+    fn take_closing_step(&mut self, id: ConnId) -> bool {
+        let Some(conn) = self.connections.get_mut(id) else { return false };
+        let Some(why) = conn.refusing.clone().filter(|_| conn.order.is_idle()) else {
+            return false;
+        };
+        let ended = conn.has_ended();
+        let closing = &mut conn.closing;
+        match &conn.control {
+            Some(_) if closing.failure.is_some() => return false,
+            Some(_) if !closing.bye_sent && conn.sending.is_idle() => {
+                closing.bye_sent = true;
+                self.say_bye(id);
+            }
+            Some(_) if !ended => {
+                if !(closing.bye_sent && closing.bye_received && conn.outbox.is_empty()) {
+                    return false;
+                }
+                self.wind_up(id, why);
+            }
+            Some(_) if !closing.closed_sent && conn.unreleased == 0 => {
+                closing.closed_sent = true;
+                self.send_control(id, &Frame::Closed, &[]);
+            }
+            Some(control)
+                if closing.closed_sent && closing.closed_received && control.is_flushed() =>
+            {
+                self.forget(id);
+            }
+            None if conn.holdings.is_empty() => self.forget(id),
+            _ => return false,
+        }
+        true
+    }
+
+    fn forget(&mut self, id: ConnId) {
+        let conn = self.connections.remove(id);
+        let _ = conn.link.final_counters.set(conn.tally.read(&self.domains));
+        self.reconsider();
+    }
+
+    /// Safe to call at any point: the tearing down comes later.
+    pub(crate) fn break_connection(&mut self, id: ConnId, cause: Error) {
+        if let Some(conn) = self.connections.get_mut(id)
+            && conn.closing.failure.is_none()
+        {
+            conn.closing.failure = Some(cause);
+            self.broken.push(id);
+        }
+    }
+
+    /// The channel has failed. After both byes that is only the peer letting go of it.
+    pub(crate) fn break_channel(&mut self, id: ConnId, cause: Error) {
+        match self.connections[id].has_ended() {
+            true => self.connections[id].channel = None,
+            false => self.break_connection(id, cause),
+        }
+    }
+
+    pub(super) fn on_exit(&mut self, index: usize) {
+        let Some(id) = self.connections.at(index) else { return };
+        if self.connections[id].exit.take_if(has_exited).is_some() {
+            self.break_connection(id, Error::new(ErrorKind::PeerFailed, "its process has ended"));
+            self.settle();
+            self.release_holdings(id, |_| true);
+            self.attend_to(id);
+        }
+    }
+
+    pub(super) fn tear_down(&mut self, id: ConnId) {
+        let Some(mut cause) =
+            self.connections.get(id).and_then(|conn| conn.closing.failure.clone())
+        else {
+            return;
+        };
+        if cause.kind() == ErrorKind::Protocol {
+            self.admission.dropped += 1;
+        } else {
+            // What the peer sent before it went still counts, a refusal of the channel included.
+            cause =
+                self.read_control(id).err().filter(|it| it.refusal().is_some()).unwrap_or(cause);
+            self.drain_channel(id);
+        }
+        let conn = &mut self.connections[id];
+        let end = match conn.refusing.clone() {
+            // A peer that has said its last word may go without waiting for ours.
+            Some(closed)
+                if conn.closing.bye_received && conn.order.is_idle() && conn.sending.is_idle() =>
+            {
+                closed
+            }
+            _ if conn.link.opened.get().is_none() => cause,
+            _ => Error::new(ErrorKind::PeerFailed, format!("{} failed: {cause}", conn.link.name)),
+        };
+        (conn.control, conn.channel) = (None, None);
+        let may_still_write = conn.exit.is_some();
+        self.wind_up(id, end);
+        self.release_holdings(id, |holding| !(holding.direct && may_still_write));
+        self.attend_to(id);
+    }
+
+    /// Ends everything that uses the connection.
+    fn wind_up(&mut self, id: ConnId, end: Error) {
+        let conn = &mut self.connections[id];
+        if conn.link.end.set(end.clone()).is_err() {
+            return;
+        }
+        conn.refusing = Some(end.clone());
+        conn.lanes.iter_mut().for_each(|lane| lane.endpoint = None);
+        conn.staging = Default::default();
+        for request in take(&mut conn.closing.waiting) {
+            self.complete(request, ending(&end));
+        }
+        self.end_leases(id, &end);
+        self.fail_inbound(id, &end);
+        self.fail_outbox(id, &end);
+        self.fail_flights(id, &end);
+        self.fail_messages(id, &end);
+        self.end_loans(id);
+        self.announce();
+        self.reconsider();
+    }
+
+    /// The first half of shutting down: asks every peer to finish.
+    pub(crate) fn close_all(&mut self) {
+        for door in self.doors.open.keys().copied().collect::<Vec<_>>() {
+            self.close_door(door);
+        }
+        self.connections.ids().into_iter().for_each(|id| self.close(id));
+    }
+
+    /// The second half. The caller drops the lanes outside the lock, and then calls
+    /// [`Self::release_memory`].
+    pub(crate) fn shut_down(&mut self) -> Vec<LocalLane> {
+        for id in self.connections.ids() {
+            self.break_connection(id, Error::new(ErrorKind::Closed, "our worker was dropped"));
+        }
+        self.settle();
+        self.stop_driving();
+        self.leak_held_regions();
+        self.connections = Default::default();
+        self.attention.clear();
+        take(&mut self.lanes)
+    }
+
+    /// No transport is left to touch any of this.
+    pub(crate) fn release_memory(&mut self) {
+        self.tasks = Default::default();
+        self.sent.clear();
+        self.leases.clear();
+        self.regions = Default::default();
+        self.mailboxes = Default::default();
+        (self.serving_pool, self.unpacking_pool) = Default::default();
+    }
+}

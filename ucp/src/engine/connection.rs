@@ -1,0 +1,196 @@
+//! The state of one connection.
+
+use std::{
+    collections::VecDeque,
+    ops::{Index, IndexMut},
+    os::fd::OwnedFd,
+    sync::{Arc, OnceLock},
+};
+
+use foldhash::HashMap;
+use slab::Slab;
+use smallvec::SmallVec;
+
+use super::{
+    LeaseId, Pool,
+    closing::Closing,
+    loans::{Loan, LoanId},
+    order::Order,
+    regions::Holding,
+};
+use crate::{
+    Counters, Error, PeerId, Result,
+    api::counters::Tally,
+    connect::{control::Control, frames::RegionId, sockets::Remote},
+    protocol::{Duties, Flights, Inbound, Queued, Sending},
+    select::Topology,
+    service::Watched,
+    uct::{Channel, Endpoint, Identity, Peer},
+};
+
+/// Names a connection. Indices are reused; serial numbers tell the users apart.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct ConnId {
+    pub index: u32,
+    serial: u32,
+}
+
+/// What handles know of a connection, also after the engine has forgotten it.
+#[derive(Debug)]
+pub(crate) struct Link {
+    pub id: ConnId,
+    pub peer: PeerId,
+    /// How messages refer to the peer.
+    pub name: String,
+    /// Set once both ends of the channel are open.
+    pub opened: OnceLock<()>,
+    /// Why it ended.
+    pub end: OnceLock<Error>,
+    pub final_counters: OnceLock<Counters>,
+}
+
+impl Link {
+    /// The error for a connection that the engine no longer has.
+    pub(crate) fn gone(&self) -> Error {
+        self.end.get().cloned().expect("a connection ends before it is forgotten")
+    }
+}
+
+/// One transport on one connection.
+#[derive(Default)]
+pub(crate) struct RemoteLane {
+    pub peer: Option<Peer>,
+    pub endpoint: Option<Box<dyn Endpoint>>,
+}
+
+pub(crate) struct Connection {
+    pub link: Arc<Link>,
+    pub identity: Identity,
+    pub remote: Remote,
+    /// Gone once the connection has failed.
+    pub control: Option<Watched<Control>>,
+    /// The peer's pidfd, until it has exited.
+    pub exit: Option<Watched<OwnedFd>>,
+    /// Why new operations are refused, once they are.
+    pub refusing: Option<Error>,
+    pub(super) closing: Closing,
+    pub(super) needs_attention: bool,
+
+    pub topology: Topology,
+    pub lanes: Vec<RemoteLane>,
+    /// Our number for each of the peer's lanes.
+    pub lane_of_peers: Vec<Option<u8>>,
+    /// How many descriptions we have asked for, and got.
+    pub descriptions: (u64, u64),
+
+    pub channel: Option<Box<dyn Channel>>,
+    pub outbox: VecDeque<Queued>,
+    /// The payload that is arriving.
+    pub inbound: Option<Inbound>,
+
+    pub order: Order,
+    pub flights: Flights,
+    pub staging: Pool,
+    pub duties: Duties,
+    pub sending: Sending,
+    pub tally: Tally,
+
+    /// The peer's leases on our regions.
+    pub(super) holdings: HashMap<RegionId, Holding>,
+    pub(super) loans: HashMap<LoanId, Loan>,
+    /// Our leases on the peer's regions.
+    pub(super) leases: HashMap<RegionId, SmallVec<[LeaseId; 2]>>,
+    /// How many leases the peer has granted that we have not given back.
+    pub(super) unreleased: usize,
+}
+
+impl Connection {
+    #[inline]
+    pub(crate) fn require_open(&self) -> Result<()> {
+        self.refusing.as_ref().map_or(Ok(()), |error| Err(error.clone()))
+    }
+
+    #[inline]
+    pub(crate) fn has_ended(&self) -> bool {
+        self.link.end.get().is_some()
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Connections {
+    /// With their serial numbers, so that a look-up touches nothing else.
+    all: Slab<(u32, Connection)>,
+    last_serial: u32,
+}
+
+impl Connections {
+    /// The id that the next connection must be inserted with.
+    pub(super) fn next_id(&mut self) -> ConnId {
+        self.last_serial = self.last_serial.wrapping_add(1);
+        ConnId { index: self.all.vacant_key() as u32, serial: self.last_serial }
+    }
+
+    pub(super) fn insert(&mut self, connection: Connection) {
+        let id = connection.link.id;
+        let index = self.all.insert((id.serial, connection));
+        debug_assert_eq!(index, id.index as usize);
+    }
+
+    pub(super) fn remove(&mut self, id: ConnId) -> Connection {
+        self.all.remove(id.index as usize).1
+    }
+
+    /// The connection that has this index now.
+    #[inline]
+    pub(crate) fn at(&self, index: usize) -> Option<ConnId> {
+        self.all.get(index).map(|&(serial, _)| ConnId { index: index as u32, serial })
+    }
+
+    #[inline]
+    pub(crate) fn get(&self, id: ConnId) -> Option<&Connection> {
+        self.all.get(id.index as usize).filter(|(serial, _)| *serial == id.serial).map(|it| &it.1)
+    }
+
+    #[inline]
+    pub(crate) fn get_mut(&mut self, id: ConnId) -> Option<&mut Connection> {
+        let found = self.all.get_mut(id.index as usize);
+        found.filter(|(serial, _)| *serial == id.serial).map(|it| &mut it.1)
+    }
+
+    /// The connection, if it takes new operations.
+    #[inline]
+    pub(crate) fn open(&mut self, link: &Link) -> Result<&mut Connection> {
+        let conn = self.get_mut(link.id).ok_or_else(|| link.gone())?;
+        conn.require_open()?;
+        Ok(conn)
+    }
+
+    pub(crate) fn iter(&self) -> impl Iterator<Item = &Connection> {
+        self.all.iter().map(|(_, (_, connection))| connection)
+    }
+
+    pub(super) fn ids(&self) -> Vec<ConnId> {
+        self.iter().map(|connection| connection.link.id).collect()
+    }
+}
+
+/// For an id that is known to be live.
+impl Index<ConnId> for Connections {
+    type Output = Connection;
+
+    #[inline]
+    fn index(&self, id: ConnId) -> &Connection {
+        let (serial, connection) = &self.all[id.index as usize];
+        debug_assert_eq!(*serial, id.serial);
+        connection
+    }
+}
+
+impl IndexMut<ConnId> for Connections {
+    #[inline]
+    fn index_mut(&mut self, id: ConnId) -> &mut Connection {
+        let (serial, connection) = &mut self.all[id.index as usize];
+        debug_assert_eq!(*serial, id.serial);
+        connection
+    }
+}

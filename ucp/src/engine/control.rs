@@ -1,0 +1,112 @@
+//! The control frames of an open connection.
+
+use std::{os::fd::OwnedFd, sync::Arc};
+
+use nix::sys::epoll::EpollFlags;
+
+use super::{ConnId, Engine, Link};
+use crate::{
+    Result,
+    connect::{
+        control::{Control, Delivery},
+        dial::out_of_turn,
+        frames::{Description, Frame},
+    },
+    service::Watched,
+    uct::MemoryTypes,
+};
+
+/// How many frames of one peer are handled before the others have a turn.
+const FRAMES_PER_TURN: usize = 256;
+
+/// Sends what the socket takes, and asks for an event when it will take the rest.
+pub(super) fn flush_watched(control: &mut Watched<Control>) -> Result<()> {
+    let mut interest = EpollFlags::EPOLLIN;
+    interest.set(EpollFlags::EPOLLOUT, !control.flush()?);
+    control.set_interest(interest);
+    Ok(())
+}
+
+impl Engine {
+    /// Does nothing on a connection that has failed.
+    pub(super) fn send_control(&mut self, id: ConnId, frame: &Frame, fds: &[Arc<OwnedFd>]) {
+        if let Some(control) = self.connections.get_mut(id).and_then(|conn| conn.control.as_mut()) {
+            control.queue(frame, fds);
+            self.flush_control(id);
+        }
+    }
+
+    pub(super) fn flush_control(&mut self, id: ConnId) {
+        if let Some(Err(error)) = self.connections[id].control.as_mut().map(flush_watched) {
+            self.break_connection(id, error);
+        }
+    }
+
+    pub(super) fn on_control(&mut self, index: usize) {
+        let Some(id) = self.connections.at(index) else { return };
+        self.flush_control(id);
+        if let Err(error) = self.read_control(id) {
+            self.break_connection(id, error);
+        }
+        self.attend_to(id);
+        self.reconsider();
+    }
+
+    pub(super) fn read_control(&mut self, id: ConnId) -> Result<()> {
+        for handled in 0.. {
+            let Some(control) = &mut self.connections[id].control else { break };
+            // What is left in the socket raises another event; what has been read would not.
+            let next =
+                if handled < FRAMES_PER_TURN { control.receive() } else { control.buffered() };
+            let Some(delivery) = next? else { break };
+            self.on_frame(id, delivery)?;
+        }
+        Ok(())
+    }
+
+    fn on_frame(&mut self, id: ConnId, (frame, fds): Delivery) -> Result<()> {
+        match frame {
+            Frame::Opened(answer) => {
+                answer?;
+                self.connections[id].link.opened.set(()).map_err(|()| out_of_turn())?;
+            }
+            Frame::Describe(types) => {
+                let domains = self.domains.clone();
+                self.in_background(
+                    move || domains.probe(types),
+                    move |engine, ()| {
+                        engine.send_control(id, &Frame::Described(engine.description()), &[])
+                    },
+                );
+            }
+            Frame::Described(description) => self.on_described(id, description),
+            Frame::Import { lease, key } => self.on_import(id, lease, key),
+            Frame::Granted { lease, grant } => self.on_granted(id, lease as usize, grant, fds)?,
+            Frame::Lend(grant) => self.on_lend(id, grant, fds)?,
+            Frame::Revoke(region) => self.on_revoke(id, region),
+            Frame::Release(region) => self.on_release(id, region),
+            Frame::Closed => self.on_closed(id)?,
+            _ => return Err(out_of_turn()),
+        }
+        Ok(())
+    }
+
+    /// Asks the peer to probe its drivers, and returns the count of answers to wait for.
+    pub(crate) fn ask_description(&mut self, link: &Link, types: MemoryTypes) -> Result<u64> {
+        let (asked, _) = &mut self.connections.open(link)?.descriptions;
+        *asked += 1;
+        let asked = *asked;
+        self.send_control(link.id, &Frame::Describe(types), &[]);
+        Ok(asked)
+    }
+
+    fn on_described(&mut self, id: ConnId, description: Description) {
+        let mut lanes = std::mem::take(&mut self.connections[id].lanes);
+        let conn = &self.connections[id];
+        let topology =
+            self.survey(conn.identity, conn.remote, description, conn.topology.carrier, &mut lanes);
+        let conn = &mut self.connections[id];
+        (conn.topology, conn.lanes) = (topology, lanes);
+        conn.descriptions.1 += 1;
+    }
+}

@@ -1,0 +1,242 @@
+//! Who drives the engine: a caller, the service thread, or nobody while there is nothing to do.
+//!
+//! A caller that polls keeps pushing a timer ahead of itself. When it stops, the timer fires and
+//! the service thread takes over, until it finds the engine idle and arms the transports.
+
+use std::time::{Duration, Instant};
+
+use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
+
+use super::Engine;
+use crate::{
+    Error, Result,
+    service::{Source, Watched, Watcher},
+    uct::Readiness,
+};
+
+const TAKEOVER: Duration = Duration::from_millis(1);
+/// A caller looks at the clock once in this many polls.
+const POLLS_PER_CLOCK_READ: u64 = 256;
+/// How soon work that no descriptor reports is looked at again.
+const RETRY: Duration = Duration::from_micros(50);
+const AT_ONCE: Duration = Duration::from_nanos(1);
+const HOUSEKEEPING: Duration = Duration::from_millis(200);
+/// What stays unused for this many rounds of housekeeping is let go: within a second.
+pub(super) const IDLE_ROUNDS: u8 = 4;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Mode {
+    Caller,
+    Service,
+    /// The transports are armed.
+    Asleep,
+}
+
+struct Timer(Watched<TimerFd>);
+
+impl Timer {
+    fn new(watcher: &Watcher, source: Source) -> Result<Self> {
+        let flags = TimerFlags::TFD_CLOEXEC | TimerFlags::TFD_NONBLOCK;
+        let timer = TimerFd::new(ClockId::CLOCK_MONOTONIC, flags)
+            .map_err(|cause| Error::os("create a timer", cause))?;
+        watcher.watch(timer, source, 0).map(Self)
+    }
+
+    /// Also forgets an expiry that has not been handled.
+    fn set(&self, after: Option<Duration>) {
+        let after = after.map_or(Duration::ZERO, |after| after.max(AT_ONCE));
+        // It fails only for a bad descriptor or time.
+        let _ = self.0.set(Expiration::OneShot(after.into()), TimerSetTimeFlags::empty());
+    }
+}
+
+pub(super) struct Driver {
+    mode: Mode,
+    polls: u64,
+    /// The count of polls, and the time, when the timer was last pushed.
+    pushed: (u64, Instant),
+    takeover: Timer,
+    housekeeping: Timer,
+    housekeeping_due: bool,
+    /// There is new work that the armed transports would not report.
+    pub stirred: bool,
+}
+
+impl Driver {
+    pub(super) fn new(watcher: &Watcher) -> Result<Self> {
+        Ok(Self {
+            mode: Mode::Asleep,
+            polls: 0,
+            pushed: (0, Instant::now()),
+            takeover: Timer::new(watcher, Source::Takeover)?,
+            housekeeping: Timer::new(watcher, Source::Housekeeping)?,
+            housekeeping_due: false,
+            stirred: false,
+        })
+    }
+
+    fn push_takeover(&mut self) {
+        self.pushed = (self.polls, Instant::now());
+        self.takeover.set(Some(TAKEOVER));
+    }
+}
+
+impl Engine {
+    /// A caller's progress.
+    #[inline]
+    pub(crate) fn poll(&mut self) -> bool {
+        let driver = &mut self.driver;
+        if driver.mode != Mode::Caller {
+            self.take_back();
+        } else if driver.polls.is_multiple_of(POLLS_PER_CLOCK_READ)
+            && driver.pushed.1.elapsed() > TAKEOVER / 2
+        {
+            driver.push_takeover();
+        }
+        self.driver.polls += 1;
+        self.progress()
+    }
+
+    /// Notes that something has been started which needs progress.
+    #[inline]
+    pub(crate) fn stir(&mut self) {
+        self.driver.stirred |= self.driver.mode == Mode::Asleep;
+    }
+
+    /// Whoever started work is expected to poll for it; the timer sees to it otherwise.
+    pub(super) fn keep_driven(&mut self) {
+        if std::mem::take(&mut self.driver.stirred) && self.driver.mode == Mode::Asleep {
+            self.take_back();
+        }
+    }
+
+    #[cold]
+    fn take_back(&mut self) {
+        self.switch_to(Mode::Caller);
+        self.driver.push_takeover();
+    }
+
+    /// Has the service thread look at a sleeping engine now.
+    pub(super) fn rouse(&mut self) {
+        if self.driver.mode == Mode::Asleep {
+            self.call_service();
+        }
+    }
+
+    /// A caller is about to sleep.
+    pub(crate) fn hand_over(&mut self) {
+        self.settle();
+        self.keep_driven();
+        if self.driver.mode == Mode::Caller && !self.rest() {
+            self.call_service();
+        }
+    }
+
+    fn call_service(&mut self) {
+        self.switch_to(Mode::Service);
+        self.driver.takeover.set(Some(AT_ONCE));
+    }
+
+    fn switch_to(&mut self, mode: Mode) {
+        if std::mem::replace(&mut self.driver.mode, mode) == Mode::Asleep {
+            self.disarm();
+        }
+    }
+
+    fn disarm(&mut self) {
+        for &lane in &self.active_lanes {
+            self.lanes[lane].iface.iter_mut().for_each(|iface| iface.disarm());
+        }
+    }
+
+    /// Arms the transports if there is nothing to do, and says whether there was not.
+    fn rest(&mut self) -> bool {
+        if self.progress() {
+            return false;
+        }
+        let mut nap = self.tasks.any_stalled().then_some(RETRY);
+        let mut at_most = |time: Duration| nap = Some(nap.map_or(time, |nap| nap.min(time)));
+        for &lane in &self.active_lanes {
+            let Ok(iface) = &mut self.lanes[lane].iface else { continue };
+            match iface.arm() {
+                Readiness::Busy => {
+                    self.disarm();
+                    return false;
+                }
+                Readiness::PollAfter(time) => at_most(time),
+                Readiness::Idle => {}
+            }
+            if iface.wake_fd().is_some_and(|fd| self.watcher.watch_once(fd, Source::Iface).is_err())
+            {
+                at_most(RETRY);
+            }
+        }
+        self.driver.takeover.set(nap);
+        (self.driver.mode, self.driver.stirred) = (Mode::Asleep, false);
+        true
+    }
+
+    /// One round of the service thread: whether anything happened, or `None` to stop.
+    pub(crate) fn drive(&mut self, may_rest: bool) -> Option<bool> {
+        match self.driver.mode {
+            _ if self.shut_down => None,
+            Mode::Service if may_rest => (!self.rest()).then_some(true),
+            Mode::Service => Some(self.progress()),
+            Mode::Caller | Mode::Asleep => None,
+        }
+    }
+
+    /// Handles an event of the service thread, and says whether it should drive this engine.
+    pub(crate) fn on_event(&mut self, source: Source, index: usize) -> bool {
+        if self.shut_down {
+            return false;
+        }
+        let driver = &mut self.driver;
+        match source {
+            Source::Takeover if driver.mode == Mode::Caller && driver.polls != driver.pushed.0 => {
+                driver.push_takeover();
+            }
+            Source::Takeover => {
+                driver.takeover.set(None);
+                self.switch_to(Mode::Service);
+            }
+            Source::Iface => {}
+            Source::Housekeeping => self.keep_house(),
+            Source::Listener => self.on_listener(index),
+            Source::Handshake => self.on_handshake(index),
+            Source::Control => self.on_control(index),
+            Source::Exit => self.on_exit(index),
+        }
+        self.settle();
+        if self.driver.mode == Mode::Asleep {
+            self.switch_to(Mode::Service);
+        }
+        self.driver.mode == Mode::Service
+    }
+
+    /// Notes that there is something which must expire.
+    pub(crate) fn schedule_housekeeping(&mut self) {
+        if !std::mem::replace(&mut self.driver.housekeeping_due, true) {
+            self.driver.housekeeping.set(Some(HOUSEKEEPING));
+        }
+    }
+
+    fn keep_house(&mut self) {
+        self.driver.housekeeping.set(None);
+        self.driver.housekeeping_due = false;
+        // Every part must have its turn, so these do not short-circuit.
+        if self.expire_handshakes() | self.expire_loans() | self.expire_staging() {
+            self.schedule_housekeeping();
+        }
+    }
+
+    /// Leaves no timer behind that would call the service thread to an engine that has gone.
+    pub(super) fn stop_driving(&mut self) {
+        self.shut_down = true;
+        self.driver.mode = Mode::Service;
+        self.driver.takeover.set(None);
+        self.driver.housekeeping.set(None);
+        self.watcher.deliver_to(None);
+        self.active_lanes.clear();
+    }
+}

@@ -1,0 +1,226 @@
+//! The importer's side of keys: a lease lasts from the owner's grant until we give it back.
+
+use std::{
+    os::fd::OwnedFd,
+    sync::{Arc, Weak},
+};
+
+use super::{ConnId, Core, Engine, Link, reach::Import, regions::stale_key, routing::Routing};
+use crate::{
+    Error, Refusal, Result,
+    chores::Chores,
+    connect::{
+        dial::out_of_turn,
+        frames::{Frame, Grant, RegionId, RegionInfo},
+    },
+    uct::{Ticket, Uuid},
+};
+
+pub(crate) type LeaseId = usize;
+
+/// Who keeps a lease alive, beside the operations that use it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Keeper {
+    /// A [`RemoteRegion`](crate::RemoteRegion), or the call that is importing one.
+    Handle,
+    /// The peer, which lent it and will revoke it.
+    Lender,
+    Nobody,
+}
+
+pub(crate) struct Lease {
+    pub conn: ConnId,
+    /// `None` until the grant has come.
+    pub region: Option<RegionInfo>,
+    /// Why it can no longer be used.
+    pub ended: Option<Error>,
+    keeper: Keeper,
+    /// Tasks and imports under way.
+    pub users: usize,
+    /// By lane.
+    pub(super) tickets: Vec<(usize, Result<Ticket, Refusal>)>,
+    pub(super) imports: Vec<Import>,
+    pub(super) routings: Vec<Routing>,
+    pub(super) release: Option<Arc<Release>>,
+}
+
+impl Lease {
+    fn new(conn: ConnId, keeper: Keeper) -> Self {
+        let (tickets, imports, routings, release) = Default::default();
+        Self {
+            conn,
+            region: None,
+            ended: None,
+            keeper,
+            users: 0,
+            tickets,
+            imports,
+            routings,
+            release,
+        }
+    }
+
+    /// The peer chose the ranges of operations on it, so nobody has checked them yet.
+    pub(crate) fn is_borrowed(&self) -> bool {
+        self.keeper == Keeper::Lender
+    }
+
+    #[inline]
+    pub(crate) fn require_live(&self) -> Result<()> {
+        self.ended.as_ref().map_or(Ok(()), |error| Err(error.clone()))
+    }
+}
+
+/// Gives a lease back when dropped. Each import shares it, so that happens after the last unmap.
+pub(super) struct Release {
+    core: Weak<Core>,
+    chores: Chores,
+    conn: ConnId,
+    region: RegionId,
+}
+
+impl Drop for Release {
+    fn drop(&mut self) {
+        let (core, id, region) = (self.core.clone(), self.conn, self.region);
+        // This may be dropped under the engine's lock.
+        self.chores.run(move || {
+            Core::visit(&core, |engine| {
+                if let Some(conn) = engine.connections.get_mut(id) {
+                    conn.unreleased -= 1;
+                    engine.send_control(id, &Frame::Release(region), &[]);
+                    engine.attend_to(id);
+                }
+            });
+        });
+    }
+}
+
+impl Engine {
+    /// Asks the owner for a lease, which the caller must drop in the end.
+    pub(crate) fn ask_lease(&mut self, link: &Link, key: Uuid) -> Result<LeaseId> {
+        self.connections.open(link)?;
+        let lease = self.leases.insert(Lease::new(link.id, Keeper::Handle));
+        self.send_control(link.id, &Frame::Import { lease: lease as u32, key }, &[]);
+        Ok(lease)
+    }
+
+    pub(super) fn on_granted(
+        &mut self,
+        id: ConnId,
+        lease: LeaseId,
+        grant: Result<Grant>,
+        fds: Vec<OwnedFd>,
+    ) -> Result<()> {
+        if self.connections[id].has_ended() {
+            return Ok(());
+        }
+        let asked = |it: &&mut Lease| it.conn == id && it.region.is_none() && !it.is_borrowed();
+        let asked = self.leases.get_mut(lease).filter(asked).ok_or_else(out_of_turn)?;
+        match grant {
+            Ok(grant) => {
+                self.connections[id].leases.entry(grant.region.id).or_default().push(lease);
+                self.install_grant(lease, grant, fds);
+            }
+            Err(error) => asked.ended = Some(error),
+        }
+        self.tidy_lease(lease);
+        Ok(())
+    }
+
+    /// The lease on a buffer that the peer has lent. Its grant may still be on the control socket.
+    pub(crate) fn borrow(&mut self, id: ConnId, region: RegionId) -> LeaseId {
+        let known = self.connections[id].leases.entry(region).or_default();
+        known.iter().copied().find(|&lease| self.leases[lease].is_borrowed()).unwrap_or_else(|| {
+            let lease = self.leases.insert(Lease::new(id, Keeper::Lender));
+            known.push(lease);
+            lease
+        })
+    }
+
+    pub(crate) fn on_lend(&mut self, id: ConnId, grant: Grant, fds: Vec<OwnedFd>) -> Result<()> {
+        if !self.connections[id].has_ended() {
+            let lease = self.borrow(id, grant.region.id);
+            if self.leases[lease].region.is_some() {
+                return Err(out_of_turn());
+            }
+            self.install_grant(lease, grant, fds);
+        }
+        Ok(())
+    }
+
+    fn install_grant(&mut self, lease: LeaseId, grant: Grant, fds: Vec<OwnedFd>) {
+        let mut fds = fds.into_iter();
+        let tickets = grant.tickets.into_iter().filter_map(|(name, ticket)| {
+            let ticket = ticket.and_then(|ticket| ticket.join(&mut fds));
+            Some((self.domains.lane_named(&name)?, ticket))
+        });
+        let lease = &mut self.leases[lease];
+        let (core, chores) = (self.this.clone(), self.domains.chores.clone());
+        lease.tickets = tickets.collect();
+        lease.region = Some(grant.region);
+        lease.release =
+            Some(Arc::new(Release { core, chores, conn: lease.conn, region: grant.region.id }));
+        self.connections[lease.conn].unreleased += 1;
+    }
+
+    pub(super) fn on_revoke(&mut self, id: ConnId, region: RegionId) {
+        let leases = self.connections[id].leases.remove(&region).unwrap_or_default();
+        for &lease in &leases {
+            self.leases[lease].ended.get_or_insert_with(stale_key);
+        }
+        if leases.iter().any(|&lease| self.leases[lease].users > 0) {
+            self.stop_tasks_on(|lease| leases.contains(&lease), &stale_key(), false);
+        }
+        leases.into_iter().for_each(|lease| self.tidy_lease(lease));
+    }
+
+    pub(super) fn end_leases(&mut self, id: ConnId, end: &Error) {
+        self.connections[id].leases.clear();
+        let of_connection = self.leases.iter_mut().filter(|(_, lease)| lease.conn == id);
+        let ended = of_connection.map(|(key, lease)| {
+            // A peer revokes its regions when it closes, so the close is the better explanation.
+            lease.ended = Some(end.clone());
+            key
+        });
+        let ended: Vec<_> = ended.collect();
+        self.stop_tasks_on(|lease| ended.binary_search(&lease).is_ok(), end, true);
+        ended.into_iter().for_each(|lease| self.tidy_lease(lease));
+    }
+
+    pub(crate) fn drop_lease(&mut self, lease: LeaseId) {
+        self.leases[lease].keeper = Keeper::Nobody;
+        self.tidy_lease(lease);
+    }
+
+    #[inline]
+    pub(crate) fn stop_using_lease(&mut self, id: LeaseId) {
+        let lease = &mut self.leases[id];
+        lease.users -= 1;
+        if lease.users == 0 && (lease.ended.is_some() || lease.keeper == Keeper::Nobody) {
+            self.tidy_lease(id);
+        }
+    }
+
+    /// Unmaps a lease that is over and drained, and forgets it if no handle is left.
+    fn tidy_lease(&mut self, id: LeaseId) {
+        let lease = &mut self.leases[id];
+        // One whose grant is still to come stays, to be given back then.
+        let unwanted = lease.keeper == Keeper::Nobody && lease.region.is_some();
+        if lease.users > 0 || !(unwanted || lease.ended.is_some()) {
+            return;
+        }
+        (lease.tickets, lease.imports, lease.routings, lease.release) = Default::default();
+        if lease.keeper == Keeper::Handle {
+            return;
+        }
+        let Lease { conn, region, .. } = self.leases.remove(id);
+        if let (Some(conn), Some(region)) = (self.connections.get_mut(conn), region)
+            && let Some(known) = conn.leases.get_mut(&region.id)
+        {
+            known.retain(|lease| *lease != id);
+            if known.is_empty() {
+                conn.leases.remove(&region.id);
+            }
+        }
+    }
+}

@@ -1,0 +1,276 @@
+//! A worker's state, behind its one lock.
+//!
+//! Nothing here blocks or runs the user's code. Steps that would call each other in a circle go
+//! through queues instead, which [`Engine::settle`] empties before the lock is given up.
+
+mod admission;
+mod closing;
+mod connection;
+mod control;
+mod doors;
+mod driver;
+mod introduction;
+mod leases;
+mod loans;
+mod lock;
+mod order;
+mod reach;
+mod regions;
+mod requests;
+mod routing;
+mod staging;
+
+use std::{
+    collections::VecDeque,
+    sync::{Arc, Weak},
+    task::Waker,
+};
+
+pub(crate) use connection::{ConnId, Connections, Link};
+pub(crate) use doors::DoorId;
+pub(crate) use introduction::Introduction;
+pub(crate) use leases::LeaseId;
+pub(crate) use loans::LoanId;
+pub(crate) use lock::{Core, Locked};
+pub(crate) use reach::{Hold, Reach};
+pub(crate) use regions::stale_key;
+pub(crate) use requests::{Follower, Outcome, RequestId, Subject};
+pub(crate) use routing::Stop;
+use slab::Slab;
+pub(crate) use staging::{Pool, Slot};
+
+use crate::{
+    PeerId, Refusal, Result,
+    api::shared::Shared,
+    connect::interfaces::Interfaces,
+    domains::{Domain, Domains},
+    protocol::{Done, Inbox, Mailboxes, Sent, Spares, Tasks, Then},
+    select::Verdict,
+    service::Watcher,
+    uct::{Device, Endpoint, Event, Iface},
+};
+
+/// One transport in one worker.
+pub(crate) struct LocalLane {
+    /// Its endpoint to itself, if it is a mem_type endpoint.
+    pub to_self: Option<Box<dyn Endpoint>>,
+    pub iface: Result<Box<dyn Iface>, Refusal>,
+    /// The devices that it was prepared for; `None` while that is under way.
+    devices: Vec<(Device, Option<Verdict>)>,
+}
+
+impl LocalLane {
+    fn open(domain: &Domain) -> Self {
+        let iface = match domain.usage.payload || domain.usage.control {
+            true => domain.md().and_then(|md| md.open_iface()),
+            false => Err(domain.disabled("leaves it out")),
+        };
+        Self { iface, to_self: None, devices: Vec::new() }
+    }
+
+    fn iface(&mut self) -> Result<&mut Box<dyn Iface>, Refusal> {
+        self.iface.as_mut().map_err(|refusal| refusal.clone())
+    }
+}
+
+pub(crate) struct Engine {
+    pub domains: Arc<Domains>,
+    interfaces: Arc<Interfaces>,
+    id: PeerId,
+    this: Weak<Core>,
+    pub shared: Weak<Shared>,
+    watcher: Watcher,
+    driver: driver::Driver,
+    shut_down: bool,
+
+    pub lanes: Vec<LocalLane>,
+    /// The lanes that have an endpoint or a channel, and so need progress.
+    active_lanes: Vec<usize>,
+    events: Vec<Event>,
+
+    pub connections: Connections,
+    /// Connections with messages to send or a close to carry on, looked at in each progress.
+    attention: Vec<ConnId>,
+    doors: doors::Doors,
+    admission: admission::Admission,
+
+    pub regions: regions::Regions,
+    pub leases: Slab<leases::Lease>,
+    /// Registrations under way, by storage and lane.
+    registering: Vec<(usize, usize)>,
+    /// Staging for the peers' accesses to our device memory.
+    pub serving_pool: Pool,
+    /// Staging for eager messages on their way to device memory.
+    pub unpacking_pool: Pool,
+
+    requests: Slab<requests::State>,
+    pub tasks: Tasks,
+    /// Sends whose payload a channel is still reading.
+    pub sent: Slab<Sent>,
+    pub inbox: Inbox,
+    pub mailboxes: Mailboxes,
+    pub spares: Spares,
+
+    finished: VecDeque<(Then, Result<Done>)>,
+    broken: Vec<ConnId>,
+
+    /// What is left to do once the lock is given up.
+    wakers: Vec<Waker>,
+    warnings: Vec<String>,
+    /// Callers that wait for the answer to a control frame or a chore.
+    onlookers: Vec<Waker>,
+    /// Rings the worker's event descriptor at the next news.
+    pub alarm: Option<Waker>,
+    /// A request has ended or something has arrived since the worker was last armed.
+    pub news: bool,
+}
+
+impl Engine {
+    fn new(
+        domains: Arc<Domains>,
+        interfaces: Arc<Interfaces>,
+        id: PeerId,
+        watcher: Watcher,
+    ) -> Result<Self> {
+        Ok(Self {
+            lanes: domains.lanes.iter().map(LocalLane::open).collect(),
+            driver: driver::Driver::new(&watcher)?,
+            domains,
+            interfaces,
+            id,
+            this: Weak::new(),
+            shared: Weak::new(),
+            watcher,
+            shut_down: false,
+            active_lanes: Vec::new(),
+            events: Vec::new(),
+            connections: Connections::default(),
+            attention: Vec::new(),
+            doors: doors::Doors::default(),
+            admission: admission::Admission::default(),
+            regions: regions::Regions::default(),
+            leases: Slab::new(),
+            registering: Vec::new(),
+            serving_pool: Pool::default(),
+            unpacking_pool: Pool::default(),
+            requests: Slab::new(),
+            tasks: Tasks::default(),
+            sent: Slab::new(),
+            inbox: Inbox::default(),
+            mailboxes: Mailboxes::default(),
+            spares: Spares::default(),
+            finished: VecDeque::new(),
+            broken: Vec::new(),
+            wakers: Vec::new(),
+            warnings: Vec::new(),
+            onlookers: Vec::new(),
+            alarm: None,
+            news: false,
+        })
+    }
+
+    /// Polls the transports once, and says whether anything happened.
+    #[inline]
+    fn progress(&mut self) -> bool {
+        for &lane in &self.active_lanes {
+            if let Ok(iface) = &mut self.lanes[lane].iface {
+                iface.progress(&mut self.events);
+            }
+        }
+        let idle = self.events.is_empty() && self.attention.is_empty() && !self.tasks.any_stalled();
+        !idle && self.work_off()
+    }
+
+    fn work_off(&mut self) -> bool {
+        let mut events = std::mem::take(&mut self.events);
+        let mut worked = false;
+        for event in events.drain(..) {
+            worked |= match event {
+                Event::Completed(token, result) => {
+                    self.on_completed(token, result);
+                    true
+                }
+                Event::Readable(channel) => self.on_readable(channel),
+                _ => false,
+            };
+        }
+        self.events = events;
+        self.retry_stalled();
+        self.settle();
+        if !self.attention.is_empty() {
+            worked |= self.attend_to_connections();
+            self.settle();
+        }
+        worked
+    }
+
+    /// Queues what follows from the end of an operation.
+    #[inline]
+    pub(crate) fn finish(&mut self, then: Then, result: Result<Done>) {
+        self.finished.push_back((then, result));
+    }
+
+    #[inline]
+    fn is_settled(&self) -> bool {
+        self.finished.is_empty() && !self.tasks.any_runnable() && self.broken.is_empty()
+    }
+
+    /// Runs queued steps until none is left.
+    #[inline]
+    pub(crate) fn settle(&mut self) {
+        while !self.is_settled() {
+            self.settle_one();
+        }
+    }
+
+    fn settle_one(&mut self) {
+        if let Some((then, result)) = self.finished.pop_front() {
+            self.resume(then, result);
+        } else if let Some(id) = self.broken.pop() {
+            self.tear_down(id);
+        } else {
+            self.run_next_task();
+        }
+    }
+
+    fn activate(&mut self, lane: usize) {
+        if !self.active_lanes.contains(&lane) {
+            self.active_lanes.push(lane);
+        }
+        self.stir();
+    }
+
+    /// Tells whoever sleeps on the worker's event descriptor.
+    #[inline]
+    pub(crate) fn announce(&mut self) {
+        self.news = true;
+        if let Some(alarm) = self.alarm.take() {
+            self.wakers.push(alarm);
+        }
+    }
+
+    pub(crate) fn add_onlooker(&mut self, waker: &Waker) {
+        if !self.onlookers.iter().any(|known| known.will_wake(waker)) {
+            self.onlookers.push(waker.clone());
+        }
+    }
+
+    /// Something that tasks or callers may have been waiting for has come about.
+    fn reconsider(&mut self) {
+        self.tasks.unpark();
+        self.wakers.append(&mut self.onlookers);
+    }
+
+    /// Does `work` on the chores thread, and then `apply` under the lock.
+    fn in_background<T>(
+        &self,
+        work: impl FnOnce() -> T + Send + 'static,
+        apply: impl FnOnce(&mut Self, T) + Send + 'static,
+    ) {
+        let core = self.this.clone();
+        self.domains.chores.run(move || {
+            let result = work();
+            Core::visit(&core, |engine| apply(engine, result));
+        });
+    }
+}

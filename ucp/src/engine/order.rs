@@ -1,0 +1,162 @@
+//! Flushes and fences. Each one ends an epoch of a connection's puts, gets and atomics.
+
+use std::collections::VecDeque;
+
+use super::{ConnId, Engine, Outcome, RequestId, Subject};
+use crate::{
+    Error, ErrorKind, Result,
+    protocol::{Done, TaskId},
+};
+
+/// An epoch that takes no more operations.
+struct Ended {
+    outstanding: usize,
+    flush: Option<RequestId>,
+}
+
+/// An error that no flush has reported and nobody has read.
+struct Unread {
+    epoch: u64,
+    /// `None` once its request has been dropped.
+    request: Option<RequestId>,
+    error: Error,
+}
+
+#[derive(Default)]
+pub(crate) struct Order {
+    /// The number of the oldest unfinished epoch.
+    first: u64,
+    ended: VecDeque<Ended>,
+    /// The unfinished operations of the epoch after those.
+    current: usize,
+    /// New operations may start once this epoch is the first.
+    gate: u64,
+    fenced: VecDeque<(u64, TaskId)>,
+    unread: Vec<Unread>,
+}
+
+impl Order {
+    #[inline]
+    pub(crate) fn is_open(&self, gate: u64) -> bool {
+        gate <= self.first
+    }
+
+    #[inline]
+    pub(crate) fn gate(&self) -> u64 {
+        self.gate
+    }
+
+    pub(crate) fn is_idle(&self) -> bool {
+        self.ended.is_empty() && self.current == 0
+    }
+
+    /// Counts an operation in, and returns its epoch.
+    #[inline]
+    pub(crate) fn admit(&mut self, task: TaskId) -> u64 {
+        if !self.is_open(self.gate) {
+            self.fenced.push_back((self.gate, task));
+        }
+        self.current += 1;
+        self.first + self.ended.len() as u64
+    }
+
+    pub(crate) fn fence(&mut self) {
+        if self.current > 0 {
+            self.end_epoch(None);
+        }
+        self.gate = self.first + self.ended.len() as u64;
+    }
+
+    fn end_epoch(&mut self, flush: Option<RequestId>) {
+        self.ended.push_back(Ended { outstanding: std::mem::take(&mut self.current), flush });
+    }
+
+    pub(super) fn forget_error(&mut self, request: RequestId) {
+        self.unread.retain(|unread| unread.request != Some(request));
+    }
+
+    pub(super) fn orphan_error(&mut self, request: RequestId) {
+        if let Some(at) = self.unread.iter().position(|unread| unread.request == Some(request)) {
+            let unread = self.unread.remove(at);
+            self.note(Unread { request: None, ..unread });
+        }
+    }
+
+    /// A flush reports one error, so one orphan per epoch is enough.
+    fn note(&mut self, new: Unread) {
+        let same = |old: &Unread| (old.epoch, old.request) == (new.epoch, None);
+        if new.request.is_some() || !self.unread.iter().any(same) {
+            self.unread.push(new);
+        }
+    }
+
+    fn report(&mut self, epoch: u64) -> Option<Error> {
+        let first = self.unread.iter().find(|it| it.epoch <= epoch).map(|it| it.error.clone());
+        self.unread.retain(|unread| unread.epoch > epoch);
+        first
+    }
+}
+
+impl Engine {
+    pub(crate) fn flush(&mut self, id: ConnId) -> RequestId {
+        let request = self.open_request(Subject::Other);
+        self.connections[id].order.end_epoch(Some(request));
+        self.retire_epochs(id);
+        request
+    }
+
+    pub(crate) fn flush_all(&mut self) -> RequestId {
+        let flushes = self.connections.ids().into_iter().map(|id| self.flush(id)).collect();
+        self.group(flushes)
+    }
+
+    /// A user's put, get or atomic has ended. Its connection outlives it.
+    #[inline]
+    pub(crate) fn end_operation(
+        &mut self,
+        id: ConnId,
+        epoch: u64,
+        request: RequestId,
+        result: Result<Done>,
+    ) {
+        match result {
+            Ok(done) => {
+                self.connections[id].tally.count(done.path, done.bytes);
+                self.complete(request, Ok(Outcome::Word(done.value)));
+            }
+            Err(error) => {
+                let request = self.complete_ordered(request, id, error.clone()).then_some(request);
+                let conn = &mut self.connections[id];
+                conn.tally.errors += 1;
+                conn.order.note(Unread { epoch, request, error });
+            }
+        }
+        let order = &mut self.connections[id].order;
+        match order.ended.get_mut((epoch - order.first) as usize) {
+            Some(ended) => {
+                ended.outstanding -= 1;
+                self.retire_epochs(id);
+            }
+            None => order.current -= 1,
+        }
+    }
+
+    fn retire_epochs(&mut self, id: ConnId) {
+        while let conn = &mut self.connections[id]
+            && let Some(ended) = conn.order.ended.pop_front_if(|ended| ended.outstanding == 0)
+        {
+            let order = &mut conn.order;
+            let epoch = order.first;
+            order.first += 1;
+            while let Some((_, task)) = order.fenced.pop_front_if(|(gate, _)| *gate <= epoch + 1) {
+                self.tasks.wake(task);
+            }
+            if let Some(request) = ended.flush {
+                // A put into a dead peer's mapping succeeds, so the flush must say that it died.
+                let death = conn.link.end.get().filter(|end| end.kind() != ErrorKind::Closed);
+                let result = order.report(epoch).or(death.cloned()).map_or(Ok(Outcome::NONE), Err);
+                self.complete(request, result);
+            }
+        }
+    }
+}

@@ -1,0 +1,249 @@
+//! Gets a plan ready: imports the key, prepares the device, registers the memory.
+//!
+//! Each of these may block, so it is sent to the chores thread and the caller is told to wait.
+
+use std::sync::Arc;
+
+use super::{Engine, LeaseId};
+use crate::{
+    Reason, Refusal,
+    domains::own_peer,
+    select::{Route, Verdict, Way},
+    storage::{Held, Storage},
+    uct::{Attachment, Device, Memory},
+};
+
+/// Why a plan is not ready.
+pub(crate) enum Hold {
+    /// A chore is under way; its end unparks every task.
+    Wait,
+    Refused(Arc<Refusal>),
+}
+
+impl<T: Into<Arc<Refusal>>> From<T> for Hold {
+    fn from(refusal: T) -> Self {
+        Self::Refused(refusal.into())
+    }
+}
+
+/// One transport's import of a lease, for use near one device.
+pub(super) struct Import {
+    lane: usize,
+    near: Option<Device>,
+    /// `None` while it is under way.
+    pub result: Option<Verdict<Held>>,
+}
+
+/// All that posting a one-sided operation takes, but for the local memory.
+#[derive(Clone, Copy)]
+pub(crate) struct Reach {
+    /// The transport that does the work.
+    pub lane: usize,
+    /// It does so on its endpoint to itself.
+    pub to_self: bool,
+    /// It wants the host memory as its local side, and here that is the remote one.
+    pub flipped: bool,
+    /// The local memory must be registered with it.
+    pub registers: bool,
+    pub remote: Memory,
+}
+
+fn unsupported(message: &str) -> Refusal {
+    Refusal::new(Reason::Unsupported, message)
+}
+
+impl Engine {
+    /// Prepares `route` for this local memory. A one-sided route gives its reach.
+    pub(super) fn prepare(
+        &mut self,
+        lease: LeaseId,
+        route: Route,
+        local: Option<&Arc<Storage>>,
+    ) -> Result<Option<Reach>, Hold> {
+        let (id, lane) = (self.leases[lease].conn, usize::from(route.lane));
+        match (route.way, local) {
+            (_, Some(local)) if route.staged => {
+                let chunk = self.connections[id].staging.chunk(&self.domains);
+                let chunk = chunk.map_err(Refusal::from)?.clone();
+                self.schedule_housekeeping();
+                self.prepare(lease, Route { staged: false, ..route }, Some(&chunk))?;
+                if !local.is_host() {
+                    self.reach_by_copier(Some(&chunk), local)?;
+                }
+                Ok(None)
+            }
+            (Way::Direct, _) => self.reach_directly(lease, lane, local).map(Some),
+            (Way::Mapped, Some(local)) => {
+                let mapping = self.import(lease, lane, None)?;
+                self.reach_by_copier(Some(local), &mapping).map(Some)
+            }
+            (Way::PeerDirect | Way::PeerMapped, Some(local)) => {
+                self.check_loan(id, local, lane)?;
+                Ok(None)
+            }
+            (Way::Message, _) => Ok(None),
+            _ => Err(unsupported("this is no way to reach a region").into()),
+        }
+    }
+
+    fn reach_directly(
+        &mut self,
+        lease: LeaseId,
+        lane: usize,
+        local: Option<&Arc<Storage>>,
+    ) -> Result<Reach, Hold> {
+        let near = local.and_then(|local| local.memory.device);
+        let remote = self.import(lease, lane, near)?.memory;
+        let connection = &mut self.connections[self.leases[lease].conn].lanes[lane];
+        if let (None, Some(peer)) = (&connection.endpoint, &connection.peer) {
+            connection.endpoint = Some(self.lanes[lane].iface()?.connect(peer)?);
+            self.activate(lane);
+        }
+        for device in [near, remote.device].into_iter().flatten() {
+            self.prepare_device(lane, device)?;
+        }
+        let registers = self.register_local(lane, local, near.or(remote.device))?;
+        Ok(Reach { lane, to_self: false, flipped: false, registers, remote })
+    }
+
+    /// The mem_type endpoint's reach to `other`: of it and `local`, one is device memory.
+    pub(crate) fn reach_by_copier(
+        &mut self,
+        local: Option<&Arc<Storage>>,
+        other: &Arc<Storage>,
+    ) -> Result<Reach, Hold> {
+        let on_device = local.filter(|local| !local.is_host());
+        let Memory { memory_type, device, .. } = on_device.unwrap_or(other).memory;
+        let lane = self.domains.copier(memory_type)?.lane;
+        if self.lanes[lane].to_self.is_none() {
+            let iface = self.lanes[lane].iface()?;
+            let peer = own_peer(self.domains.identity, &**iface);
+            self.lanes[lane].to_self = Some(iface.connect(&peer)?);
+            self.activate(lane);
+        }
+        if let Some(device) = device {
+            self.prepare_device(lane, device)?;
+        }
+        let registers = self.register_local(lane, local, device)?;
+        let remote = self.register(lane, other, device)?.unwrap_or(other.memory);
+        Ok(Reach { lane, to_self: true, flipped: on_device.is_some(), registers, remote })
+    }
+
+    fn register_local(
+        &mut self,
+        lane: usize,
+        local: Option<&Arc<Storage>>,
+        device: Option<Device>,
+    ) -> Result<bool, Hold> {
+        local.map_or(Ok(false), |local| Ok(self.register(lane, local, device)?.is_some()))
+    }
+
+    /// The storage as this lane has registered it, or `None` if it needs no registration.
+    fn register(
+        &mut self,
+        lane: usize,
+        storage: &Arc<Storage>,
+        device: Option<Device>,
+    ) -> Result<Option<Memory>, Hold> {
+        if !self.domains.lanes[lane].caps.register.has(storage.memory.memory_type) {
+            return Ok(None);
+        }
+        if let Some(registration) = storage.registrations[lane].get() {
+            return Ok(Some(*registration.as_ref().map_err(Arc::clone)?.memory()));
+        }
+        let chore = (storage.id(), lane);
+        if !self.registering.contains(&chore) {
+            self.registering.push(chore);
+            let storage = Held::new(storage);
+            let register = move || {
+                storage.registrations[lane].get_or_init(|| register_now(&storage, lane, device));
+                // It must keep its id until the engine has struck it off.
+                storage
+            };
+            self.in_background(register, move |engine, _| {
+                engine.registering.retain(|it| *it != chore)
+            });
+        }
+        Err(Hold::Wait)
+    }
+
+    fn prepare_device(&mut self, lane: usize, device: Device) -> Result<(), Hold> {
+        let devices = &mut self.lanes[lane].devices;
+        if let Some(at) = devices.iter().position(|(known, _)| *known == device) {
+            let verdict = devices[at].1.clone().ok_or(Hold::Wait)?;
+            // A failure may pass, as a lack of memory does, so the next key tries again.
+            return Ok(verdict.inspect_err(|_| drop(devices.remove(at)))?);
+        }
+        let setup = self.lanes[lane].iface()?.prepare(device);
+        self.lanes[lane].devices.push((device, setup.is_none().then_some(Ok(()))));
+        let Some(setup) = setup else { return Ok(()) };
+        self.in_background(setup, move |engine, result| {
+            let mut devices = engine.lanes[lane].devices.iter_mut();
+            if let Some((_, verdict)) = devices.find(|(known, _)| *known == device) {
+                *verdict = Some(result.map_err(Arc::new));
+            }
+        });
+        Err(Hold::Wait)
+    }
+
+    /// A lane's import of a lease that is live.
+    pub(super) fn import(
+        &mut self,
+        id: LeaseId,
+        lane: usize,
+        near: Option<Device>,
+    ) -> Result<Held, Hold> {
+        let lease = &mut self.leases[id];
+        let (Some(region), Some(release)) = (lease.region, &lease.release) else {
+            return Err(Hold::Wait);
+        };
+        let near = near.filter(|_| !region.memory_type.is_host());
+        let is_this = move |import: &&mut Import| (import.lane, import.near) == (lane, near);
+        if let Some(import) = lease.imports.iter_mut().find(is_this) {
+            return Ok(import.result.clone().ok_or(Hold::Wait)??);
+        }
+        let ticket = lease.tickets.iter().find(|(other, _)| *other == lane);
+        let ticket = ticket.ok_or_else(|| unsupported("the owner did not export it"))?.1.clone()?;
+        let owner = self.connections[lease.conn].lanes[lane].peer.clone();
+        let owner = owner.ok_or_else(|| unsupported("the owner does not offer it"))?;
+        // With no device and nothing to map, there is nothing that could block.
+        let is_quick = region.memory_type.is_host() && ticket.fds.is_empty();
+        let (domains, release) = (self.domains.clone(), release.clone());
+        let import = move || -> Verdict<Held> {
+            let keys =
+                domains.lanes[lane].md()?.keys().ok_or_else(|| unsupported("it has no keys"))?;
+            let attachment = keys.import(&owner, &ticket, near)?;
+            let mut memory = *attachment.memory();
+            if (memory.len, memory.memory_type) != (region.len, region.memory_type) {
+                return Err(Refusal::new(Reason::Failed, "the ticket is not the region's").into());
+            }
+            if region.access == crate::Access::ReadOnly {
+                memory.access = region.access;
+            } else if memory.access != region.access {
+                return Err(Refusal::new(Reason::Failed, "the ticket is read-only").into());
+            }
+            Ok(Storage::new(&domains, memory, (attachment, release)).into())
+        };
+        if is_quick {
+            let result = import();
+            lease.imports.push(Import { lane, near, result: Some(result.clone()) });
+            return Ok(result?);
+        }
+        lease.imports.push(Import { lane, near, result: None });
+        lease.users += 1;
+        self.in_background(import, move |engine, result| {
+            if let Some(import) = engine.leases[id].imports.iter_mut().find(is_this) {
+                import.result = Some(result);
+            }
+            engine.stop_using_lease(id);
+        });
+        Err(Hold::Wait)
+    }
+}
+
+fn register_now(storage: &Storage, lane: usize, device: Option<Device>) -> Verdict<Attachment> {
+    let registrar = storage.domains.lanes[lane].md()?.registrar();
+    let registrar = registrar.ok_or_else(|| unsupported("it cannot register memory"))?;
+    // SAFETY: the attachment goes into the storage, which drops it before the memory's owner.
+    Ok(unsafe { registrar.register(&storage.memory, device) }?)
+}

@@ -1,0 +1,229 @@
+//! The owner's side of keys: what is exposed, who holds it, and taking it back.
+
+use std::{os::fd::OwnedFd, sync::Arc};
+
+use foldhash::HashMap;
+
+use super::{ConnId, Engine, Outcome, RequestId, Subject};
+use crate::{
+    Access, Error, ErrorKind, Piece, Reason, Refusal,
+    connect::frames::{Frame, Grant, RegionId, RegionInfo, WireTicket},
+    storage::{Held, Storage},
+    uct::{Ticket, Uuid},
+};
+
+pub(crate) struct Exposed {
+    pub storage: Held,
+    pub piece: Piece,
+    pub access: Access,
+    /// `None` for a loan, which is pushed to one peer and cannot be asked for.
+    pub key: Option<Uuid>,
+    /// By lane.
+    tickets: Vec<(usize, Result<Ticket, Refusal>)>,
+    /// The connections that hold it.
+    holders: usize,
+    /// Our own copies and sends that use it for a peer.
+    busy: usize,
+    revoked: bool,
+    revocation: Option<RequestId>,
+}
+
+impl Exposed {
+    pub(super) fn exported_by(&self, lane: usize) -> Result<&Ticket, Refusal> {
+        match self.tickets.iter().find(|(other, _)| *other == lane) {
+            Some((_, ticket)) => ticket.as_ref().map_err(Refusal::clone),
+            None => Err(Refusal::new(Reason::Unsupported, "it does not export this memory")),
+        }
+    }
+}
+
+/// One peer's leases on one region.
+#[derive(Default)]
+pub(super) struct Holding {
+    leases: usize,
+    /// It has a ticket, so it can reach the memory without us.
+    pub direct: bool,
+}
+
+#[derive(Default)]
+pub(crate) struct Regions {
+    pub(super) exposed: HashMap<RegionId, Exposed>,
+    /// Keys are secrets that peers could guess at, so this one hashes with a strong function.
+    by_key: std::collections::HashMap<Uuid, RegionId>,
+    last_id: RegionId,
+}
+
+pub(crate) fn stale_key() -> Error {
+    Error::new(ErrorKind::StaleKey, "the key is stale: its region has been revoked")
+}
+
+impl Engine {
+    pub(crate) fn expose(
+        &mut self,
+        storage: &Arc<Storage>,
+        piece: Piece,
+        access: Access,
+        key: Option<Uuid>,
+    ) -> RegionId {
+        let memory = storage.memory.part(piece.offset, piece.len);
+        let tickets = self.domains.lanes.iter().enumerate().filter_map(|(lane, domain)| {
+            let exports = domain.usage.payload && domain.caps.export.has(memory.memory_type);
+            let keys = domain.md().ok()?.keys().filter(|_| exports && piece.len > 0)?;
+            Some((lane, keys.export(&memory, access)))
+        });
+        let exposed = Exposed {
+            storage: Held::new(storage),
+            piece,
+            access,
+            key,
+            tickets: tickets.collect(),
+            holders: 0,
+            busy: 0,
+            revoked: false,
+            revocation: None,
+        };
+        self.regions.last_id += 1;
+        let id = self.regions.last_id;
+        self.regions.exposed.insert(id, exposed);
+        self.regions.by_key.extend(key.map(|key| (key, id)));
+        id
+    }
+
+    pub(super) fn on_import(&mut self, id: ConnId, lease: u32, key: Uuid) {
+        if self.connections[id].has_ended() {
+            return;
+        }
+        let (grant, fds) = match self.regions.by_key.get(&key) {
+            Some(&region) => {
+                let (grant, fds) = self.grant(id, region);
+                (Ok(grant), fds)
+            }
+            None => (Err(stale_key()), Vec::new()),
+        };
+        self.send_control(id, &Frame::Granted { lease, grant }, &fds);
+    }
+
+    /// Notes one more lease, and gives the tickets of the transports that reach this peer.
+    pub(super) fn grant(&mut self, id: ConnId, region: RegionId) -> (Grant, Vec<Arc<OwnedFd>>) {
+        let conn = &mut self.connections[id];
+        let exposed = self.regions.exposed.get_mut(&region).expect("granted regions are exposed");
+        let memory = &exposed.storage.memory;
+        let mut fds = Vec::new();
+        let tickets = exposed.tickets.iter().map(|(lane, ticket)| {
+            let lane = &conn.topology.lanes[*lane];
+            let reached = lane.reaches(memory.memory_type).map_err(Arc::unwrap_or_clone);
+            let ticket = reached.and_then(|()| match ticket {
+                Ok(ticket) if ticket.fds.is_empty() || conn.remote.is_unix() => {
+                    Ok(WireTicket::split(ticket, &mut fds))
+                }
+                Ok(_) => {
+                    Err(Refusal::new(Reason::NoUnixSocket, "this memory travels as descriptors")
+                        .with_remedy("connect through a Unix socket"))
+                }
+                Err(refusal) => Err(refusal.clone()),
+            });
+            (lane.name.to_string(), ticket)
+        });
+        let tickets: Vec<_> = tickets.collect();
+        let holding = conn.holdings.entry(region).or_default();
+        exposed.holders += usize::from(holding.leases == 0);
+        holding.leases += 1;
+        holding.direct |= tickets.iter().any(|(_, ticket)| ticket.is_ok());
+        let region = RegionInfo {
+            id: region,
+            len: exposed.piece.len,
+            memory_type: memory.memory_type,
+            device: memory.device.map(|device| device.uuid),
+            access: exposed.access,
+            phase: (memory.address + exposed.piece.offset) as u8,
+        };
+        (Grant { region, tickets }, fds)
+    }
+
+    /// The region, if this peer may still use it.
+    pub(crate) fn held_region(&self, id: ConnId, region: RegionId) -> Option<&Exposed> {
+        let holds = self.connections[id].holdings.contains_key(&region);
+        self.regions.exposed.get(&region).filter(|exposed| holds && !exposed.revoked)
+    }
+
+    /// Keeps a revocation waiting until [`Self::unpin_region`].
+    pub(crate) fn pin_region(&mut self, region: RegionId) {
+        self.regions.exposed.entry(region).and_modify(|exposed| exposed.busy += 1);
+    }
+
+    pub(crate) fn unpin_region(&mut self, region: RegionId) {
+        self.regions.exposed.entry(region).and_modify(|exposed| exposed.busy -= 1);
+        self.finish_revocation(region);
+    }
+
+    pub(crate) fn revoke_and_report(&mut self, region: RegionId) -> RequestId {
+        let request = self.open_request(Subject::Revocation(region));
+        self.revoke(region, Some(request));
+        request
+    }
+
+    pub(crate) fn revoke(&mut self, region: RegionId, request: Option<RequestId>) {
+        let exposed = self.regions.exposed.get_mut(&region).expect("a region is revoked once");
+        (exposed.revoked, exposed.revocation) = (true, request);
+        if let Some(key) = exposed.key {
+            self.regions.by_key.remove(&key);
+        }
+        let holders = self.connections.iter().filter_map(|conn| {
+            conn.holdings.get(&region).map(|holding| (conn.link.id, holding.direct))
+        });
+        for (id, direct) in holders.take(exposed.holders).collect::<Vec<_>>() {
+            self.send_control(id, &Frame::Revoke(region), &[]);
+            // We check each access of a peer that has no ticket, so we need not hear from it.
+            if !direct {
+                self.drop_holding(id, region);
+            }
+        }
+        self.finish_revocation(region);
+    }
+
+    pub(super) fn on_release(&mut self, id: ConnId, region: RegionId) {
+        if let Some(holding) = self.connections[id].holdings.get_mut(&region) {
+            holding.leases -= 1;
+            if holding.leases == 0 {
+                self.drop_holding(id, region);
+            }
+        }
+    }
+
+    pub(super) fn release_holdings(&mut self, id: ConnId, which: impl Fn(&Holding) -> bool) {
+        let released = self.connections[id].holdings.iter().filter(|(_, holding)| which(holding));
+        for region in released.map(|(&region, _)| region).collect::<Vec<_>>() {
+            self.drop_holding(id, region);
+        }
+    }
+
+    fn drop_holding(&mut self, id: ConnId, region: RegionId) {
+        self.connections[id].holdings.remove(&region);
+        self.regions.exposed.entry(region).and_modify(|exposed| exposed.holders -= 1);
+        self.finish_revocation(region);
+    }
+
+    fn finish_revocation(&mut self, region: RegionId) {
+        let free = |it: &Exposed| it.revoked && it.holders == 0 && it.busy == 0;
+        if self.regions.exposed.get(&region).is_some_and(free)
+            && let Some(request) = self.regions.exposed.remove(&region).and_then(|it| it.revocation)
+        {
+            self.complete(request, Ok(Outcome::NONE));
+        }
+    }
+
+    pub(super) fn holders_of(&self, region: RegionId) -> String {
+        let holders = self.connections.iter().filter(|conn| conn.holdings.contains_key(&region));
+        match holders.map(|conn| &*conn.link.name).collect::<Vec<_>>() {
+            holders if holders.is_empty() => "a transfer that we are serving for a peer".into(),
+            holders => holders.join(" and ") + ", which may be stopped, or have it mapped",
+        }
+    }
+
+    /// Memory that a living peer can still write must never be reused.
+    pub(super) fn leak_held_regions(&mut self) {
+        for exposed in self.regions.exposed.values().filter(|exposed| exposed.holders > 0) {
+            std::mem::forget(exposed.storage.clone());
+        }
+    }
+}

@@ -1,0 +1,210 @@
+//! The engine's side of a [`Request`](crate::Request).
+
+use std::{sync::Arc, task::Waker};
+
+use super::{ConnId, DoorId, Engine, Link};
+use crate::{
+    Error, ErrorKind, Received, Result,
+    connect::frames::RegionId,
+    protocol::{Bytes, PostedId, Space, TaskId},
+};
+
+pub(crate) type RequestId = usize;
+
+/// What a request ends with.
+pub(crate) enum Outcome {
+    /// An atomic's old word; 0 where there is no value.
+    Word(u64),
+    Received(Received),
+    /// An index into the mailboxes' delivered messages.
+    Message(usize),
+    Accepted(DoorId, Arc<Link>),
+}
+
+impl Outcome {
+    pub(crate) const NONE: Self = Self::Word(0);
+}
+
+/// What a request is waiting for, as far as cancelling or a time-out must know.
+pub(crate) enum Subject {
+    Other,
+    Task(TaskId),
+    /// A receive that no message has matched yet.
+    Posted(Space, PostedId),
+    Accept(DoorId),
+    Revocation(RegionId),
+    /// A notification that follows this request.
+    After(RequestId),
+    /// This many other requests, and the first error among them.
+    Group(usize, Option<Error>),
+}
+
+/// What is set off when a request ends.
+pub(crate) enum Follower {
+    Notification { conn: ConnId, bytes: Bytes, request: RequestId },
+    Group(RequestId),
+}
+
+pub(super) struct State {
+    result: Option<Result<Outcome>>,
+    subject: Subject,
+    /// The connection whose flushes report this request's error, unless it is read first.
+    ordered_by: Option<ConnId>,
+    waker: Option<Waker>,
+    follower: Option<Follower>,
+    abandoned: bool,
+}
+
+fn cancelled() -> Error {
+    Error::new(ErrorKind::Cancelled, "the operation was cancelled")
+}
+
+impl Engine {
+    #[inline]
+    pub(crate) fn open_request(&mut self, subject: Subject) -> RequestId {
+        let (result, ordered_by, waker, follower) = (None, None, None, None);
+        self.requests.insert(State {
+            result,
+            subject,
+            ordered_by,
+            waker,
+            follower,
+            abandoned: false,
+        })
+    }
+
+    #[inline]
+    pub(crate) fn set_subject(&mut self, id: RequestId, subject: Subject) {
+        self.requests[id].subject = subject;
+    }
+
+    /// Ends a request. Each one ends exactly once.
+    #[inline]
+    pub(crate) fn complete(&mut self, id: RequestId, result: Result<Outcome>) {
+        let state = &mut self.requests[id];
+        if state.abandoned {
+            return self.complete_abandoned(id, result);
+        }
+        (state.result, state.subject) = (Some(result), Subject::Other);
+        if let Some(waker) = state.waker.take() {
+            self.wakers.push(waker);
+        }
+        self.announce();
+    }
+
+    /// Ends a request whose error a flush must report if nobody reads it. Says whether one may.
+    pub(super) fn complete_ordered(&mut self, id: RequestId, conn: ConnId, error: Error) -> bool {
+        let state = &mut self.requests[id];
+        state.ordered_by = Some(conn);
+        let readable = !state.abandoned;
+        self.complete(id, Err(error));
+        readable
+    }
+
+    fn complete_abandoned(&mut self, id: RequestId, result: Result<Outcome>) {
+        match (self.requests.remove(id).follower, result) {
+            (Some(Follower::Notification { conn, bytes, request }), Ok(_)) => {
+                self.set_subject(request, Subject::Other);
+                self.notify(conn, &bytes, request);
+            }
+            (Some(Follower::Notification { request, .. }), Err(error)) => {
+                self.complete(request, Err(error.context("the notification was not sent")));
+            }
+            (Some(Follower::Group(group)), result) => self.leave_group(group, result.err()),
+            (None, Ok(Outcome::Message(delivered))) => self.redeliver(delivered),
+            (None, Ok(Outcome::Accepted(door, link))) => self.offer_connection(door, link, true),
+            (None, _) => {}
+        }
+    }
+
+    /// A request that ends when all of these have.
+    pub(crate) fn group(&mut self, members: Vec<RequestId>) -> RequestId {
+        let group = self.open_request(Subject::Group(members.len() + 1, None));
+        for member in members {
+            self.abandon(member, Some(Follower::Group(group)));
+        }
+        self.leave_group(group, None);
+        group
+    }
+
+    fn leave_group(&mut self, group: RequestId, error: Option<Error>) {
+        let Subject::Group(left, first_error) = &mut self.requests[group].subject else { return };
+        *left -= 1;
+        *first_error = first_error.take().or(error);
+        if *left == 0 {
+            let result = first_error.take().map_or(Ok(Outcome::NONE), Err);
+            self.complete(group, result);
+        }
+    }
+
+    #[inline]
+    pub(crate) fn is_complete(&self, id: RequestId) -> bool {
+        self.requests[id].result.is_some()
+    }
+
+    /// Whether it has a result whose loss harms nobody. An error may have to be reported by a
+    /// flush, and a message or a connection must go back into its queue.
+    #[inline]
+    pub(crate) fn can_be_dropped(&self, id: RequestId) -> bool {
+        matches!(self.requests[id].result, Some(Ok(Outcome::Word(_) | Outcome::Received(_))))
+    }
+
+    /// The result, if there is one. The id is then free.
+    #[inline]
+    pub(crate) fn take_result(&mut self, id: RequestId) -> Option<Result<Outcome>> {
+        let state = &mut self.requests[id];
+        let (result, ordered_by) = (state.result.take()?, state.ordered_by);
+        self.requests.remove(id);
+        if let Some(conn) = ordered_by.and_then(|conn| self.connections.get_mut(conn)) {
+            conn.order.forget_error(id);
+        }
+        Some(result)
+    }
+
+    /// Returns the waker that it replaces, to be dropped outside the lock.
+    pub(crate) fn wake_when_complete(
+        &mut self,
+        id: RequestId,
+        waker: Option<&Waker>,
+    ) -> Option<Waker> {
+        std::mem::replace(&mut self.requests[id].waker, waker.cloned())
+    }
+
+    /// The user's handle is gone. The operation goes on, but for a wait that only hands something
+    /// over, which would then be lost.
+    pub(crate) fn abandon(&mut self, id: RequestId, follower: Option<Follower>) {
+        let state = &mut self.requests[id];
+        (state.abandoned, state.follower) = (true, follower);
+        if let Some(result) = state.result.take() {
+            if let Some(conn) = state.ordered_by.and_then(|conn| self.connections.get_mut(conn)) {
+                conn.order.orphan_error(id);
+            }
+            self.complete_abandoned(id, result);
+        } else if let Subject::Posted(Space::Active, _) | Subject::Accept(_) = state.subject {
+            self.cancel(id);
+        }
+    }
+
+    pub(crate) fn cancel(&mut self, id: RequestId) {
+        match self.requests[id].subject {
+            Subject::Task(task) => return self.stop_task(task, cancelled()),
+            Subject::After(earlier) => return self.cancel(earlier),
+            Subject::Posted(space, posted) => self.mailboxes.withdraw(space, posted),
+            Subject::Accept(door) => self.doors.withdraw(door, id),
+            Subject::Revocation(_) | Subject::Group(..) | Subject::Other => return,
+        }
+        self.complete(id, Err(cancelled()));
+    }
+
+    /// What a request that has timed out is still waiting for.
+    pub(crate) fn describe_wait(&self, id: RequestId) -> String {
+        match self.requests[id].subject {
+            Subject::Revocation(region) => {
+                format!("the region is still held by {}", self.holders_of(region))
+            }
+            Subject::Posted(..) => "no matching message has come".into(),
+            Subject::Accept(_) => "no peer has connected".into(),
+            _ => "the operation is still in flight".into(),
+        }
+    }
+}

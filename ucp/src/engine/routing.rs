@@ -1,0 +1,271 @@
+//! Each lease's tables of paths: picking from them, and striking out what is refused.
+
+use std::sync::Arc;
+
+use super::{Engine, Hold, LeaseId, Reach, leases::Lease};
+use crate::{
+    Error, ErrorKind, Protocol, Reason, Refusal, Result,
+    api::explain::rejections,
+    select::{Job, Purpose, Route, Table},
+    storage::{Class, Storage},
+};
+
+/// The paths from one class of local memory to a lease.
+pub(super) struct Routing {
+    class: Class,
+    job: Job,
+    table: Table,
+    /// The one-sided plans that are ready, by their index in the table.
+    reaches: Vec<(usize, Reach)>,
+}
+
+/// Why an operation cannot start.
+pub(crate) enum Stop {
+    Wait,
+    Failed(Error),
+}
+
+impl From<Error> for Stop {
+    fn from(error: Error) -> Self {
+        Self::Failed(error)
+    }
+}
+
+impl From<Hold> for Stop {
+    fn from(hold: Hold) -> Self {
+        match hold {
+            Hold::Wait => Self::Wait,
+            Hold::Refused(refusal) => Self::Failed(Arc::unwrap_or_clone(refusal).into()),
+        }
+    }
+}
+
+/// A plan that is ready for an operation.
+pub(crate) struct Picked {
+    pub route: Route,
+    pub protocol: Protocol,
+    pub reach: Option<Reach>,
+    routing: usize,
+    plan: usize,
+}
+
+#[inline]
+fn class_of(local: Option<&Arc<Storage>>) -> Class {
+    local.map_or(Class::OPERANDS, |local| local.class())
+}
+
+impl Lease {
+    #[inline]
+    fn routing(&self, purpose: Purpose, class: Class) -> Option<usize> {
+        self.routings.iter().position(|it| it.job.purpose == purpose && it.class == class)
+    }
+
+    /// The fast path: the plan for this size, if it is one-sided and has been used before.
+    #[inline]
+    pub(crate) fn ready_plan(
+        &self,
+        purpose: Purpose,
+        local: Option<&Arc<Storage>>,
+        (bytes, pieces): (usize, usize),
+    ) -> Option<(&Reach, Route, Protocol)> {
+        let routing = &self.routings[self.routing(purpose, class_of(local))?];
+        let index = routing.table.pick(bytes, pieces)?;
+        let (_, reach) = routing.reaches.iter().find(|(plan, _)| *plan == index)?;
+        let plan = &routing.table.plans()[index];
+        Some((reach, plan.route, plan.protocol))
+    }
+
+    /// Lets imports that were refused be tried again.
+    fn forget_refusals(&mut self) {
+        self.imports.retain(|import| !matches!(import.result, Some(Err(_))));
+    }
+}
+
+impl Engine {
+    /// The index of a lease's routing, which is built at its first use.
+    fn routing(&mut self, id: LeaseId, purpose: Purpose, class: Class) -> Result<usize, Stop> {
+        let lease = &self.leases[id];
+        lease.require_live()?;
+        if let Some(index) = lease.routing(purpose, class) {
+            return Ok(index);
+        }
+        let region = lease.region.ok_or(Stop::Wait)?;
+        let cross_device = class.device.zip(region.device).is_some_and(|(a, b)| a.uuid != b);
+        let job = Job { cross_device, ..Job::new(purpose, class.memory_type, region.memory_type) };
+        let table = self.table(&self.connections[lease.conn].topology, job);
+        let routings = &mut self.leases[id].routings;
+        routings.push(Routing { class, job, table, reaches: Vec::new() });
+        Ok(routings.len() - 1)
+    }
+
+    /// Prepares a plan of a routing, and remembers its reach.
+    fn ready(
+        &mut self,
+        lease: LeaseId,
+        (routing, plan): (usize, usize),
+        local: Option<&Arc<Storage>>,
+    ) -> Result<Picked, Hold> {
+        let chosen = &self.leases[lease].routings[routing].table.plans()[plan];
+        chosen.verdict.clone()?;
+        let (route, protocol) = (chosen.route, chosen.protocol);
+        let reach = self.prepare(lease, route, local)?;
+        let reaches = &mut self.leases[lease].routings[routing].reaches;
+        if let Some(reach) = reach.filter(|_| reaches.iter().all(|(known, _)| *known != plan)) {
+            reaches.push((plan, reach));
+        }
+        Ok(Picked { route, protocol, reach, routing, plan })
+    }
+
+    /// The cheapest plan that is not refused; `None` if all are.
+    fn ready_cheapest(
+        &mut self,
+        lease: LeaseId,
+        routing: usize,
+        local: Option<&Arc<Storage>>,
+        (bytes, pieces): (usize, usize),
+    ) -> Result<Option<Picked>, Stop> {
+        while let Some(plan) = self.leases[lease].routings[routing].table.pick(bytes, pieces) {
+            match self.ready(lease, (routing, plan), local) {
+                Ok(picked) => return Ok(Some(picked)),
+                Err(Hold::Wait) => return Err(Stop::Wait),
+                Err(Hold::Refused(why)) => {
+                    self.leases[lease].routings[routing].table.refuse(plan, why)
+                }
+            }
+        }
+        Ok(None)
+    }
+
+    /// Picks the path of an operation, and sees to it that a fallback is not silent.
+    pub(crate) fn pick_cheapest(
+        &mut self,
+        lease: LeaseId,
+        purpose: Purpose,
+        local: Option<&Arc<Storage>>,
+        size: (usize, usize),
+    ) -> Result<Picked, Stop> {
+        let routing = self.routing(lease, purpose, class_of(local))?;
+        match self.ready_cheapest(lease, routing, local, size)? {
+            Some(picked) => {
+                self.report_fallback(lease, &picked)?;
+                Ok(picked)
+            }
+            None => Err(self.no_path(lease, routing, size.0).into()),
+        }
+    }
+
+    /// Readies a route that somebody else has chosen. A refusal is theirs to deal with.
+    pub(crate) fn pick_route(
+        &mut self,
+        lease: LeaseId,
+        purpose: Purpose,
+        local: Option<&Arc<Storage>>,
+        (route, bytes): (Route, usize),
+    ) -> Result<Picked, Stop> {
+        let routing = self.routing(lease, purpose, class_of(local))?;
+        let table = &self.leases[lease].routings[routing].table;
+        let plan = table.find(route).filter(|&plan| bytes <= table.plans()[plan].max_len);
+        let unknown =
+            || Hold::from(Refusal::new(Reason::NotOnPeer, "the other side has no such path"));
+        Ok(self.ready(lease, (routing, plan.ok_or_else(unknown)?), local)?)
+    }
+
+    /// Strikes out a route that was refused while it was being used.
+    pub(crate) fn refuse_route(
+        &mut self,
+        lease: LeaseId,
+        purpose: Purpose,
+        local: Option<&Arc<Storage>>,
+        (route, why): (Route, Refusal),
+    ) {
+        let lease = &mut self.leases[lease];
+        if let Some(routing) = lease.routing(purpose, class_of(local))
+            && let Some(plan) = lease.routings[routing].table.find(route)
+        {
+            lease.routings[routing].table.refuse(plan, Arc::new(why));
+        }
+    }
+
+    fn report_fallback(&mut self, lease: LeaseId, picked: &Picked) -> Result<()> {
+        let lease = &self.leases[lease];
+        let Routing { job, table, .. } = &lease.routings[picked.routing];
+        let Some((lost, refusal)) = table.fallback(picked.plan) else { return Ok(()) };
+        let conn = &mut self.connections[lease.conn];
+        let name = |route: Route| &self.domains.lanes[usize::from(route.lane)].name;
+        let describe = |verb: &str| {
+            let (peer, protocol) = (&conn.link.name, picked.protocol);
+            let (used, lost) = (name(picked.route), name(lost.route));
+            format!(
+                "{job} with {peer} {verb} {protocol} over {used}, as {lost} is refused: {refusal}"
+            )
+        };
+        if self.domains.config.strict {
+            let message =
+                format!("FERROLANE_STRICT forbids it: {}", describe("would fall back to"));
+            return Err(Error::new(ErrorKind::NoPath, message));
+        }
+        if self.domains.fallbacks.lock().insert((lost.route.lane, refusal.reason)) {
+            self.warnings.push(describe("falls back to"));
+        }
+        conn.tally.fallbacks += 1;
+        Ok(())
+    }
+
+    fn no_path(&mut self, lease: LeaseId, routing: usize, bytes: usize) -> Error {
+        let lease = &mut self.leases[lease];
+        // The cause may pass, as a lack of descriptors does, so the next operation starts afresh.
+        let Routing { job, table, .. } = lease.routings.swap_remove(routing);
+        lease.forget_refusals();
+        let conn = &self.connections[lease.conn];
+        let reasons = rejections(&conn.topology, &[(job, table)]);
+        let reasons: String = reasons.iter().map(|rejection| format!("\n  {rejection}")).collect();
+        let message =
+            format!("no path for {job} of {bytes} bytes with {}:{reasons}", conn.link.name);
+        Error::new(ErrorKind::NoPath, message)
+    }
+
+    /// The table for this memory, once the plan of each of its rows has been found to work.
+    pub(crate) fn proven_table(
+        &mut self,
+        lease: LeaseId,
+        purpose: Purpose,
+        local: Option<&Arc<Storage>>,
+    ) -> Result<(Job, Table), Stop> {
+        let routing = self.routing(lease, purpose, class_of(local))?;
+        let mut size = Some(0);
+        while let Some(from) = size {
+            self.ready_cheapest(lease, routing, local, (from, 1))?;
+            let mut starts = self.leases[lease].routings[routing].table.ranges().map(|it| it.0);
+            size = starts.find(|&start| start > from);
+        }
+        let Routing { job, table, .. } = &self.leases[lease].routings[routing];
+        Ok((*job, table.clone()))
+    }
+
+    /// The first mapping that works. `afresh` is for the first call of a series.
+    pub(crate) fn map(&mut self, id: LeaseId, afresh: bool) -> Result<Arc<Storage>, Stop> {
+        let lease = &mut self.leases[id];
+        lease.require_live()?;
+        if afresh {
+            lease.forget_refusals();
+        }
+        let (conn, memory) = (lease.conn, lease.region.ok_or(Stop::Wait)?.memory_type);
+        let mut reasons = String::new();
+        for lane in 0..self.lanes.len() {
+            let surveyed = &self.connections[conn].topology.lanes[lane];
+            if !surveyed.caps.map.has(memory) {
+                continue;
+            }
+            let reached = surveyed.reaches(memory).map_err(Hold::Refused);
+            match reached.and_then(|()| self.import(id, lane, None)) {
+                Ok(mapping) => return Ok(Arc::clone(&mapping)),
+                Err(Hold::Wait) => return Err(Stop::Wait),
+                Err(Hold::Refused(why)) => {
+                    reasons += &format!("\n  {}: {why}", self.domains.lanes[lane].name);
+                }
+            }
+        }
+        let message = format!("no transport can map this region of {memory} memory{reasons}");
+        Err(Error::new(ErrorKind::NoPath, message).into())
+    }
+}

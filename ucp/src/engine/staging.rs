@@ -1,0 +1,98 @@
+//! Pools of host buffers that bytes pass through. They exist only while they are being used.
+
+use std::{collections::VecDeque, sync::Arc};
+
+use super::{Engine, driver::IDLE_ROUNDS};
+use crate::{
+    MemoryType, Result,
+    domains::Domains,
+    protocol::{DEPTH, FRAGMENT, TaskId},
+    storage::{Held, Storage},
+};
+
+/// [`FRAGMENT`] bytes of a pool.
+pub(crate) struct Slot {
+    pub chunk: Held,
+    pub offset: usize,
+}
+
+/// Grows by chunks of [`DEPTH`] slots, each of which is pinned and lent as one.
+#[derive(Default)]
+pub(crate) struct Pool {
+    chunks: Vec<Held>,
+    free: Vec<Slot>,
+    pub waiting: VecDeque<TaskId>,
+    idle_rounds: u8,
+}
+
+impl Pool {
+    fn grow(&mut self, domains: &Arc<Domains>) -> Result<()> {
+        let chunk = Storage::allocate(domains, MemoryType::Host, DEPTH * FRAGMENT, None)
+            .map_err(|error| error.context("no staging buffers"))?;
+        let slots =
+            (0..DEPTH).rev().map(|at| Slot { chunk: Held::new(&chunk), offset: at * FRAGMENT });
+        self.free.extend(slots);
+        self.chunks.push(chunk.into());
+        Ok(())
+    }
+
+    /// The chunk of a pool that has just one.
+    pub(crate) fn chunk(&mut self, domains: &Arc<Domains>) -> Result<&Held> {
+        self.idle_rounds = 0;
+        if self.chunks.is_empty() {
+            self.grow(domains)?;
+        }
+        Ok(&self.chunks[0])
+    }
+
+    /// A slot of a pool that has one chunk, if one is free.
+    pub(crate) fn take(&mut self, domains: &Arc<Domains>) -> Result<Option<Slot>> {
+        self.chunk(domains)?;
+        Ok(self.free.pop())
+    }
+
+    /// A slot of a pool that grows, because its takers cannot wait.
+    pub(crate) fn take_growing(&mut self, domains: &Arc<Domains>) -> Result<Slot> {
+        self.idle_rounds = 0;
+        if self.free.is_empty() {
+            self.grow(domains)?;
+        }
+        Ok(self.free.pop().expect("it has just grown"))
+    }
+
+    pub(crate) fn put_back(&mut self, slot: Slot) {
+        // The pool of a connection that has ended was emptied, and stays so.
+        if !self.chunks.is_empty() {
+            self.free.push(slot);
+        }
+    }
+
+    /// The next task to wake, while there is a slot for it.
+    pub(crate) fn next_waiting(&mut self) -> Option<TaskId> {
+        self.waiting.pop_front_if(|_| !self.free.is_empty())
+    }
+
+    /// Says whether it still has memory.
+    fn expire(&mut self) -> bool {
+        if !self.chunks.is_empty() && self.free.len() == self.chunks.len() * DEPTH {
+            self.idle_rounds += 1;
+            if self.idle_rounds >= IDLE_ROUNDS {
+                *self = Self::default();
+            }
+        }
+        !self.chunks.is_empty()
+    }
+}
+
+impl Engine {
+    /// Says whether any pool still has memory.
+    pub(super) fn expire_staging(&mut self) -> bool {
+        // A task that waits for its pool to be pinned has taken no slot yet.
+        if self.tasks.any_parked() {
+            return true;
+        }
+        let shared = self.serving_pool.expire() | self.unpacking_pool.expire();
+        let ids = self.connections.ids();
+        ids.into_iter().fold(shared, |any, id| any | self.connections[id].staging.expire())
+    }
+}

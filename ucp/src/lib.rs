@@ -1,0 +1,64 @@
+//! Moves bytes between the GPU and host memory of different processes by the fastest path there
+//! is, and can always say which path it took and why not the others.
+//!
+//! A [`Context`] holds settings and memory, a [`Worker`] runs operations, and an [`Endpoint`] is a
+//! connection to another worker. Here both workers are in one process; usually the [`Address`] and
+//! the [`Key`] travel to another one, by any means.
+//!
+//! ```
+//! use ferrolane::{Access, Context, MemoryType};
+//!
+//! let context = Context::new()?;
+//! let (owner, writer) = (context.worker()?, context.worker()?);
+//!
+//! let target = context.alloc(MemoryType::Host, 4096)?; // or MemoryType::Cuda
+//! let region = owner.expose(&target, Access::ReadWrite)?;
+//!
+//! let endpoint = writer.connect(&owner.address())?;
+//! let remote = endpoint.import(&region.key())?;
+//! let put = endpoint.put(&context.adopt(b"hello".to_vec()), &remote)?;
+//! endpoint.notify_after(put, b"done")?.wait()?;
+//!
+//! assert_eq!(owner.notification().wait()?.header(), b"done");
+//! assert_eq!(&target.to_vec()?[..5], b"hello");
+//! # Ok::<(), ferrolane::Error>(())
+//! ```
+//!
+//! Every handle is `Send` and `Sync`, and handles may be dropped in any order with work in flight.
+//! Warnings are [`tracing`] events, and go to standard error if no subscriber is set.
+
+mod api;
+mod bounds;
+mod builtin;
+mod chores;
+mod config;
+mod connect;
+mod domains;
+mod engine;
+mod protocol;
+mod select;
+mod service;
+mod storage;
+mod warn;
+
+pub use api::{
+    atomic::{AtomicOp, Word},
+    blocks::{Blocks, RemoteBlocks, Stride},
+    buffer::{Buffer, Slice},
+    context::{Context, ContextBuilder, TransportInfo},
+    counters::{Counters, PathCount, WorkerCounters},
+    endpoint::Endpoint,
+    explain::{Explanation, MemTypeChoice, Path, Rejection},
+    listener::Listener,
+    message::{Match, Message, Received},
+    names::{Address, Key, PeerId},
+    region::{Region, RemoteRegion, RemoteSlice},
+    request::Request,
+    worker::Worker,
+};
+pub use builtin::builtin_transports;
+pub use config::{SettingValue, Source, parse_size};
+pub use ferrolane_uct as uct;
+pub use protocol::MAX_HEADER;
+pub use select::Protocol;
+pub use uct::{Access, Error, ErrorKind, MemoryType, Piece, Reason, Refusal, Result};

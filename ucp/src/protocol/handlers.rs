@@ -1,0 +1,107 @@
+//! Runs the handlers of active messages: outside the engine's lock, in order, one at a time.
+//!
+//! A caller that polls runs them itself. Otherwise they get a thread of their own, because the
+//! service thread must not run code that may block.
+
+use std::{
+    collections::VecDeque,
+    panic::{AssertUnwindSafe, catch_unwind},
+    sync::Arc,
+};
+
+use foldhash::HashMap;
+use parking_lot::Mutex;
+
+use super::{Arrival, Pattern};
+use crate::{Message, Result, api::shared::Shared, chores::Chores, engine::Engine};
+
+pub(crate) type Handler = Arc<Mutex<dyn FnMut(Message) + Send>>;
+
+#[derive(Default)]
+pub(super) struct Handlers {
+    by_id: HashMap<u64, Handler>,
+    due: VecDeque<Arrival>,
+    /// Some thread has taken on what is due.
+    dispatching: bool,
+    thread: Option<Chores>,
+}
+
+impl Handlers {
+    #[inline]
+    pub(super) fn has(&self, id: u64) -> bool {
+        !self.by_id.is_empty() && self.by_id.contains_key(&id)
+    }
+
+    pub(super) fn queue(&mut self, arrival: Arrival) {
+        self.due.push_back(arrival);
+    }
+
+    #[inline]
+    pub(super) fn needs_dispatcher(&self) -> bool {
+        !self.due.is_empty() && !self.dispatching
+    }
+}
+
+impl Engine {
+    /// Returns the handler that it replaces, to be dropped outside the lock.
+    pub(crate) fn set_handler(&mut self, id: u16, handler: &Handler) -> Result<Option<Handler>> {
+        let mailboxes = &mut self.mailboxes;
+        if mailboxes.handlers.thread.is_none() {
+            mailboxes.handlers.thread = Some(Chores::start("ferrolane-handlers")?);
+        }
+        while let Some(arrival) = mailboxes.active.take_message(&Pattern::exact(id.into())) {
+            mailboxes.handlers.queue(arrival);
+        }
+        Ok(mailboxes.handlers.by_id.insert(id.into(), handler.clone()))
+    }
+
+    /// Returns the handlers, to be dropped outside the lock: that of one id, or all.
+    pub(crate) fn clear_handlers(&mut self, id: Option<u16>) -> Vec<Handler> {
+        let handlers = &mut self.mailboxes.handlers;
+        let is_cleared = |tag: u64| id.is_none_or(|id| tag == u64::from(id));
+        let cleared = handlers.by_id.extract_if(|&tag, _| is_cleared(tag)).map(|it| it.1).collect();
+        let (orphans, due): (VecDeque<_>, _) =
+            handlers.due.drain(..).partition(|it| is_cleared(it.tag));
+        handlers.due = due;
+        orphans.into_iter().for_each(|arrival| self.deliver(arrival, false));
+        cleared
+    }
+
+    /// Says whether the caller must call [`dispatch`] once it has given up the lock.
+    #[inline]
+    pub(crate) fn take_on_dispatch(&mut self) -> bool {
+        let needed = self.mailboxes.needs_dispatcher();
+        if needed {
+            self.mailboxes.handlers.dispatching = true;
+        }
+        needed
+    }
+
+    pub(crate) fn dispatch_in_background(&mut self) {
+        if self.take_on_dispatch()
+            && let Some(thread) = &self.mailboxes.handlers.thread
+        {
+            let shared = self.shared.clone();
+            thread.run(move || shared.upgrade().iter().for_each(dispatch));
+        }
+    }
+
+    fn next_call(&mut self) -> Option<(Handler, Arrival)> {
+        let handlers = &mut self.mailboxes.handlers;
+        let Some(arrival) = handlers.due.pop_front() else {
+            handlers.dispatching = false;
+            return None;
+        };
+        Some((handlers.by_id[&arrival.tag].clone(), self.hand_out(arrival)))
+    }
+}
+
+/// Calls handlers until no message is due.
+pub(crate) fn dispatch(shared: &Arc<Shared>) {
+    loop {
+        let Some((handler, arrival)) = shared.lock().next_call() else { return };
+        let message = Message::new(shared.clone(), arrival);
+        // The panic hook has reported it, and the other messages must still be handled.
+        let _ = catch_unwind(AssertUnwindSafe(|| (handler.lock())(message)));
+    }
+}

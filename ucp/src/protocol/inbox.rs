@@ -1,0 +1,184 @@
+//! The way in from a connection's channel: headers go to their protocols, payloads to their places.
+
+use super::{
+    packet::Packet,
+    receive::{Arrival, Posted, Receipt},
+    serve::IncomingPut,
+};
+use crate::{
+    Error, Result,
+    engine::{ConnId, Engine, stale_key},
+    storage::Held,
+    uct::{ChannelId, HostSpan, MAX_HEADER},
+};
+
+/// How many messages of one peer are handled before the others have a turn.
+const MESSAGES_PER_TURN: usize = 64;
+/// More than a channel holds, so that only a peer that goes on sending is cut short.
+const MESSAGES_AT_THE_END: usize = 1 << 20;
+
+/// What a payload is for.
+pub(super) enum Landing {
+    Put(IncomingPut),
+    /// The data of the get with this flight.
+    Reply(u32),
+    /// A message, straight into its receive buffer.
+    Receive {
+        receipt: Receipt,
+        _buffer: Held,
+    },
+    /// A message, into memory of its own; with the receive that waits for it, if one does.
+    Arrival(Arrival, Option<Posted>),
+}
+
+/// A payload that is arriving.
+pub(crate) struct Inbound {
+    spans: Vec<HostSpan>,
+    /// The first span that is not full. Its start moves as it fills.
+    next: usize,
+    landing: Landing,
+}
+
+#[derive(Default)]
+pub(crate) struct Inbox {
+    /// Taken while a header is being handled.
+    header: Option<Box<[u8; MAX_HEADER]>>,
+    /// The last message found no receive.
+    pub(super) unexpected: bool,
+}
+
+impl Engine {
+    /// Says whether anything came.
+    pub(crate) fn on_readable(&mut self, channel: ChannelId) -> bool {
+        let id = self.connections.at(channel.0 as usize);
+        id.is_some_and(|id| self.read_channel(id, MESSAGES_PER_TURN, true))
+    }
+
+    /// Takes in what a peer sent before it went.
+    pub(crate) fn drain_channel(&mut self, id: ConnId) {
+        // A channel may report nothing once, to save a system call after a short read.
+        for _ in 0..2 {
+            self.read_channel(id, MESSAGES_AT_THE_END, false);
+        }
+    }
+
+    /// With `pace`, a message that finds no receive ends the turn. The rest then wait in the
+    /// channel, which slows the sender and spares them a copy if their receives are about to come.
+    fn read_channel(&mut self, id: ConnId, most: usize, pace: bool) -> bool {
+        let mut header = self.inbox.header.take().unwrap_or_else(|| Box::new([0; MAX_HEADER]));
+        let mut worked = false;
+        for _ in 0..most {
+            self.inbox.unexpected = false;
+            match self.read_next(id, &mut header) {
+                Ok(true) => worked = true,
+                Ok(false) => break,
+                Err(error) => {
+                    self.break_channel(id, error);
+                    // Whatever else it holds cannot be trusted, or read.
+                    self.connections[id].channel = None;
+                    worked = true;
+                    break;
+                }
+            }
+            if pace && self.inbox.unexpected {
+                break;
+            }
+        }
+        self.inbox.header = Some(header);
+        worked
+    }
+
+    /// Says whether it got any further.
+    #[inline]
+    fn read_next(&mut self, id: ConnId, header: &mut [u8; MAX_HEADER]) -> Result<bool> {
+        let conn = &mut self.connections[id];
+        if conn.inbound.is_some() {
+            return self.read_payload(id);
+        }
+        let Some(channel) = &mut conn.channel else { return Ok(false) };
+        let Some(envelope) = channel.receive(header)? else { return Ok(false) };
+        if conn.has_ended() {
+            return Ok(true);
+        }
+        let payload_len = envelope.payload_len;
+        match Packet::parse(&header[..envelope.header_len], payload_len)? {
+            Packet::Eager { label, header, inline } => {
+                self.on_eager(id, label, header, inline, payload_len)?
+            }
+            Packet::Offer { label, header, offer } => self.on_offer(id, label, header, offer)?,
+            Packet::Finished { send, path, error } => self.on_finished(id, send, path, error)?,
+            Packet::Credit(bytes) => self.on_credit(id, bytes)?,
+            Packet::Put(ask, pieces) => self.on_put(id, &ask, pieces, payload_len)?,
+            Packet::Get(ask, pieces) => self.on_get(id, &ask, pieces)?,
+            Packet::Copy(ask, loan, pairs) => self.on_copy(id, &ask, loan, pairs)?,
+            Packet::Atomic(ask, atomic) => self.on_atomic(id, &ask, atomic)?,
+            Packet::Reply { flight, result } => self.on_reply(id, flight, result, payload_len)?,
+            Packet::Lend(grant) => self.on_lend(id, *grant, Vec::new())?,
+            Packet::Bye => self.on_bye(id),
+        }
+        Ok(true)
+    }
+
+    /// Reads the current message's payload into `spans`, which are exactly as long, and which
+    /// `landing` keeps alive.
+    pub(super) fn expect_payload(
+        &mut self,
+        id: ConnId,
+        spans: Vec<HostSpan>,
+        landing: Landing,
+    ) -> Result<()> {
+        self.connections[id].inbound = Some(Inbound { spans, next: 0, landing });
+        self.read_payload(id).map(drop)
+    }
+
+    fn read_payload(&mut self, id: ConnId) -> Result<bool> {
+        // No byte may land after a revocation. The channel discards the rest.
+        if let Some(Inbound { landing: Landing::Put(put), .. }) = &self.connections[id].inbound
+            && self.held_region(id, put.region).is_none()
+        {
+            self.end_inbound(id, Err(stale_key()));
+            return Ok(true);
+        }
+        let conn = &mut self.connections[id];
+        let (Some(channel), Some(inbound)) = (&mut conn.channel, &mut conn.inbound) else {
+            return Ok(false);
+        };
+        // SAFETY: the spans were checked to lie in writable memory, which the landing keeps alive,
+        // or for a put the region that was just found to be held. A request has few enough pieces.
+        let read = unsafe { channel.read(&inbound.spans[inbound.next..]) }?;
+        let mut left = read;
+        while let Some(span) = inbound.spans.get_mut(inbound.next) {
+            if left < span.len {
+                (span.address, span.len) = (span.address + left, span.len - left);
+                return Ok(read > 0);
+            }
+            (left, inbound.next) = (left - span.len, inbound.next + 1);
+        }
+        self.end_inbound(id, Ok(()));
+        Ok(true)
+    }
+
+    pub(crate) fn fail_inbound(&mut self, id: ConnId, error: &Error) {
+        self.end_inbound(id, Err(error.clone()));
+    }
+
+    fn end_inbound(&mut self, id: ConnId, result: Result<()>) {
+        let Some(Inbound { spans, landing, .. }) = self.connections[id].inbound.take() else {
+            return;
+        };
+        self.spares.spans.give(spans);
+        match (landing, result) {
+            (Landing::Put(put), result) => self.land_put(put, result),
+            (Landing::Reply(flight), result) => self.land_flight(id, flight, result.map(|()| 0)),
+            (Landing::Receive { receipt, .. }, result) => {
+                self.end_receive(receipt, result.map(|()| None))
+            }
+            (Landing::Arrival(arrival, Some(posted)), Ok(())) => self.consume(arrival, posted),
+            (Landing::Arrival(arrival, None), Ok(())) => self.deliver(arrival, false),
+            (Landing::Arrival(_, Some(posted)), Err(error)) => {
+                self.complete(posted.request, Err(error))
+            }
+            (Landing::Arrival(_, None), Err(_)) => {}
+        }
+    }
+}

@@ -1,0 +1,120 @@
+//! The protocols. Each is a state machine in a file of its own, run by the engine under its lock.
+//!
+//! | File | Its part |
+//! |---|---|
+//! | `task` | the life of a put, a get or an atomic, whatever its path |
+//! | `one_sided` | a transport or the mem_type endpoint does the work |
+//! | `two_sided`, `serve` | the peer does it, asked by messages: our half, and the peer's |
+//! | `staged` | the pipeline through staging buffers, around any of the above |
+//! | `send`, `receive` | tagged and active messages; a rendezvous ends in the receiver's get |
+//! | `packet`, `outbox`, `inbox` | what travels on a channel, and the way out and in |
+
+mod handlers;
+mod inbox;
+mod matcher;
+mod one_sided;
+mod outbox;
+pub(crate) mod packet;
+mod receive;
+mod send;
+mod serve;
+mod shape;
+mod staged;
+mod task;
+mod two_sided;
+
+pub(crate) use handlers::{Handler, dispatch};
+pub(crate) use inbox::{Inbound, Inbox};
+pub(crate) use matcher::{Pattern, PostedId};
+pub(crate) use one_sided::Started;
+pub(crate) use outbox::{Queued, Sent};
+pub(crate) use receive::{Arrival, Mailboxes, Posted};
+pub(crate) use send::{Outgoing, Sending};
+pub(crate) use serve::Duties;
+pub(crate) use shape::Spares;
+pub(crate) use task::{Operand, TaskId, Tasks};
+pub(crate) use two_sided::Flights;
+
+use crate::{
+    Protocol, Result,
+    engine::{ConnId, Engine, Outcome, RequestId},
+};
+
+/// The size of a staging buffer, and the most payload in one message.
+pub(crate) const FRAGMENT: usize = 1 << 20;
+/// How many fragments a pipeline has in flight.
+pub(crate) const DEPTH: usize = 8;
+/// The most data that travels in a message's header.
+pub(crate) const MAX_INLINE: usize = 256;
+/// Leaves room for the longest header beside the credit that has not been returned.
+pub(crate) const MIN_MESSAGE_WINDOW: usize = 64 << 10;
+/// The longest notification, and the longest header of an active message.
+pub const MAX_HEADER: usize = 8 << 10;
+/// The tag of notifications, beyond the ids of active messages.
+pub(crate) const NOTIFICATION: u64 = 1 << 16;
+
+/// Short byte strings need no allocation.
+pub(crate) type Bytes = smallvec::SmallVec<[u8; 64]>;
+
+/// Tagged messages and active messages never match each other's receives.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Space {
+    Tagged,
+    Active,
+}
+
+/// What carried an operation.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Carried {
+    pub lane: u8,
+    pub protocol: Protocol,
+}
+
+/// How an operation ended well.
+#[derive(Debug, Clone, Copy, Default)]
+pub(crate) struct Done {
+    /// An atomic's old word.
+    pub value: u64,
+    pub bytes: usize,
+    pub path: Option<Carried>,
+}
+
+/// What follows when a task or a send ends.
+pub(crate) enum Then {
+    Nothing,
+    /// A user's put, get or atomic.
+    Operation {
+        conn: ConnId,
+        epoch: u64,
+        request: RequestId,
+    },
+    /// A user's send that needs no answer.
+    Request(RequestId),
+    /// One of the two legs of a staged fragment.
+    Leg {
+        fragment: usize,
+        last: bool,
+    },
+    /// Work for the peer is done: answer it, with this many bytes of the duty's slot.
+    Answer(serve::Duty, usize),
+    /// That answer has left.
+    Discharge(serve::Duty),
+    /// A message's data has reached its receive buffer.
+    Receipt(receive::Receipt),
+}
+
+impl Engine {
+    pub(crate) fn resume(&mut self, then: Then, result: Result<Done>) {
+        match then {
+            Then::Nothing => {}
+            Then::Operation { conn, epoch, request } => {
+                self.end_operation(conn, epoch, request, result);
+            }
+            Then::Request(request) => self.complete(request, result.map(|_| Outcome::NONE)),
+            Then::Leg { fragment, last } => self.end_leg(fragment, last, result.map(drop)),
+            Then::Answer(duty, len) => self.answer(duty, result.map(|done| done.value), len),
+            Then::Discharge(duty) => self.discharge(duty),
+            Then::Receipt(receipt) => self.end_receive(receipt, result.map(|done| done.path)),
+        }
+    }
+}

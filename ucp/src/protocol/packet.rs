@@ -1,0 +1,229 @@
+//! The headers of the messages on a channel. Each starts with its kind; fields are little-endian.
+//!
+//! Lanes are given by the sender's numbers.
+
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+
+use super::{FRAGMENT, MAX_HEADER};
+use crate::{
+    Error, ErrorKind, Piece, Protocol, Result,
+    connect::frames::{Grant, RegionId},
+    uct::{Atomic, AtomicOp, Width},
+};
+
+#[cfg(target_endian = "big")]
+compile_error!("the wire format is little-endian");
+
+/// The most pieces that one request describes.
+pub(super) const MAX_PIECES: usize = 500;
+/// In place of an id: nobody waits for an answer.
+pub(super) const NO_ID: u32 = u32::MAX;
+
+pub(super) mod kind {
+    pub(crate) const EAGER: u8 = 1;
+    pub(crate) const OFFER: u8 = 2;
+    pub(crate) const FINISHED: u8 = 3;
+    pub(crate) const CREDIT: u8 = 4;
+    pub(crate) const PUT: u8 = 5;
+    pub(crate) const GET: u8 = 6;
+    pub(crate) const COPY: u8 = 7;
+    pub(crate) const ATOMIC: u8 = 8;
+    pub(crate) const REPLY: u8 = 9;
+    pub(crate) const LEND: u8 = 10;
+    pub(crate) const BYE: u8 = 11;
+}
+
+/// Opens `EAGER` and `OFFER`. The user's header follows, and then inline data or an [`Offer`].
+#[derive(Debug, Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub(crate) struct Label {
+    pub kind: u8,
+    /// 1 for an active message, 0 for a tagged one.
+    pub active: u8,
+    pub header_len: u16,
+    /// What `FINISHED` must name, or [`NO_ID`].
+    pub send: u32,
+    pub tag: u64,
+}
+
+/// Where a rendezvous message's data waits, in a buffer that the sender has lent.
+#[derive(Debug, Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub(crate) struct Offer {
+    pub loan: RegionId,
+    pub piece: Piece,
+}
+
+/// Opens `FINISHED`, `REPLY` and `CREDIT`. An error follows if there was one.
+#[derive(Debug, Clone, Copy, Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub(crate) struct Answer {
+    pub kind: u8,
+    /// For a rendezvous that moved data: 1 more than its protocol's number.
+    pub protocol: u8,
+    pub lane: u16,
+    /// The send or the flight that it answers.
+    pub id: u32,
+    /// An atomic's old word, or the bytes of credit.
+    pub value: u64,
+}
+
+/// Opens `PUT`, `GET`, `COPY` and `ATOMIC`.
+///
+/// Pieces of the region follow; for `COPY`, the id of a loan and then pairs of a piece of the
+/// region and one of the loan; for `ATOMIC`, its [`Operands`].
+#[derive(Debug, Clone, Copy, Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub(crate) struct Ask {
+    pub kind: u8,
+    /// `COPY`: 1 if the region is written. `ATOMIC`: the operation's number.
+    pub operation: u8,
+    /// `COPY`: 1 for the mapped way. `ATOMIC`: the word's size.
+    pub variant: u8,
+    pub lane: u8,
+    pub flight: u32,
+    pub region: RegionId,
+    /// If the region is a loan, the send whose data may be read.
+    pub voucher: u64,
+}
+
+#[derive(Debug, Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub(super) struct Operands {
+    pub offset: usize,
+    pub operand: u64,
+    pub expected: u64,
+}
+
+/// In the order of their numbers.
+pub(super) const ATOMIC_OPS: [AtomicOp; 6] = [
+    AtomicOp::Add,
+    AtomicOp::And,
+    AtomicOp::Or,
+    AtomicOp::Xor,
+    AtomicOp::Swap,
+    AtomicOp::CompareSwap,
+];
+
+/// A header whose shape has been checked. Its ranges have not.
+#[derive(Debug)]
+pub(crate) enum Packet<'a> {
+    Eager { label: Label, header: &'a [u8], inline: &'a [u8] },
+    Offer { label: Label, header: &'a [u8], offer: Offer },
+    Finished { send: u32, path: Option<(u16, Protocol)>, error: Option<Error> },
+    Credit(usize),
+    Put(Ask, Pieces<'a>),
+    Get(Ask, Pieces<'a>),
+    Copy(Ask, RegionId, Pieces<'a>),
+    Atomic(Ask, Atomic),
+    Reply { flight: u32, result: Result<u64> },
+    Lend(Box<Grant>),
+    Bye,
+}
+
+/// Pieces as they lie in a header, at any alignment.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Pieces<'a>(&'a [[u8; size_of::<Piece>()]]);
+
+impl<'a> Pieces<'a> {
+    fn parse(bytes: &'a [u8], group: usize) -> Option<Self> {
+        let (pieces, rest) = bytes.as_chunks();
+        let fits = (1..=MAX_PIECES * group).contains(&pieces.len());
+        (rest.is_empty() && fits && pieces.len().is_multiple_of(group)).then_some(Self(pieces))
+    }
+
+    pub(super) fn iter(self) -> impl Iterator<Item = Piece> + Clone + 'a {
+        self.0.iter().map(|&bytes| zerocopy::transmute!(bytes))
+    }
+}
+
+pub(super) fn violation(what: &str) -> Error {
+    Error::new(ErrorKind::Protocol, format!("it sent {what}"))
+}
+
+impl<'a> Packet<'a> {
+    #[inline]
+    pub(crate) fn parse(bytes: &'a [u8], payload_len: usize) -> Result<Self> {
+        let packet = Self::parse_header(bytes).filter(|packet| match packet {
+            _ if payload_len == 0 => true,
+            _ if payload_len > FRAGMENT => false,
+            Self::Eager { inline, .. } => inline.is_empty(),
+            _ => matches!(packet, Self::Put(..) | Self::Reply { .. }),
+        });
+        packet.ok_or_else(|| violation("a malformed message"))
+    }
+
+    #[inline]
+    fn parse_header(bytes: &'a [u8]) -> Option<Self> {
+        match *bytes.first()? {
+            kind @ (kind::EAGER | kind::OFFER) => {
+                let (label, rest) = Label::read_from_prefix(bytes).ok()?;
+                let (header, rest) = rest.split_at_checked(label.header_len.into())?;
+                if label.active > 1 || header.len() > MAX_HEADER {
+                    return None;
+                }
+                if kind == kind::EAGER {
+                    return Some(Self::Eager { label, header, inline: rest });
+                }
+                let offer = Offer::read_from_bytes(rest).ok().filter(|_| label.send != NO_ID)?;
+                Some(Self::Offer { label, header, offer })
+            }
+            kind::FINISHED | kind::REPLY | kind::CREDIT => Self::parse_answer(bytes),
+            kind::PUT | kind::GET | kind::COPY | kind::ATOMIC => Self::parse_ask(bytes),
+            kind::LEND => postcard::from_bytes(&bytes[1..]).ok().map(Self::Lend),
+            kind::BYE => Some(Self::Bye),
+            _ => None,
+        }
+    }
+
+    fn parse_answer(bytes: &[u8]) -> Option<Self> {
+        let (answer, rest) = Answer::read_from_prefix(bytes).ok()?;
+        let error = (!rest.is_empty()).then(|| postcard::from_bytes(rest)).transpose().ok()?;
+        Some(match answer.kind {
+            kind::CREDIT => Self::Credit(answer.value as usize),
+            kind::REPLY => {
+                Self::Reply { flight: answer.id, result: error.map_or(Ok(answer.value), Err) }
+            }
+            _ => {
+                let protocol = Protocol::ALL.get(usize::from(answer.protocol).wrapping_sub(1));
+                let path = protocol.map(|&protocol| (answer.lane, protocol));
+                Self::Finished { send: answer.id, path, error }
+            }
+        })
+    }
+
+    fn parse_ask(bytes: &'a [u8]) -> Option<Self> {
+        let (ask, rest) = Ask::read_from_prefix(bytes).ok()?;
+        Some(match ask.kind {
+            kind::PUT => Self::Put(ask, Pieces::parse(rest, 1)?),
+            kind::GET => Self::Get(ask, Pieces::parse(rest, 1)?),
+            kind::COPY => {
+                let (loan, rest) = RegionId::read_from_prefix(rest).ok()?;
+                Self::Copy(ask, loan, Pieces::parse(rest, 2)?)
+            }
+            _ => {
+                let Operands { offset, operand, expected } =
+                    Operands::read_from_bytes(rest).ok()?;
+                let op = *ATOMIC_OPS.get(usize::from(ask.operation))?;
+                let mut widths = [Width::U32, Width::U64].into_iter();
+                let width = widths.find(|width| width.bytes() == usize::from(ask.variant))?;
+                Self::Atomic(ask, Atomic { op, width, offset, operand, expected })
+            }
+        })
+    }
+}
+
+impl Answer {
+    /// Writes it into an empty header, with the error behind it.
+    pub(super) fn compose(&self, error: Option<&Error>, header: &mut Vec<u8>) {
+        header.extend_from_slice(self.as_bytes());
+        let Some(error) = error else { return };
+        let encode = |error: &Error| postcard::to_stdvec(error).expect("errors always serialize");
+        let mut bytes = encode(error);
+        if bytes.len() > MAX_HEADER {
+            let start: String = error.to_string().chars().take(MAX_HEADER / 8).collect();
+            bytes = encode(&Error::new(error.kind(), start));
+        }
+        header.extend(bytes);
+    }
+}

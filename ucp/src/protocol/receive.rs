@@ -1,0 +1,368 @@
+//! Receiving tagged messages, active messages and notifications.
+
+use std::sync::Arc;
+
+use slab::Slab;
+
+use super::{
+    Bytes, Carried, Space, Then,
+    handlers::Handlers,
+    inbox::Landing,
+    matcher::{Matcher, Pattern, PostedId},
+    packet::{Label, NO_ID, Offer},
+    send::charge_for,
+    task::{Errand, Operand, Target},
+};
+use crate::{
+    Error, ErrorKind, PeerId, Piece, Received, Result,
+    api::buffer::Checked,
+    engine::{ConnId, Engine, Link, Outcome, RequestId, Subject},
+    select::Purpose,
+    storage::{Held, Storage},
+    uct::{HostSpan, Layout, Span},
+};
+
+/// A message that has come and has not been received.
+pub(crate) struct Arrival {
+    pub link: Arc<Link>,
+    pub tag: u64,
+    /// The user's header, and then the data of an eager message.
+    bytes: Bytes,
+    header_len: u16,
+    space: Space,
+    /// The send that waits for our word, or [`NO_ID`].
+    send: u32,
+    /// What it has taken of its sender's credit.
+    charge: u32,
+    offer: Option<Offer>,
+}
+
+impl Arrival {
+    pub(crate) fn header(&self) -> &[u8] {
+        &self.bytes[..self.header_len.into()]
+    }
+
+    pub(crate) fn eager_data(&self) -> Option<&[u8]> {
+        self.offer.is_none().then(|| &self.bytes[self.header_len.into()..])
+    }
+
+    pub(crate) fn summary(&self) -> Received {
+        let len =
+            self.offer.map_or(self.bytes.len() - usize::from(self.header_len), |it| it.piece.len);
+        Received { peer: self.link.peer, tag: self.tag, len }
+    }
+
+    pub(crate) fn sender_waits(&self) -> bool {
+        self.send != NO_ID
+    }
+}
+
+/// A receive that waits for a message.
+pub(crate) struct Posted {
+    pub request: RequestId,
+    buffer: Option<(Held, Piece)>,
+}
+
+impl Posted {
+    #[inline]
+    pub(crate) fn new(request: RequestId, buffer: Option<Checked<'_>>) -> Self {
+        Self { request, buffer: buffer.map(|it| (Held::new(it.storage), it.piece)) }
+    }
+}
+
+/// A matched message whose data is on its way to the buffer.
+pub(crate) struct Receipt {
+    request: RequestId,
+    received: Received,
+    conn: ConnId,
+    send: u32,
+}
+
+#[derive(Default)]
+pub(crate) struct Mailboxes {
+    tagged: Matcher<Posted, Arrival>,
+    /// Its receives have no buffer: they end with the message itself.
+    pub(super) active: Matcher<Posted, Arrival>,
+    /// Messages in requests that have ended.
+    delivered: Slab<Arrival>,
+    pub(super) handlers: Handlers,
+}
+
+impl Mailboxes {
+    #[inline]
+    fn of(&mut self, space: Space) -> &mut Matcher<Posted, Arrival> {
+        if space == Space::Tagged { &mut self.tagged } else { &mut self.active }
+    }
+
+    pub(crate) fn withdraw(&mut self, space: Space, posted: PostedId) {
+        self.of(space).withdraw(posted);
+    }
+
+    pub(crate) fn probe(&self, pattern: &Pattern) -> Option<Received> {
+        self.tagged.peek_message(pattern).map(Arrival::summary)
+    }
+
+    #[inline]
+    pub(crate) fn needs_dispatcher(&self) -> bool {
+        self.handlers.needs_dispatcher()
+    }
+}
+
+impl Engine {
+    /// `from` is the connection whose end fails the receive, if it names a peer.
+    #[inline]
+    pub(crate) fn post_receive(
+        &mut self,
+        space: Space,
+        pattern: Pattern,
+        from: Option<&Link>,
+        buffer: Option<Checked<'_>>,
+    ) -> RequestId {
+        let request = self.open_request(Subject::Other);
+        if let Some(arrival) = self.mailboxes.of(space).take_message(&pattern) {
+            self.hand_to(Posted::new(request, buffer), arrival);
+        } else if let Some(link) = from
+            && let Some(end) = link.end.get().filter(|_| !self.is_connected_to(link.peer))
+        {
+            self.complete(request, Err(end.clone()));
+        } else {
+            let posted = self.mailboxes.of(space).post(pattern, Posted::new(request, buffer));
+            self.set_subject(request, Subject::Posted(space, posted));
+        }
+        request
+    }
+
+    pub(super) fn is_connected_to(&self, peer: PeerId) -> bool {
+        self.connections.iter().any(|conn| conn.link.peer == peer && !conn.has_ended())
+    }
+
+    pub(super) fn fail_receives_from(&mut self, peer: PeerId, error: &Error) {
+        for posted in self.mailboxes.tagged.withdraw_naming(peer) {
+            self.complete(posted.request, Err(error.clone()));
+        }
+    }
+
+    /// From here on the receive can no longer be cancelled.
+    #[inline]
+    fn match_receive(&mut self, space: Space, tag: u64, peer: PeerId) -> Option<Posted> {
+        let posted = self.mailboxes.of(space).take_receive(tag, peer)?;
+        self.set_subject(posted.request, Subject::Other);
+        Some(posted)
+    }
+
+    fn arrival(&self, id: ConnId, label: Label, header: &[u8], charge: usize) -> Arrival {
+        Arrival {
+            link: self.connections[id].link.clone(),
+            tag: label.tag,
+            bytes: Bytes::from_slice(header),
+            header_len: label.header_len,
+            space: if label.active == 0 { Space::Tagged } else { Space::Active },
+            send: label.send,
+            charge: charge as u32,
+            offer: None,
+        }
+    }
+
+    #[inline]
+    pub(super) fn on_eager(
+        &mut self,
+        id: ConnId,
+        label: Label,
+        header: &[u8],
+        inline: &[u8],
+        payload_len: usize,
+    ) -> Result<()> {
+        let len = inline.len() + payload_len;
+        let charge = charge_for(header.len() + len);
+        self.charge(id, charge)?;
+        let peer = self.connections[id].link.peer;
+        let posted = if label.active == 0 {
+            self.match_receive(Space::Tagged, label.tag, peer)
+        } else {
+            None
+        };
+        let posted = match posted {
+            Some(Posted { request, buffer: Some((storage, piece)) })
+                if storage.is_host() && len <= piece.len =>
+            {
+                self.refund(id, charge);
+                let received = Received { peer, tag: label.tag, len };
+                let receipt = Receipt { request, received, conn: id, send: label.send };
+                if payload_len == 0 {
+                    store(inline, &storage, piece);
+                    self.end_receive(receipt, Ok(None));
+                    return Ok(());
+                }
+                let spans = self.spares.spans.copy_of(&[storage.host_span(piece.offset, len)]);
+                return self.expect_payload(
+                    id,
+                    spans,
+                    Landing::Receive { receipt, _buffer: storage },
+                );
+            }
+            posted => posted,
+        };
+
+        let mut arrival = self.arrival(id, label, header, charge);
+        if payload_len == 0 {
+            arrival.bytes.extend_from_slice(inline);
+            match posted {
+                Some(posted) => self.consume(arrival, posted),
+                None => self.deliver(arrival, false),
+            }
+            return Ok(());
+        }
+        // The bytes must be on the heap, where they stay put when the arrival moves.
+        let mut bytes = vec![0; (header.len() + len).max(arrival.bytes.inline_size() + 1)];
+        bytes.truncate(header.len() + len);
+        bytes[..header.len()].copy_from_slice(header);
+        arrival.bytes = Bytes::from_vec(bytes);
+        let span = HostSpan { address: arrival.bytes.as_mut_ptr() as usize + header.len(), len };
+        let spans = self.spares.spans.copy_of(&[span]);
+        self.expect_payload(id, spans, Landing::Arrival(arrival, posted))
+    }
+
+    pub(super) fn on_offer(
+        &mut self,
+        id: ConnId,
+        label: Label,
+        header: &[u8],
+        offer: Offer,
+    ) -> Result<()> {
+        let charge = charge_for(header.len());
+        self.charge(id, charge)?;
+        self.deliver(
+            Arrival { offer: Some(offer), ..self.arrival(id, label, header, charge) },
+            false,
+        );
+        Ok(())
+    }
+
+    /// Gives a message to its handler or its receive, or else keeps it. `again` is for one that a
+    /// dropped request had taken; it keeps its place.
+    pub(super) fn deliver(&mut self, arrival: Arrival, again: bool) {
+        let (space, tag, peer) = (arrival.space, arrival.tag, arrival.link.peer);
+        if space == Space::Active && self.mailboxes.handlers.has(tag) {
+            self.mailboxes.handlers.queue(arrival);
+        } else if let Some(posted) = self.match_receive(space, tag, peer) {
+            self.hand_to(posted, arrival);
+        } else if arrival.sender_waits() && self.is_declining(arrival.link.id) {
+            self.decline(arrival, Err(closed_unreceived()));
+        } else {
+            self.mailboxes.of(space).keep(tag, peer, arrival, again);
+            self.inbox.unexpected = true;
+            self.announce();
+        }
+    }
+
+    fn hand_to(&mut self, posted: Posted, arrival: Arrival) {
+        if arrival.space == Space::Tagged {
+            return self.consume(arrival, posted);
+        }
+        let delivered = self.mailboxes.delivered.insert(arrival);
+        self.complete(posted.request, Ok(Outcome::Message(delivered)));
+    }
+
+    /// A message leaves the engine's keeping, and so its sender's account.
+    pub(super) fn hand_out(&mut self, mut arrival: Arrival) -> Arrival {
+        self.refund(arrival.link.id, std::mem::take(&mut arrival.charge) as usize);
+        arrival
+    }
+
+    pub(crate) fn take_delivered(&mut self, delivered: usize) -> Arrival {
+        let arrival = self.mailboxes.delivered.remove(delivered);
+        self.hand_out(arrival)
+    }
+
+    pub(crate) fn redeliver(&mut self, delivered: usize) {
+        let arrival = self.mailboxes.delivered.remove(delivered);
+        self.deliver(arrival, true);
+    }
+
+    pub(crate) fn claim(&mut self, pattern: &Pattern) -> Option<Arrival> {
+        self.mailboxes.tagged.take_message(pattern).map(|arrival| self.hand_out(arrival))
+    }
+
+    /// Ends a message without receiving it. Its sender gets `verdict`, if it waits.
+    pub(crate) fn decline(&mut self, arrival: Arrival, verdict: Result<()>) {
+        let arrival = self.hand_out(arrival);
+        self.send_finished(arrival.link.id, arrival.send, &verdict.map(|()| None));
+    }
+
+    /// We are closing, and the peer cannot finish while its sends wait for us.
+    pub(crate) fn decline_unmatched(&mut self, id: ConnId) {
+        for space in [Space::Tagged, Space::Active] {
+            let waits = |arrival: &Arrival| arrival.link.id == id && arrival.sender_waits();
+            for arrival in self.mailboxes.of(space).extract_messages(waits) {
+                self.decline(arrival, Err(closed_unreceived()));
+            }
+        }
+    }
+
+    /// Moves a message's data into a receive's buffer.
+    pub(crate) fn consume(&mut self, arrival: Arrival, posted: Posted) {
+        let (received, request) = (arrival.summary(), posted.request);
+        let (conn, len) = (arrival.link.id, received.len);
+        let room = posted.buffer.as_ref().map_or(0, |(_, piece)| piece.len);
+        if len > room {
+            self.decline(arrival, Ok(()));
+            let message =
+                format!("a message of {len} bytes does not fit its receive buffer of {room}");
+            return self.complete(request, Err(Error::new(ErrorKind::Truncated, message)));
+        }
+        let arrival = self.hand_out(arrival);
+        let receipt = Receipt { request, received, conn, send: arrival.send };
+        let Some((storage, piece)) = posted.buffer.filter(|_| len > 0) else {
+            return self.end_receive(receipt, Ok(None));
+        };
+        let range = |local, remote| Layout::Range(Span { local, remote, len });
+        match (arrival.offer, arrival.link.end.get()) {
+            (None, _) if storage.is_host() => {
+                store(&arrival.bytes[arrival.header_len.into()..], &storage, piece);
+                self.end_receive(receipt, Ok(None));
+            }
+            (None, _) => {
+                let local = Held::from(Storage::adopt(&self.domains, arrival.bytes.into_vec()));
+                let layout = range(arrival.header_len.into(), piece.offset);
+                let errand = Errand::new(Target::Device(storage), Purpose::Put);
+                self.spawn(
+                    errand,
+                    Operand::Move { local: &local, layout, bytes: len },
+                    Then::Receipt(receipt),
+                );
+            }
+            (Some(_), Some(end)) => self.complete(request, Err(end.clone())),
+            (Some(offer), None) => {
+                let target = Target::Lease(self.borrow(conn, offer.loan));
+                let errand =
+                    Errand { voucher: arrival.send, ..Errand::new(target, Purpose::Fetch) };
+                let layout = range(piece.offset, offer.piece.offset);
+                self.spawn(
+                    errand,
+                    Operand::Move { local: &storage, layout, bytes: len },
+                    Then::Receipt(receipt),
+                );
+            }
+        }
+    }
+
+    #[inline]
+    pub(super) fn end_receive(&mut self, receipt: Receipt, result: Result<Option<Carried>>) {
+        self.send_finished(receipt.conn, receipt.send, &result);
+        self.complete(receipt.request, result.map(|_| Outcome::Received(receipt.received)));
+    }
+}
+
+fn closed_unreceived() -> Error {
+    Error::new(ErrorKind::Closed, "the endpoint was closed before the message was received")
+}
+
+/// Copies eager data into a receive buffer of host memory.
+#[inline]
+fn store(data: &[u8], storage: &Storage, piece: Piece) {
+    assert!(storage.is_host() && data.len() <= piece.len);
+    let into = storage.host_span(piece.offset, data.len()).address as *mut u8;
+    // SAFETY: the piece was checked to be writable memory of this live storage, and the data,
+    // which is the engine's own, fits.
+    unsafe { into.copy_from_nonoverlapping(data.as_ptr(), data.len()) };
+}

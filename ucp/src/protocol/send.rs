@@ -1,0 +1,344 @@
+//! Sending tagged and active messages, and the credit that bounds what they take at the receiver.
+//!
+//! An eager message carries its data. A rendezvous offers a lent buffer, and ends when the
+//! receiver says that it has finished with it.
+
+use std::collections::VecDeque;
+
+use slab::Slab;
+use zerocopy::IntoBytes;
+
+use super::{
+    Bytes, Carried, NOTIFICATION, Sent, Space, Then,
+    packet::{Answer, Label, NO_ID, Offer, kind, violation},
+};
+use crate::{
+    Error, Piece, Protocol, Result,
+    api::buffer::Checked,
+    engine::{ConnId, Engine, LoanId, Outcome, RequestId, Subject},
+    select::{Table, Way},
+    storage::Held,
+    uct::HostSpan,
+};
+
+/// About what the receiver spends on keeping a message, beside its bytes.
+const OVERHEAD: usize = 192;
+
+#[inline]
+pub(super) fn charge_for(bytes: usize) -> usize {
+    OVERHEAD + bytes
+}
+
+/// A message as the user gives it.
+#[derive(Clone, Copy)]
+pub(crate) struct Outgoing<'a> {
+    pub space: Space,
+    pub tag: u64,
+    pub header: &'a [u8],
+    pub data: Option<Checked<'a>>,
+    /// It ends only when a receive has matched it.
+    pub synchronous: bool,
+}
+
+impl<'a> Outgoing<'a> {
+    pub(crate) fn notification(bytes: &'a [u8]) -> Self {
+        Self {
+            space: Space::Active,
+            tag: NOTIFICATION,
+            header: bytes,
+            data: None,
+            synchronous: false,
+        }
+    }
+}
+
+/// A message that waits for credit.
+struct Deferred {
+    space: Space,
+    tag: u64,
+    header: Bytes,
+    data: Option<(Held, Piece)>,
+    synchronous: bool,
+    request: RequestId,
+}
+
+/// A message that waits for the receiver's word.
+struct Unfinished {
+    request: RequestId,
+    offered: Option<(LoanId, Piece)>,
+}
+
+/// A connection's messages: ours on their way out, and the credit that the peer's have used.
+pub(crate) struct Sending {
+    /// For host memory; device memory always goes by rendezvous.
+    table: Table,
+    peer_window: usize,
+    credit: usize,
+    backlog: VecDeque<Deferred>,
+    unfinished: Slab<Unfinished>,
+    /// What the peer's messages have been charged, and how much of that is free again.
+    charged: usize,
+    freed: usize,
+}
+
+impl Sending {
+    pub(crate) fn new(table: Table, peer_window: usize) -> Self {
+        let (backlog, unfinished) = Default::default();
+        Self { table, peer_window, credit: peer_window, backlog, unfinished, charged: 0, freed: 0 }
+    }
+
+    pub(crate) fn is_idle(&self) -> bool {
+        self.backlog.is_empty() && self.unfinished.is_empty()
+    }
+
+    /// The part of a loan that this send has offered.
+    pub(super) fn vouched(&self, send: u64, loan: LoanId) -> Option<Piece> {
+        let (lent, piece) = self.unfinished.get(send as usize)?.offered?;
+        (lent == loan).then_some(piece)
+    }
+
+    /// `Inline` or `Copied`, unless the data goes by rendezvous.
+    #[inline]
+    fn eager_way(&self, data: &Checked<'_>, header_len: usize) -> Option<Way> {
+        let len = data.piece.len;
+        // Half of the window is kept for offers, so that a receiver which wants a later message
+        // is not shut out by the data of earlier ones.
+        let affordable =
+            self.credit.saturating_sub(self.peer_window / 2) >= charge_for(header_len + len);
+        let plan = self.table.pick(len, 1).filter(|_| affordable && data.storage.is_host())?;
+        Some(self.table.plans()[plan].route.way)
+            .filter(|way| matches!(way, Way::Inline | Way::Copied))
+    }
+}
+
+impl Engine {
+    /// Sends on an open connection. `request` is filled in, if it is empty, unless the send is
+    /// complete at once.
+    #[inline]
+    pub(crate) fn post_send(
+        &mut self,
+        id: ConnId,
+        message: Outgoing<'_>,
+        request: &mut Option<RequestId>,
+    ) {
+        if self.connections[id].sending.backlog.is_empty() && self.emit(id, message, request) {
+            return;
+        }
+        let Outgoing { space, tag, header, data, synchronous } = message;
+        let data = data.map(|data| (Held::new(data.storage), data.piece));
+        let request = self.require_request(request);
+        let deferred = Deferred { space, tag, header: header.into(), data, synchronous, request };
+        self.connections[id].sending.backlog.push_back(deferred);
+    }
+
+    /// Sends the notification that was to follow another request.
+    pub(crate) fn notify(&mut self, id: ConnId, bytes: &[u8], request: RequestId) {
+        match self.may_still_send(id) {
+            Ok(()) => self.post_send(id, Outgoing::notification(bytes), &mut Some(request)),
+            Err(error) => self.complete(request, Err(error)),
+        }
+    }
+
+    fn require_request(&mut self, request: &mut Option<RequestId>) -> RequestId {
+        *request.get_or_insert_with(|| self.open_request(Subject::Other))
+    }
+
+    /// Says whether there was credit for the message.
+    #[inline]
+    fn emit(&mut self, id: ConnId, message: Outgoing<'_>, request: &mut Option<RequestId>) -> bool {
+        let conn = &mut self.connections[id];
+        let data = message.data.filter(|data| data.piece.len > 0);
+        let header_len = message.header.len();
+        let way = data.map_or(Some(Way::Inline), |data| conn.sending.eager_way(&data, header_len));
+        let eager_len = data.filter(|_| way.is_some()).map_or(0, |data| data.piece.len);
+        let Some(credit) = conn.sending.credit.checked_sub(charge_for(header_len + eager_len))
+        else {
+            return false;
+        };
+        conn.sending.credit = credit;
+        if let Some(way) =
+            way.filter(|_| (message.space, message.tag) != (Space::Active, NOTIFICATION))
+        {
+            let protocol = if way == Way::Inline { Protocol::Inline } else { Protocol::Copied };
+            conn.tally
+                .count(Some(Carried { lane: conn.topology.carrier as u8, protocol }), eager_len);
+        }
+
+        let offered = data.filter(|_| way.is_none());
+        let mut label = Label {
+            kind: if offered.is_some() { kind::OFFER } else { kind::EAGER },
+            active: (message.space == Space::Active).into(),
+            header_len: header_len as u16,
+            send: NO_ID,
+            tag: message.tag,
+        };
+        if offered.is_some() || message.synchronous {
+            let offered = offered.map(|data| (data.storage.id(), data.piece));
+            let unfinished = Unfinished { request: self.require_request(request), offered };
+            label.send = self.connections[id].sending.unfinished.insert(unfinished) as u32;
+        }
+        let mut header = self.spares.bytes.take();
+        header.extend_from_slice(label.as_bytes());
+        if header_len > 0 {
+            header.extend_from_slice(message.header);
+        }
+        let mut payload = None;
+        match (data, way) {
+            (None, _) => {}
+            (Some(Checked { storage, piece }), None) => {
+                header.extend_from_slice(Offer { loan: self.lend(id, storage), piece }.as_bytes());
+            }
+            (Some(Checked { storage, piece }), Some(Way::Inline)) => {
+                // SAFETY: the piece was checked, and eager data is host memory.
+                unsafe { append(&mut header, storage.host_span(piece.offset, piece.len)) };
+            }
+            (Some(Checked { storage, piece }), Some(_)) => {
+                payload = Some(storage.host_span(piece.offset, piece.len));
+            }
+        }
+
+        let ends_on_leaving = label.send == NO_ID;
+        let left = self.send_packet(id, &header, payload.as_slice(), |engine| Sent {
+            keep: data.filter(|_| payload.is_some()).map(|data| Held::new(data.storage)),
+            then: match ends_on_leaving {
+                true => Then::Request(engine.require_request(request)),
+                false => Then::Nothing,
+            },
+        });
+        self.spares.bytes.give(header);
+        if let Some(request) = request.filter(|_| left && ends_on_leaving) {
+            self.complete(request, Ok(Outcome::NONE));
+        }
+        true
+    }
+
+    pub(super) fn on_finished(
+        &mut self,
+        id: ConnId,
+        send: u32,
+        path: Option<(u16, Protocol)>,
+        error: Option<Error>,
+    ) -> Result<()> {
+        let conn = &mut self.connections[id];
+        let unfinished = conn.sending.unfinished.try_remove(send as usize);
+        let Unfinished { request, offered } =
+            unfinished.ok_or_else(|| violation("the end of no send"))?;
+        conn.tally.errors += u64::from(error.is_some());
+        let error = error.map(|error| error.context(format_args!("at {}", conn.link.name)));
+        if let Some((loan, piece)) = offered {
+            let carried = path.and_then(|(lane, protocol)| {
+                Some(Carried { lane: (*conn.lane_of_peers.get(usize::from(lane))?)?, protocol })
+            });
+            conn.tally.count(carried, piece.len);
+            self.return_loan(id, loan);
+        }
+        self.complete(request, error.map_or(Ok(Outcome::NONE), Err));
+        Ok(())
+    }
+
+    /// Tells a sender that waits for it how its message ended.
+    #[inline]
+    pub(super) fn send_finished(
+        &mut self,
+        id: ConnId,
+        send: u32,
+        result: &Result<Option<Carried>>,
+    ) {
+        if send == NO_ID {
+            return;
+        }
+        let mut answer = Answer { kind: kind::FINISHED, id: send, ..Answer::default() };
+        if let Ok(Some(Carried { lane, protocol })) = *result {
+            (answer.lane, answer.protocol) = (lane.into(), protocol as u8 + 1);
+        }
+        let mut header = self.spares.bytes.take();
+        answer.compose(result.as_ref().err(), &mut header);
+        self.send_header(id, &header);
+        self.spares.bytes.give(header);
+    }
+
+    /// Books a message that has come against the peer's credit.
+    #[inline]
+    pub(super) fn charge(&mut self, id: ConnId, charge: usize) -> Result<()> {
+        let sending = &mut self.connections[id].sending;
+        sending.charged += charge;
+        if sending.charged > self.domains.config.message_window {
+            return Err(violation("more messages than it has credit for"));
+        }
+        Ok(())
+    }
+
+    /// A message takes no more memory here.
+    #[inline]
+    pub(super) fn refund(&mut self, id: ConnId, charge: usize) {
+        let Some(conn) = self.connections.get_mut(id) else { return };
+        let sending = &mut conn.sending;
+        sending.freed += charge;
+        if sending.freed >= self.domains.config.message_window / 8 {
+            let freed = std::mem::take(&mut sending.freed);
+            sending.charged -= freed;
+            let answer = Answer { kind: kind::CREDIT, value: freed as u64, ..Answer::default() };
+            self.send_header(id, answer.as_bytes());
+        }
+    }
+
+    pub(super) fn on_credit(&mut self, id: ConnId, bytes: usize) -> Result<()> {
+        let sending = &mut self.connections[id].sending;
+        if bytes > sending.peer_window - sending.credit {
+            return Err(violation("more credit than we have used"));
+        }
+        sending.credit += bytes;
+        while let Some(deferred) = self.connections[id].sending.backlog.pop_front() {
+            let Deferred { space, tag, ref header, ref data, synchronous, request } = deferred;
+            let data = data.as_ref().map(|(storage, piece)| Checked { storage, piece: *piece });
+            if !self.emit(
+                id,
+                Outgoing { space, tag, header, data, synchronous },
+                &mut Some(request),
+            ) {
+                self.connections[id].sending.backlog.push_front(deferred);
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// Fails the sends that wait for credit.
+    pub(crate) fn fail_backlog(&mut self, id: ConnId, error: &Error) {
+        for deferred in std::mem::take(&mut self.connections[id].sending.backlog) {
+            self.connections[id].tally.errors += 1;
+            self.complete(deferred.request, Err(error.clone()));
+        }
+    }
+
+    /// Fails the sends of a connection that has ended, and the receives that name its peer.
+    pub(crate) fn fail_messages(&mut self, id: ConnId, error: &Error) {
+        self.fail_backlog(id, error);
+        for (_, unfinished) in std::mem::take(&mut self.connections[id].sending.unfinished) {
+            self.connections[id].tally.errors += 1;
+            self.complete(unfinished.request, Err(error.clone()));
+        }
+        // The message may still come over another connection to the same worker.
+        let peer = self.connections[id].link.peer;
+        if !self.is_connected_to(peer) {
+            self.fail_receives_from(peer, error);
+        }
+    }
+}
+
+/// Appends bytes to which no reference may be made, since a peer may be writing them.
+///
+/// # Safety
+/// `from` is readable.
+#[inline]
+unsafe fn append(bytes: &mut Vec<u8>, from: HostSpan) {
+    bytes.reserve(from.len);
+    // SAFETY: the caller vouches for the source, and the room for it was just reserved.
+    unsafe {
+        bytes
+            .as_mut_ptr()
+            .add(bytes.len())
+            .copy_from_nonoverlapping(from.address as *const u8, from.len);
+        bytes.set_len(bytes.len() + from.len);
+    }
+}

@@ -1,0 +1,188 @@
+//! Keeping a transfer's layout, and cutting it into fragments, without allocating.
+
+use crate::{
+    Piece,
+    uct::{HostSpan, Indexed, Layout, Span},
+};
+
+/// Empty vectors that keep their capacity for the next operation.
+pub(crate) struct Spare<T>(Vec<Vec<T>>);
+
+impl<T> Default for Spare<T> {
+    fn default() -> Self {
+        Self(Vec::new())
+    }
+}
+
+impl<T: Copy> Spare<T> {
+    /// Enough for a full window of requests.
+    const MOST: usize = 1024;
+    /// Of vectors larger than this, in bytes, only a few are kept.
+    const LARGE: usize = 32 << 10;
+    const MOST_LARGE: usize = 64;
+
+    #[inline]
+    pub(super) fn take(&mut self) -> Vec<T> {
+        self.0.pop().unwrap_or_default()
+    }
+
+    #[inline]
+    pub(super) fn give(&mut self, mut vector: Vec<T>) {
+        let bytes = vector.capacity() * size_of::<T>();
+        let most = if bytes > Self::LARGE { Self::MOST_LARGE } else { Self::MOST };
+        if bytes > 0 && self.0.len() < most {
+            vector.clear();
+            self.0.push(vector);
+        }
+    }
+
+    pub(super) fn copy_of(&mut self, items: &[T]) -> Vec<T> {
+        let mut vector = self.take();
+        vector.extend_from_slice(items);
+        vector
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Spares {
+    pub(super) bytes: Spare<u8>,
+    pub(super) pieces: Spare<Piece>,
+    pub(super) spans: Spare<HostSpan>,
+    indices: Spare<u32>,
+}
+
+pub(super) struct KeptIndices {
+    base: usize,
+    stride: usize,
+    indices: Vec<u32>,
+}
+
+/// A [`Layout`] that owns its lists.
+pub(super) enum KeptLayout {
+    Range(Span),
+    Pieces { local: Vec<Piece>, remote: Vec<Piece> },
+    Blocks { size: usize, local: KeptIndices, remote: KeptIndices },
+}
+
+impl KeptLayout {
+    pub(super) fn new(layout: Layout<'_>, spares: &mut Spares) -> Self {
+        match layout {
+            Layout::Range(span) => Self::Range(span),
+            _ if layout.count() == 1 => Self::Range(layout.span(0)),
+            Layout::Pieces { local, remote } => Self::Pieces {
+                local: spares.pieces.copy_of(local),
+                remote: spares.pieces.copy_of(remote),
+            },
+            Layout::Blocks { size, local, remote } => {
+                let mut keep = |Indexed { base, stride, indices }| KeptIndices {
+                    base,
+                    stride,
+                    indices: spares.indices.copy_of(indices),
+                };
+                Self::Blocks { size, local: keep(local), remote: keep(remote) }
+            }
+        }
+    }
+
+    pub(super) fn view(&self) -> Layout<'_> {
+        fn view(KeptIndices { base, stride, indices }: &KeptIndices) -> Indexed<'_> {
+            Indexed { base: *base, stride: *stride, indices }
+        }
+        match self {
+            Self::Range(span) => Layout::Range(*span),
+            Self::Pieces { local, remote } => Layout::Pieces { local, remote },
+            Self::Blocks { size, local, remote } => {
+                Layout::Blocks { size: *size, local: view(local), remote: view(remote) }
+            }
+        }
+    }
+
+    pub(super) fn recycle(self, spares: &mut Spares) {
+        match self {
+            Self::Range(_) => {}
+            Self::Pieces { local, remote } => {
+                [local, remote].into_iter().for_each(|pieces| spares.pieces.give(pieces));
+            }
+            Self::Blocks { local, remote, .. } => {
+                [local, remote].into_iter().for_each(|kept| spares.indices.give(kept.indices));
+            }
+        }
+    }
+}
+
+/// How far a transfer has been cut.
+#[derive(Debug, Clone, Copy, Default)]
+pub(super) struct Cursor {
+    /// The bytes so far.
+    pub bytes: usize,
+    span: usize,
+    /// How many bytes of that span.
+    within: usize,
+}
+
+impl Cursor {
+    /// Hands the next spans to `take`, none empty and within both limits, and returns their bytes.
+    pub(super) fn cut(
+        &mut self,
+        layout: Layout<'_>,
+        (max_bytes, mut max_spans): (usize, usize),
+        mut take: impl FnMut(Span),
+    ) -> usize {
+        let mut bytes = 0;
+        while self.span < layout.count() && bytes < max_bytes && max_spans > 0 {
+            let whole = layout.span(self.span);
+            let len = (whole.len - self.within).min(max_bytes - bytes);
+            if len > 0 {
+                take(Span {
+                    local: whole.local + self.within,
+                    remote: whole.remote + self.within,
+                    len,
+                });
+                (bytes, max_spans) = (bytes + len, max_spans - 1);
+            }
+            self.within += len;
+            if self.within == whole.len {
+                (self.span, self.within) = (self.span + 1, 0);
+            }
+        }
+        self.bytes += bytes;
+        bytes
+    }
+}
+
+/// Lays pieces of these lengths side by side from `offset` on.
+pub(super) fn pack(pieces: &[Piece], mut offset: usize, packed: &mut Vec<Piece>) {
+    for piece in pieces {
+        packed.push(Piece::new(offset, piece.len));
+        offset += piece.len;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #[test]
+        fn fragments_pair_the_same_bytes_as_the_whole(
+            spans in prop::collection::vec((0..1000usize, 0..1000usize, 0..40usize), 0..30),
+            limits in (1..100usize, 1..8usize),
+        ) {
+            let local: Vec<_> = spans.iter().map(|&(at, _, len)| Piece::new(at, len)).collect();
+            let remote: Vec<_> = spans.iter().map(|&(_, at, len)| Piece::new(at, len)).collect();
+            let layout = Layout::Pieces { local: &local, remote: &remote };
+            let bytes_of = |span: Span| (0..span.len).map(move |at| (span.local + at, span.remote + at));
+            let whole: Vec<_> = layout.spans().flat_map(bytes_of).collect();
+            let (mut cursor, mut cut) = (Cursor::default(), Vec::new());
+            while cursor.bytes < whole.len() {
+                let mut fragment = Vec::new();
+                let bytes = cursor.cut(layout, limits, |span| fragment.push(span));
+                prop_assert!((1..=limits.0).contains(&bytes) && fragment.len() <= limits.1);
+                cut.extend(fragment.into_iter().flat_map(bytes_of));
+            }
+            prop_assert_eq!(cut, whole);
+        }
+    }
+}

@@ -1,0 +1,423 @@
+//! The life of a put, a get or an atomic that did not end in the call that posted it.
+//!
+//! [`Engine::advance`] does whatever a task can do now, and is harmless at any other time. So
+//! queues may hold the id of a task that has ended, or of its successor.
+
+use std::{collections::VecDeque, sync::Arc};
+
+use slab::Slab;
+
+use super::{
+    Carried, Done, Then,
+    outbox::sent_id,
+    packet::NO_ID,
+    shape::{Cursor, KeptLayout},
+    staged::Fragment,
+};
+use crate::{
+    Access, Error, ErrorKind, Piece, Result,
+    bounds::check_range,
+    engine::{Engine, LeaseId, Reach, Stop},
+    select::{Purpose, Route, Way},
+    storage::{Held, Storage},
+    uct::{Atomic, Backing, Layout, Token},
+};
+
+pub(crate) type TaskId = usize;
+
+/// What an operation works with.
+#[derive(Clone, Copy)]
+pub(crate) enum Operand<'a> {
+    /// `bytes` is the layout's total, and not zero.
+    Move {
+        local: &'a Arc<Storage>,
+        layout: Layout<'a>,
+        bytes: usize,
+    },
+    Atomic(&'a Atomic),
+}
+
+impl<'a> Operand<'a> {
+    #[inline]
+    pub(super) fn local(&self) -> Option<&'a Arc<Storage>> {
+        if let Self::Move { local, .. } = self { Some(local) } else { None }
+    }
+
+    /// Its bytes and its pieces.
+    #[inline]
+    pub(super) fn size(&self) -> (usize, usize) {
+        match self {
+            Self::Move { layout, bytes, .. } => (*bytes, layout.count()),
+            Self::Atomic(atomic) => (atomic.width.bytes(), 1),
+        }
+    }
+}
+
+/// An [`Operand`] that a task owns.
+pub(super) enum Work {
+    Move {
+        local: Held,
+        layout: KeptLayout,
+    },
+    Atomic(Atomic),
+    /// A transport has the whole operation; this only keeps the memory alive.
+    Posted {
+        _local: Option<Held>,
+    },
+}
+
+/// The other end of a task.
+#[derive(Clone)]
+pub(super) enum Target {
+    Lease(LeaseId),
+    /// Device memory of our own, which the mem_type endpoint reaches.
+    Device(Held),
+}
+
+/// Where a task goes, and on whose authority.
+#[derive(Clone)]
+pub(super) struct Errand {
+    pub target: Target,
+    pub purpose: Purpose,
+    /// The route, if somebody else has chosen it.
+    pub route: Option<Route>,
+    /// In a rendezvous, the send whose data this fetches.
+    pub voucher: u32,
+}
+
+impl Errand {
+    #[inline]
+    pub(super) fn new(target: Target, purpose: Purpose) -> Self {
+        Self { target, purpose, route: None, voucher: NO_ID }
+    }
+}
+
+/// The queues that a task can be in, as bits.
+#[derive(Clone, Copy)]
+pub(super) enum Queue {
+    Runnable = 1,
+    /// For a chore or a grant.
+    Parked = 2,
+    /// For room in a transport.
+    Stalled = 4,
+    Credits = 8,
+    Staging = 16,
+}
+
+pub(super) struct Task {
+    pub errand: Errand,
+    pub work: Work,
+    pub then: Then,
+    pub bytes: usize,
+    /// The fence that it stands behind.
+    pub gate: u64,
+    pub chosen: Option<(Route, Carried)>,
+    pub cursor: Cursor,
+    /// Its posts, requests and fragments that have not ended.
+    pub in_flight: u32,
+    pub value: u64,
+    pub error: Option<Error>,
+    queues: u8,
+}
+
+impl Task {
+    #[inline]
+    pub(super) fn new(errand: Errand, work: Work, bytes: usize, then: Then) -> Self {
+        let (gate, chosen, cursor, in_flight, value, error, queues) = Default::default();
+        Self { errand, work, then, bytes, gate, chosen, cursor, in_flight, value, error, queues }
+    }
+
+    /// Says whether the caller must now put its id into the queue.
+    pub(super) fn enters(&mut self, queue: Queue) -> bool {
+        let absent = self.queues & queue as u8 == 0;
+        self.queues |= queue as u8;
+        absent
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Tasks {
+    pub(super) all: Slab<Task>,
+    pub(super) fragments: Slab<Fragment>,
+    runnable: VecDeque<TaskId>,
+    parked: VecDeque<TaskId>,
+    pub(super) stalled: VecDeque<TaskId>,
+}
+
+impl Tasks {
+    #[inline]
+    pub(crate) fn any_runnable(&self) -> bool {
+        !self.runnable.is_empty()
+    }
+
+    pub(crate) fn any_parked(&self) -> bool {
+        !self.parked.is_empty()
+    }
+
+    #[inline]
+    pub(crate) fn any_stalled(&self) -> bool {
+        !self.stalled.is_empty()
+    }
+
+    pub(crate) fn wake(&mut self, id: TaskId) {
+        if self.all.get_mut(id).is_some_and(|task| task.enters(Queue::Runnable)) {
+            self.runnable.push_back(id);
+        }
+    }
+
+    pub(crate) fn unpark(&mut self) {
+        while let Some(id) = self.parked.pop_front() {
+            self.leave(id, Queue::Parked);
+            self.wake(id);
+        }
+    }
+
+    fn leave(&mut self, id: TaskId, queue: Queue) {
+        if let Some(task) = self.all.get_mut(id) {
+            task.queues &= !(queue as u8);
+        }
+    }
+}
+
+impl Engine {
+    /// Makes a task of an operation. It takes its first step at the next settling.
+    pub(super) fn spawn(&mut self, errand: Errand, operand: Operand<'_>, then: Then) {
+        let work = match operand {
+            Operand::Move { local, layout, .. } => Work::Move {
+                local: Held::new(local),
+                layout: KeptLayout::new(layout, &mut self.spares),
+            },
+            Operand::Atomic(atomic) => Work::Atomic(*atomic),
+        };
+        if let Target::Lease(lease) = errand.target {
+            self.leases[lease].users += 1;
+        }
+        let id = self.tasks.all.insert(Task::new(errand, work, operand.size().0, then));
+        self.tasks.wake(id);
+    }
+
+    pub(crate) fn run_next_task(&mut self) {
+        if let Some(id) = self.tasks.runnable.pop_front() {
+            self.advance_from(Queue::Runnable, id);
+        }
+    }
+
+    /// Tries again in order, until a transport is full once more.
+    pub(crate) fn retry_stalled(&mut self) {
+        while let Some(id) = self.tasks.stalled.pop_front() {
+            let others = self.tasks.stalled.len();
+            self.advance_from(Queue::Stalled, id);
+            if self.tasks.stalled.len() > others {
+                break;
+            }
+        }
+    }
+
+    /// Advances a task whose id has just been taken from `queue`.
+    pub(super) fn advance_from(&mut self, queue: Queue, id: TaskId) {
+        self.tasks.leave(id, queue);
+        self.advance(id);
+    }
+
+    /// One of a task's posts, requests or fragments has ended.
+    #[inline]
+    pub(super) fn end_part(&mut self, id: TaskId, result: Result<u64>) {
+        let task = &mut self.tasks.all[id];
+        task.in_flight -= 1;
+        match result {
+            Ok(value) => task.value = value,
+            Err(error) => task.error = task.error.take().or(Some(error)),
+        }
+    }
+
+    pub(crate) fn on_completed(&mut self, token: Token, result: Result<u64>) {
+        let id = token.0 as usize;
+        match sent_id(token) {
+            Some(sent) => self.on_sent(sent, result),
+            None if self.tasks.all.get(id).is_some_and(|task| task.in_flight > 0) => {
+                self.end_part(id, result);
+                self.advance(id);
+            }
+            None => debug_assert!(false, "a transport completed {token:?}, which is not pending"),
+        }
+    }
+
+    pub(super) fn advance(&mut self, id: TaskId) {
+        let Some(task) = self.tasks.all.get_mut(id) else { return };
+        if task.error.is_none() && task.cursor.bytes < task.bytes {
+            let work = std::mem::replace(&mut task.work, Work::Posted { _local: None });
+            let stepped = self.step(id, &work);
+            let task = &mut self.tasks.all[id];
+            task.work = work;
+            match stepped {
+                Ok(()) => {}
+                Err(Stop::Failed(error)) => task.error = Some(error),
+                Err(Stop::Wait) => {
+                    self.tasks.parked.extend(task.enters(Queue::Parked).then_some(id))
+                }
+            }
+        }
+        let task = &self.tasks.all[id];
+        if task.in_flight == 0 && (task.error.is_some() || task.cursor.bytes == task.bytes) {
+            self.conclude(id);
+        }
+    }
+
+    fn step(&mut self, id: TaskId, work: &Work) -> Result<(), Stop> {
+        let task = &self.tasks.all[id];
+        let operand = match work {
+            Work::Move { local, layout } => {
+                Operand::Move { local, layout: layout.view(), bytes: task.bytes }
+            }
+            Work::Atomic(atomic) => Operand::Atomic(atomic),
+            Work::Posted { .. } => return Ok(()),
+        };
+        let lease = match &task.errand.target {
+            Target::Lease(lease) => *lease,
+            // The heap is not pinned, so it goes to the device through staging.
+            Target::Device(_)
+                if operand.local().is_some_and(|it| it.memory.backing == Backing::Foreign) =>
+            {
+                return Ok(self.step_staged(id, operand, None)?);
+            }
+            Target::Device(device) => {
+                let reach = self.reach_by_copier(operand.local(), &device.clone())?;
+                return Ok(self.step_one_sided(id, operand, &reach, None)?);
+            }
+        };
+        self.leases[lease].require_live()?;
+        let conn = self.leases[lease].conn;
+        if !self.connections[conn].order.is_open(task.gate) {
+            return Ok(());
+        }
+        let (route, reach) = match task.chosen {
+            Some((route, _)) if route.staged || !matches!(route.way, Way::Direct | Way::Mapped) => {
+                (route, None)
+            }
+            _ => self.choose(id, lease, operand)?,
+        };
+        match reach {
+            Some(reach) => self.step_one_sided(id, operand, &reach, Some(conn))?,
+            None if route.staged => self.step_staged(id, operand, Some((conn, route)))?,
+            None => self.step_two_sided(id, operand, lease, route),
+        }
+        Ok(())
+    }
+
+    fn choose(
+        &mut self,
+        id: TaskId,
+        lease: LeaseId,
+        operand: Operand<'_>,
+    ) -> Result<(Route, Option<Reach>), Stop> {
+        let Errand { purpose, route, .. } = self.tasks.all[id].errand;
+        if self.leases[lease].is_borrowed() {
+            self.check_borrowed(lease, purpose, operand)?;
+        }
+        let picked = match route {
+            Some(route) => {
+                self.pick_route(lease, purpose, operand.local(), (route, operand.size().0))?
+            }
+            None => self.pick_cheapest(lease, purpose, operand.local(), operand.size())?,
+        };
+        let carried = Carried { lane: picked.route.lane, protocol: picked.protocol };
+        self.tasks.all[id].chosen = Some((picked.route, carried));
+        Ok((picked.route, picked.reach))
+    }
+
+    /// The ranges came from the peer, before the grant that says how long its buffer is.
+    fn check_borrowed(
+        &self,
+        lease: LeaseId,
+        purpose: Purpose,
+        operand: Operand<'_>,
+    ) -> Result<(), Stop> {
+        let region = self.leases[lease].region.ok_or(Stop::Wait)?;
+        if purpose == Purpose::Put && region.access == Access::ReadOnly {
+            return Err(
+                Error::new(ErrorKind::PermissionDenied, "the lent buffer is read-only").into()
+            );
+        }
+        if let Operand::Move { layout, .. } = operand {
+            for span in layout.spans() {
+                check_range("lent buffer", Piece::new(span.remote, span.len), region.len)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Nothing of the task is in flight: it is complete, or has failed, or tries the next path.
+    fn conclude(&mut self, id: TaskId) {
+        if self.tasks.all[id].error.is_some() && self.try_next_path(id) {
+            return;
+        }
+        let Task { errand, work, then, bytes, chosen, value, error, .. } =
+            self.tasks.all.remove(id);
+        if let Work::Move { layout, .. } = work {
+            layout.recycle(&mut self.spares);
+        }
+        if let Target::Lease(lease) = errand.target {
+            self.stop_using_lease(lease);
+        }
+        let result = error.map_or(Ok(Done { value, bytes, path: chosen.map(|it| it.1) }), Err);
+        match then {
+            // Its request names this task, whose id is free from now on.
+            Then::Operation { conn, epoch, request } => {
+                self.end_operation(conn, epoch, request, result)
+            }
+            then => self.finish(then, result),
+        }
+    }
+
+    /// Moving the same bytes again does no harm, and an atomic that was refused did nothing.
+    #[cold]
+    fn try_next_path(&mut self, id: TaskId) -> bool {
+        let task = &mut self.tasks.all[id];
+        let (&Errand { target: Target::Lease(lease), purpose, route: None, .. }, Some((route, _))) =
+            (&task.errand, task.chosen)
+        else {
+            return false;
+        };
+        let Some(refusal) = task.error.as_ref().and_then(Error::refusal).cloned() else {
+            return false;
+        };
+        let local = match &task.work {
+            Work::Move { local, .. } => Some(local.clone()),
+            Work::Atomic(_) => None,
+            Work::Posted { .. } => return false,
+        };
+        (task.chosen, task.cursor, task.error) = Default::default();
+        self.refuse_route(lease, purpose, local.as_deref(), (route, refusal));
+        self.tasks.wake(id);
+        true
+    }
+
+    /// Starts nothing more of a task. It ends with `error` once nothing of it can land, unless
+    /// all of it is under way already.
+    pub(crate) fn stop_task(&mut self, id: TaskId, error: Error) {
+        let task = &mut self.tasks.all[id];
+        if task.cursor.bytes < task.bytes {
+            task.error = Some(error);
+            self.tasks.wake(id);
+        }
+    }
+
+    /// Stops the tasks on these leases; with `all`, even those that are wholly under way fail.
+    pub(crate) fn stop_tasks_on(
+        &mut self,
+        leases: impl Fn(LeaseId) -> bool,
+        error: &Error,
+        all: bool,
+    ) {
+        let stopped = self.tasks.all.iter_mut().filter_map(|(id, task)| {
+            let hit = matches!(task.errand.target, Target::Lease(lease) if leases(lease));
+            (hit && (all || task.cursor.bytes < task.bytes)).then(|| {
+                task.error = Some(error.clone());
+                id
+            })
+        });
+        for id in stopped.collect::<Vec<_>>() {
+            self.tasks.wake(id);
+        }
+    }
+}

@@ -1,0 +1,175 @@
+//! Operations that the peer does for us: with the bytes in messages, or by reaching our buffer.
+//!
+//! Each request is a flight, which ends with the peer's reply. Credits bound the flights, so the
+//! peer never has to stop reading.
+
+use std::collections::VecDeque;
+
+use slab::Slab;
+use zerocopy::IntoBytes;
+
+use super::{
+    DEPTH, FRAGMENT, Sent, Then,
+    inbox::Landing,
+    packet::{ATOMIC_OPS, Ask, MAX_PIECES, Operands, kind, violation},
+    task::{Operand, Queue, TaskId},
+};
+use crate::{
+    Error, Piece, Result,
+    engine::{ConnId, Engine, LeaseId, LoanId},
+    select::{Route, Way},
+    storage::Held,
+    uct::{Direction, HostSpan},
+};
+
+/// The flights that a connection may have.
+pub(super) const CREDITS: usize = 256;
+/// The most that the peer copies for one request, which it may do without a pause.
+const MAX_PEER_COPY: usize = 16 << 20;
+
+struct Flight {
+    task: TaskId,
+    credits: usize,
+    /// Where a get's reply goes.
+    into: Vec<HostSpan>,
+    loan: Option<LoanId>,
+}
+
+#[derive(Default)]
+pub(crate) struct Flights {
+    all: Slab<Flight>,
+    credits_taken: usize,
+    waiting: VecDeque<TaskId>,
+}
+
+impl Engine {
+    pub(super) fn step_two_sided(
+        &mut self,
+        id: TaskId,
+        operand: Operand<'_>,
+        lease: LeaseId,
+        route: Route,
+    ) {
+        let conn = self.leases[lease].conn;
+        while let task = &mut self.tasks.all[id]
+            && task.cursor.bytes < task.bytes
+        {
+            let flights = &mut self.connections[conn].flights;
+            if flights.credits_taken >= CREDITS {
+                flights.waiting.extend(task.enters(Queue::Credits).then_some(id));
+                break;
+            }
+            self.fly(id, operand, lease, route);
+        }
+    }
+
+    /// Sends the request for the next part of a task.
+    fn fly(&mut self, id: TaskId, operand: Operand<'_>, lease: LeaseId, route: Route) {
+        let conn = self.leases[lease].conn;
+        let region = self.leases[lease].region.expect("a route is chosen after the grant");
+        let errand = &self.tasks.all[id].errand;
+        let (direction, voucher) = (errand.purpose.direction(), errand.voucher.into());
+        let flight = self.connections[conn].flights.all.vacant_key() as u32;
+        let mut ask = Ask { flight, region: region.id, voucher, ..Ask::default() };
+        let mut flight = Flight { task: id, credits: 1, into: Vec::new(), loan: None };
+        let (mut header, mut payload) = (self.spares.bytes.take(), Vec::new());
+        match operand {
+            Operand::Atomic(atomic) => {
+                let number = ATOMIC_OPS.iter().position(|&op| op == atomic.op).unwrap_or_default();
+                (ask.kind, ask.operation) = (kind::ATOMIC, number as u8);
+                ask.variant = atomic.width.bytes() as u8;
+                let (offset, operand, expected) = (atomic.offset, atomic.operand, atomic.expected);
+                header.extend_from_slice(ask.as_bytes());
+                header.extend_from_slice(Operands { offset, operand, expected }.as_bytes());
+                self.tasks.all[id].cursor.bytes = atomic.width.bytes();
+            }
+            Operand::Move { local, layout, .. } if route.way == Way::Message => {
+                ask.kind = if direction == Direction::Put { kind::PUT } else { kind::GET };
+                header.extend_from_slice(ask.as_bytes());
+                let most = self.connections[conn].topology.messages.max_payload.min(FRAGMENT);
+                let spans =
+                    if direction == Direction::Put { &mut payload } else { &mut flight.into };
+                *spans = self.spares.spans.take();
+                self.tasks.all[id].cursor.cut(layout, (most, MAX_PIECES), |span| {
+                    spans.push(local.host_span(span.local, span.len));
+                    header.extend_from_slice(Piece::new(span.remote, span.len).as_bytes());
+                });
+                // Each of these takes one of the peer's staging buffers.
+                if !region.memory_type.is_host() {
+                    flight.credits = CREDITS / DEPTH;
+                }
+            }
+            Operand::Move { local, layout, .. } => {
+                (ask.kind, ask.lane) = (kind::COPY, route.lane);
+                ask.operation = (direction == Direction::Put).into();
+                ask.variant = (route.way == Way::PeerMapped).into();
+                header.extend_from_slice(ask.as_bytes());
+                header.extend_from_slice(self.lend(conn, local).as_bytes());
+                flight.loan = Some(local.id());
+                self.tasks.all[id].cursor.cut(layout, (MAX_PEER_COPY, MAX_PIECES), |span| {
+                    let pair =
+                        [Piece::new(span.remote, span.len), Piece::new(span.local, span.len)];
+                    header.extend_from_slice(pair.as_bytes());
+                });
+            }
+        }
+        self.tasks.all[id].in_flight += 1;
+        let flights = &mut self.connections[conn].flights;
+        flights.credits_taken += flight.credits;
+        flights.all.insert(flight);
+        let sent =
+            |_: &mut Self| Sent { keep: operand.local().map(Held::new), then: Then::Nothing };
+        self.send_packet(conn, &header, &payload, sent);
+        self.spares.bytes.give(header);
+        self.spares.spans.give(payload);
+    }
+
+    pub(super) fn on_reply(
+        &mut self,
+        conn: ConnId,
+        id: u32,
+        result: Result<u64>,
+        payload_len: usize,
+    ) -> Result<()> {
+        let flight = self.connections[conn].flights.all.get_mut(id as usize);
+        let flight = flight.ok_or_else(|| violation("a reply that nobody asked for"))?;
+        let expected = if result.is_ok() { flight.into.iter().map(|it| it.len).sum() } else { 0 };
+        if payload_len != expected {
+            return Err(violation("a reply of the wrong length"));
+        }
+        if payload_len > 0 {
+            let into = std::mem::take(&mut flight.into);
+            return self.expect_payload(conn, into, Landing::Reply(id));
+        }
+        let name = &self.connections[conn].link.name;
+        let result = result.map_err(|error| error.context(format_args!("at {name}")));
+        self.land_flight(conn, id, result);
+        Ok(())
+    }
+
+    pub(super) fn land_flight(&mut self, conn: ConnId, id: u32, result: Result<u64>) {
+        let flights = &mut self.connections[conn].flights;
+        let Flight { task, credits, into, loan } = flights.all.remove(id as usize);
+        flights.credits_taken -= credits;
+        self.spares.spans.give(into);
+        if let Some(loan) = loan {
+            self.return_loan(conn, loan);
+        }
+        self.end_part(task, result);
+        // Those who have been waiting go first, so that a long transfer cannot keep the window.
+        while let flights = &mut self.connections[conn].flights
+            && flights.credits_taken < CREDITS
+            && let Some(waiting) = flights.waiting.pop_front()
+        {
+            self.advance_from(Queue::Credits, waiting);
+        }
+        self.advance(task);
+    }
+
+    pub(crate) fn fail_flights(&mut self, conn: ConnId, error: &Error) {
+        for (_, flight) in std::mem::take(&mut self.connections[conn].flights).all {
+            self.end_part(flight.task, Err(error.clone()));
+            self.tasks.wake(flight.task);
+        }
+    }
+}

@@ -1,0 +1,233 @@
+//! Lists the ways to do a job, and prices them.
+
+use std::sync::Arc;
+
+use super::{Job, Lane, Plan, Protocol, Purpose, Route, Topology, Verdict, Way, mem_type::Copiers};
+use crate::{
+    MemoryType::{self, Host},
+    Reason, Refusal,
+    protocol::{FRAGMENT, MAX_INLINE},
+    uct::{Cost, MemoryTypes, Operation},
+};
+
+/// What it takes, on average, to get the attention of a peer that expects nothing.
+const ATTENTION_NS: f64 = 50_000.0;
+/// Lending a buffer, and the bookkeeping on both sides of a rendezvous.
+const RENDEZVOUS_NS: f64 = 250.0;
+/// Describing one piece in a message, and checking it at the other end.
+const DESCRIBE_PIECE_NS: f64 = 10.0;
+/// A CPU copy into a staging buffer that another core or a device reads next.
+const CPU_STAGING: Cost = Cost::new(50.0, 10.0, 6.0);
+/// The second copy of an eager message that comes before its receive.
+const UNEXPECTED_COPY: Cost = Cost::new(0.0, 0.0, 20.0);
+/// The share of its slowest stage's rate that a pipeline keeps.
+const PIPELINE_EFFICIENCY: f64 = 0.9;
+/// The price of a plan that is refused before it has one.
+const UNPRICED: Cost = Cost::new(0.0, 0.0, 1.0);
+
+/// Every plan that capabilities allow, refused or not.
+pub(crate) fn list(topology: &Topology, own_copiers: &Copiers, job: Job) -> Vec<Plan> {
+    // An atomic's operands are host memory, whatever buffer is being asked about.
+    let job = if job.purpose == Purpose::Atomic { Job { local: Host, ..job } } else { job };
+    let us = View { topology, ours: own_copiers, theirs: &topology.peer_copiers, job };
+    let mut plans = if job.purpose == Purpose::Send { us.sends() } else { us.transfers() };
+    plans.sort_by_key(|plan| plan.route);
+    plans
+}
+
+/// A job as the side that does it sees it.
+#[derive(Clone, Copy)]
+struct View<'a> {
+    topology: &'a Topology,
+    ours: &'a Copiers,
+    theirs: &'a Copiers,
+    job: Job,
+}
+
+impl View<'_> {
+    /// The peer's view, were it to move the same bytes for this purpose.
+    fn of_peer(&self, purpose: Purpose) -> Self {
+        let job = Job { purpose, local: self.job.remote, remote: self.job.local, ..self.job };
+        Self { ours: self.theirs, theirs: self.ours, job, ..*self }
+    }
+
+    fn sends(&self) -> Vec<Plan> {
+        let (carrier, messages) = (self.topology.carrier, self.topology.messages);
+        let mut plans = self.of_peer(Purpose::Fetch).transfers();
+        for plan in &mut plans {
+            plan.cost.latency_ns += 2.0 * messages.cost.latency_ns + RENDEZVOUS_NS;
+        }
+        if self.job.local.is_host() {
+            let verdict = self.topology.lanes[carrier].reaches(Host);
+            let copied = in_series(messages.cost, UNEXPECTED_COPY);
+            let inline = Cost { latency_ns: copied.latency_ns * 0.9, ..copied };
+            let max_copied = messages.max_payload.min(FRAGMENT);
+            plans.push(self.plan(Way::Inline, carrier, inline, MAX_INLINE, verdict.clone()));
+            plans.push(self.plan(Way::Copied, carrier, copied, max_copied, verdict));
+        }
+        plans
+    }
+
+    fn transfers(&self) -> Vec<Plan> {
+        let mut plans = self.unstaged();
+        if self.job.purpose != Purpose::Atomic {
+            let from_staging = Self { job: Job { local: Host, ..self.job }, ..*self };
+            plans.extend(from_staging.unstaged().into_iter().map(|inner| self.staged(inner)));
+        }
+        plans
+    }
+
+    fn unstaged(&self) -> Vec<Plan> {
+        let mut plans = self.one_sided();
+        if self.job.purpose != Purpose::Atomic {
+            let peer = self.of_peer(self.job.purpose.direction().flipped().into());
+            plans.extend(peer.one_sided().into_iter().map(|inner| self.by_peer(inner)));
+        }
+        if self.job.local.is_host() {
+            plans.push(self.by_message());
+        }
+        plans
+    }
+
+    fn one_sided(&self) -> Vec<Plan> {
+        let lanes = self.topology.lanes.iter().enumerate();
+        let plans = lanes.flat_map(|(at, lane)| [self.direct(at, lane), self.mapped(at, lane)]);
+        plans.flatten().collect()
+    }
+
+    fn direct(&self, at: usize, lane: &Lane) -> Option<Plan> {
+        let Job { purpose, local, remote, cross_device } = self.job;
+        let link = lane.caps.link(purpose.operation(), local, remote)?;
+        if !lane.caps.export.has(remote) {
+            return None;
+        }
+        let mut needs = MemoryTypes::from(remote);
+        needs.set(local.into(), purpose != Purpose::Atomic || local == remote);
+        let cost = if cross_device { link.cross_device_cost } else { link.cost };
+        Some(self.plan(Way::Direct, at, cost, link.max_len, lane.reaches(needs)))
+    }
+
+    fn mapped(&self, at: usize, lane: &Lane) -> Option<Plan> {
+        let Job { purpose, local, remote, .. } = self.job;
+        let refused = |verdict| Some(self.plan(Way::Mapped, at, UNPRICED, usize::MAX, verdict));
+        if !remote.is_host() && lane.caps.access.has(remote) && !lane.caps.export.has(remote) {
+            return refused(
+                lane.reaches(remote).and(Err(not_exportable(&lane.caps.export, remote)?)),
+            );
+        }
+        if purpose == Purpose::Atomic || local.is_host() == remote.is_host() {
+            return None;
+        }
+        if !lane.caps.map.has(remote) {
+            return None;
+        }
+        let (device, from_host) = match local.is_host() {
+            true => (remote, purpose.direction()),
+            false => (local, purpose.direction().flipped()),
+        };
+        let priced = lane.reaches(remote).and_then(|()| {
+            let copier = self.ours.get(device)?;
+            Ok((copier.cost(from_host.into())?, copier.max_len))
+        });
+        match priced {
+            Ok((cost, max_len)) => Some(self.plan(Way::Mapped, at, cost, max_len, Ok(()))),
+            Err(refusal) => refused(Err(refusal)),
+        }
+    }
+
+    fn by_peer(&self, inner: Plan) -> Plan {
+        let way = if inner.route.way == Way::Direct { Way::PeerDirect } else { Way::PeerMapped };
+        let cost = Cost {
+            latency_ns: inner.cost.latency_ns + self.round_trip_ns(),
+            piece_ns: inner.cost.piece_ns + DESCRIBE_PIECE_NS,
+            gb_s: inner.cost.gb_s * PIPELINE_EFFICIENCY,
+        };
+        self.plan(way, inner.route.lane.into(), cost, inner.max_len, inner.verdict)
+    }
+
+    fn by_message(&self) -> Plan {
+        let Job { purpose, remote, .. } = self.job;
+        let (carrier, wire) = (self.topology.carrier, self.topology.messages.cost);
+        let mut cost =
+            Cost::new(self.round_trip_ns(), wire.piece_ns + DESCRIBE_PIECE_NS, wire.gb_s);
+        // An atomic has no payload, so an auxiliary transport may carry it.
+        let mut verdict = match purpose {
+            Purpose::Atomic => Ok(()),
+            _ => self.topology.lanes[carrier].reaches(Host),
+        };
+        if !remote.is_host() {
+            match copy_cost(self.theirs, remote, purpose.operation()) {
+                Ok(copy) => cost = pipelined(cost, copy),
+                Err(refusal) => verdict = verdict.and(Err(refusal)),
+            }
+        }
+        self.plan(Way::Message, carrier, cost, usize::MAX, verdict)
+    }
+
+    fn staged(&self, mut inner: Plan) -> Plan {
+        let Job { purpose, local, .. } = self.job;
+        let copy = match local.is_host() {
+            true => Ok(CPU_STAGING),
+            false => copy_cost(self.ours, local, purpose.direction().flipped().into()),
+        };
+        match copy {
+            Ok(copy) => inner.cost = pipelined(inner.cost, copy),
+            Err(refusal) => inner.verdict = inner.verdict.and(Err(refusal)),
+        }
+        if inner.max_len >= FRAGMENT {
+            inner.max_len = usize::MAX;
+        }
+        inner.route.staged = true;
+        Plan { protocol: self.protocol(inner.route), ..inner }
+    }
+
+    /// A request and its reply. The sender of a rendezvous is already waiting for the request.
+    fn round_trip_ns(&self) -> f64 {
+        let attention = if self.job.purpose == Purpose::Fetch { 0.0 } else { ATTENTION_NS };
+        2.0 * self.topology.messages.cost.latency_ns + attention
+    }
+
+    fn plan(&self, way: Way, lane: usize, cost: Cost, max_len: usize, verdict: Verdict) -> Plan {
+        let route = Route { staged: false, way, lane: lane as u8 };
+        Plan { route, protocol: self.protocol(route), cost, max_len, verdict }
+    }
+
+    fn protocol(&self, Route { staged, way, lane }: Route) -> Protocol {
+        let Job { purpose, remote, .. } = self.job;
+        // Host memory that a transport maps is copied by the CPU, however the transport is asked.
+        let maps = remote.is_host() && self.topology.lanes[usize::from(lane)].caps.map.has(Host);
+        let (one_sided, rendezvous) = match way {
+            _ if staged => (Protocol::Staged, Protocol::RndvStaged),
+            Way::Direct if maps => (Protocol::Direct, Protocol::RndvMap),
+            Way::Direct => (Protocol::Direct, Protocol::RndvGet),
+            Way::Mapped => (Protocol::Mapped, Protocol::RndvMap),
+            Way::PeerDirect | Way::PeerMapped => (Protocol::PeerCopy, Protocol::RndvPut),
+            Way::Message if remote.is_host() => (Protocol::Message, Protocol::RndvGet),
+            Way::Message => (Protocol::Message, Protocol::RndvStaged),
+            Way::Inline => (Protocol::Inline, Protocol::Inline),
+            Way::Copied => (Protocol::Copied, Protocol::Copied),
+        };
+        if purpose == Purpose::Fetch { rendezvous } else { one_sided }
+    }
+}
+
+fn copy_cost(copiers: &Copiers, device: MemoryType, from_host: Operation) -> Verdict<Cost> {
+    copiers.get(device)?.cost(from_host)
+}
+
+/// Why a transport that shares other device memory does not share this type.
+fn not_exportable(export: &MemoryTypes, memory: MemoryType) -> Option<Arc<Refusal>> {
+    let exportable = export.types().find(|other| !other.is_host())?;
+    let message = format!("{memory} memory cannot be shared with another process");
+    let remedy = format!("use {exportable} memory");
+    Some(Arc::new(Refusal::new(Reason::NotExportable, message).with_remedy(remedy)))
+}
+
+fn in_series(a: Cost, b: Cost) -> Cost {
+    let gb_s = (a.gb_s.recip() + b.gb_s.recip()).recip();
+    Cost::new(a.latency_ns + b.latency_ns, a.piece_ns + b.piece_ns, gb_s)
+}
+
+fn pipelined(a: Cost, b: Cost) -> Cost {
+    Cost { gb_s: a.gb_s.min(b.gb_s) * PIPELINE_EFFICIENCY, ..in_series(a, b) }
+}

@@ -1,0 +1,172 @@
+//! Ranks plans by size.
+
+use std::sync::Arc;
+
+use super::{Plan, Protocol, Route};
+use crate::{Reason, Refusal};
+
+/// No allocation is longer.
+const MAX_LEN: usize = isize::MAX as usize;
+
+/// The plan for every size up to `to`, from where the row before ends.
+#[derive(Debug, Clone, Copy)]
+struct Row {
+    to: usize,
+    plan: usize,
+}
+
+/// The cheapest plan for each size.
+#[derive(Debug, Clone)]
+pub(crate) struct Table {
+    plans: Vec<Plan>,
+    rows: Vec<Row>,
+    forced: Option<Protocol>,
+}
+
+impl Table {
+    /// Of plans that cost the same, the earlier wins.
+    pub(crate) fn new(plans: Vec<Plan>, forced: Option<Protocol>) -> Self {
+        let mut table = Self { plans, rows: Vec::new(), forced };
+        table.rank();
+        table
+    }
+
+    #[inline]
+    pub(crate) fn plans(&self) -> &[Plan] {
+        &self.plans
+    }
+
+    /// The index of the plan for `bytes` in this many pieces.
+    #[inline]
+    pub(crate) fn pick(&self, bytes: usize, pieces: usize) -> Option<usize> {
+        if pieces > 1 {
+            return self.cheapest(bytes, pieces);
+        }
+        self.rows.iter().find(|row| bytes <= row.to).map(|row| row.plan)
+    }
+
+    pub(crate) fn find(&self, route: Route) -> Option<usize> {
+        self.plans.iter().position(|plan| plan.route == route)
+    }
+
+    /// Each inclusive range of sizes with the index of its plan.
+    pub(crate) fn ranges(&self) -> impl Iterator<Item = (usize, usize, usize)> {
+        let starts = [0].into_iter().chain(self.rows.iter().map(|row| row.to + 1));
+        starts.zip(&self.rows).map(|(from, row)| (from, row.to, row.plan))
+    }
+
+    /// Takes a plan out, and lets the next ones take over.
+    pub(crate) fn refuse(&mut self, plan: usize, refusal: Arc<Refusal>) {
+        if self.plans[plan].verdict.is_ok() {
+            self.plans[plan].verdict = Err(refusal);
+            self.rank();
+        }
+    }
+
+    /// If using `plan` is a fallback, the more direct plan that was lost, and why.
+    pub(crate) fn fallback(&self, plan: usize) -> Option<(&Plan, &Refusal)> {
+        let chosen = self.plans[plan].protocol;
+        let better = self.plans.iter().filter(|it| detour(it.protocol) < detour(chosen));
+        if Some(chosen) == self.forced || better.clone().any(|plan| plan.verdict.is_ok()) {
+            return None;
+        }
+        let mut lost = better.filter_map(|plan| Some((plan, &**plan.verdict.as_ref().err()?)));
+        lost.find(|(_, refusal)| is_unexpected(refusal.reason))
+    }
+
+    fn cheapest(&self, bytes: usize, pieces: usize) -> Option<usize> {
+        let usable = |(_, plan): &(usize, &Plan)| plan.verdict.is_ok() && bytes <= plan.max_len;
+        let price = |(index, plan): (usize, &Plan)| {
+            (Some(plan.protocol) != self.forced, plan.cost.time_ns(bytes, pieces), index)
+        };
+        let prices = self.plans.iter().enumerate().filter(usable).map(price);
+        prices.min_by(|a, b| a.0.cmp(&b.0).then(a.1.total_cmp(&b.1))).map(|(.., index)| index)
+    }
+
+    fn rank(&mut self) {
+        self.rows.clear();
+        let mut from = 0;
+        while from <= MAX_LEN
+            && let Some(plan) = self.cheapest(from, 1)
+        {
+            // Until the next size limit costs are straight lines, so a plan wins one interval.
+            let limits = self.plans.iter().map(|plan| plan.max_len).filter(|&limit| limit >= from);
+            let (mut to, mut limit) = (from, limits.fold(MAX_LEN, usize::min));
+            if self.cheapest(limit, 1) == Some(plan) {
+                to = limit;
+            }
+            while to < limit {
+                let middle = limit - (limit - to) / 2;
+                match self.cheapest(middle, 1) == Some(plan) {
+                    true => to = middle,
+                    false => limit = middle - 1,
+                }
+            }
+            match self.rows.last_mut() {
+                Some(last) if last.plan == plan => last.to = to,
+                _ => self.rows.push(Row { to, plan }),
+            }
+            from = to + 1;
+        }
+    }
+}
+
+/// How far a protocol is from one copy that needs nobody's help.
+fn detour(protocol: Protocol) -> u8 {
+    match protocol {
+        Protocol::PeerCopy => 1,
+        Protocol::Message | Protocol::Staged | Protocol::RndvStaged => 2,
+        _ => 0,
+    }
+}
+
+/// Whether a refusal is news to the user, who chose the settings and where the peer runs.
+fn is_unexpected(reason: Reason) -> bool {
+    !matches!(
+        reason,
+        Reason::Disabled
+            | Reason::NotOnPeer
+            | Reason::OtherHost
+            | Reason::OtherProcess
+            | Reason::Unsupported
+            | Reason::NoHostMemory
+            | Reason::DeviceNotInUse
+    )
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::{select::Way, uct::Cost};
+
+    fn plans() -> impl Strategy<Value = Vec<Plan>> {
+        let max_len = prop_oneof![Just(usize::MAX), 0..1usize << 24];
+        let figures = (0.0..1e5, 0.0..1e3, 0.1..2e3, max_len);
+        prop::collection::vec(figures, 0..8).prop_map(|figures| {
+            let plan = |(lane, (latency_ns, piece_ns, gb_s, max_len))| Plan {
+                route: Route { staged: false, way: Way::Direct, lane: lane as u8 },
+                protocol: Protocol::Direct,
+                cost: Cost::new(latency_ns, piece_ns, gb_s),
+                max_len,
+                verdict: Ok(()),
+            };
+            figures.into_iter().enumerate().map(plan).collect()
+        })
+    }
+
+    proptest! {
+        #[test]
+        fn rows_hold_the_cheapest_plan_at_every_edge(plans in plans(), size in 0..1usize << 32) {
+            let table = Table::new(plans.clone(), None);
+            let edges = table.ranges().flat_map(|(from, to, _)| [from, to]);
+            for size in edges.chain([size]) {
+                let fitting = plans.iter().filter(|plan| size <= plan.max_len);
+                let least = fitting.map(|plan| plan.cost.time_ns(size, 1)).reduce(f64::min);
+                let picked = table.pick(size, 1).map(|plan| plans[plan].cost.time_ns(size, 1));
+                prop_assert_eq!(picked, least, "{} bytes", size);
+            }
+        }
+    }
+}

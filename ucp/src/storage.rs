@@ -1,0 +1,148 @@
+//! Memory that stays alive for as long as anything may touch it.
+
+use std::{
+    any::Any,
+    ops::Deref,
+    sync::{Arc, OnceLock, atomic::AtomicUsize},
+};
+
+use crate::{
+    Access, Error, ErrorKind, MemoryType, Result,
+    domains::Domains,
+    select::Verdict,
+    uct::{Attachment, Backing, Device, HostSpan, Memory},
+};
+
+/// An allocation, a range of the user's, or an import.
+pub(crate) struct Storage {
+    pub memory: Memory,
+    /// By lane. They come before the owner, so that they are dropped while the memory lives.
+    pub registrations: Box<[OnceLock<Verdict<Attachment>>]>,
+    /// How many of the references to this are loans.
+    pub loans: AtomicUsize,
+    _owner: Box<dyn Any + Send + Sync>,
+    pub domains: Arc<Domains>,
+}
+
+/// What buffers must have in common to share a table of paths.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Class {
+    pub memory_type: MemoryType,
+    pub backing: Backing,
+    pub device: Option<Device>,
+}
+
+impl Class {
+    /// That of an atomic's operands.
+    pub(crate) const OPERANDS: Self =
+        Self { memory_type: MemoryType::Host, backing: Backing::Foreign, device: None };
+}
+
+impl Storage {
+    /// `memory` is valid until `owner` is dropped.
+    pub(crate) fn new(
+        domains: &Arc<Domains>,
+        memory: Memory,
+        owner: impl Any + Send + Sync,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            memory,
+            registrations: domains.lanes.iter().map(|_| OnceLock::new()).collect(),
+            loans: AtomicUsize::new(0),
+            _owner: Box::new(owner),
+            domains: domains.clone(),
+        })
+    }
+
+    pub(crate) fn allocate(
+        domains: &Arc<Domains>,
+        memory_type: MemoryType,
+        len: usize,
+        ordinal: Option<u32>,
+    ) -> Result<Arc<Self>> {
+        let allocation = domains.allocate(memory_type, len, ordinal)?;
+        Ok(Self::new(domains, *allocation.memory(), allocation))
+    }
+
+    pub(crate) fn adopt(domains: &Arc<Domains>, mut bytes: Vec<u8>) -> Arc<Self> {
+        let memory = Memory::host(bytes.as_mut_ptr() as usize, bytes.len(), Backing::Foreign);
+        Self::new(domains, memory, bytes)
+    }
+
+    #[inline]
+    pub(crate) fn class(&self) -> Class {
+        let Memory { memory_type, backing, device, .. } = self.memory;
+        Class { memory_type, backing, device }
+    }
+
+    #[inline]
+    pub(crate) fn is_host(&self) -> bool {
+        self.memory.memory_type.is_host()
+    }
+
+    #[inline]
+    pub(crate) fn host_span(&self, offset: usize, len: usize) -> HostSpan {
+        debug_assert!(self.is_host() && offset + len <= self.memory.len);
+        HostSpan { address: self.memory.address + offset, len }
+    }
+
+    #[inline]
+    pub(crate) fn require_writable(&self) -> Result<()> {
+        match self.memory.access {
+            Access::ReadWrite => Ok(()),
+            Access::ReadOnly => {
+                Err(Error::new(ErrorKind::PermissionDenied, "the buffer is a read-only mapping"))
+            }
+        }
+    }
+
+    /// Names it for as long as it lives.
+    #[inline]
+    pub(crate) fn id(&self) -> usize {
+        std::ptr::from_ref(self).addr()
+    }
+}
+
+/// The engine's reference to a [`Storage`].
+///
+/// If it is the last one, the memory is released on the chores thread: freeing can block, and a
+/// user's destructor can do anything.
+#[derive(Clone)]
+pub(crate) struct Held(Option<Arc<Storage>>);
+
+impl Held {
+    #[inline]
+    pub(crate) fn new(storage: &Arc<Storage>) -> Self {
+        Self(Some(storage.clone()))
+    }
+}
+
+impl From<Arc<Storage>> for Held {
+    fn from(storage: Arc<Storage>) -> Self {
+        Self(Some(storage))
+    }
+}
+
+impl Deref for Held {
+    type Target = Arc<Storage>;
+
+    #[inline]
+    fn deref(&self) -> &Arc<Storage> {
+        self.0.as_ref().expect("it is emptied only when dropped")
+    }
+}
+
+impl Drop for Held {
+    #[inline]
+    fn drop(&mut self) {
+        if let Some(storage) = self.0.take().and_then(Arc::into_inner) {
+            release(storage);
+        }
+    }
+}
+
+#[cold]
+fn release(storage: Storage) {
+    let chores = storage.domains.chores.clone();
+    chores.run(move || drop(storage));
+}

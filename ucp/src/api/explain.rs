@@ -8,7 +8,7 @@ use crate::{
     Access, Buffer, Endpoint, MemoryType, Protocol, Reason, Refusal, RemoteRegion, Result,
     domains::Domains,
     engine::Engine,
-    select::{Job, Plan, Purpose, Table, Topology, Way, mem_type},
+    select::{Job, Lane, Plan, Purpose, Table, Topology, Way, mem_type},
     uct::MemoryTypes,
 };
 
@@ -227,11 +227,11 @@ fn describe(job: Job, plan: &Plan, transport: &str) -> String {
 /// memory types.
 pub(crate) fn rejections(topology: &Topology, tables: &[(Job, Table)]) -> Vec<Rejection> {
     let Some(&(Job { local, remote, .. }, _)) = tables.first() else { return Vec::new() };
-    let rejection = |(at, lane): (usize, &crate::select::Lane)| {
+    let rejection = |(at, lane): (usize, &Lane)| {
         let is_of_lane = |plan: &&Plan| usize::from(plan.route.lane) == at;
-        let winners =
+        let mut winners =
             tables.iter().flat_map(|(_, table)| table.ranges().map(|row| &table.plans()[row.2]));
-        if winners.filter(is_of_lane).next().is_some() {
+        if winners.any(|plan| is_of_lane(&plan)) {
             return None;
         }
         // Plans are sorted with the most direct first, and that one's fate says the most.

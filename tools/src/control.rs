@@ -1,0 +1,57 @@
+//! What a client and its peer say to each other.
+//!
+//! These travel as notifications, which the endpoint's counters leave out. The peer speaks first.
+//! After a [`Reply::Failed`] it closes the connection.
+
+use anyhow::{Context, Result};
+use ferrolane::{Endpoint, Key, MemoryType};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+
+use crate::perf::Spec;
+
+/// Changes whenever the messages, the patterns or the drawing of indices do.
+pub(crate) const VERSION: u32 = 1;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Order {
+    /// Answered by [`Reply::HasGpu`].
+    ProbeGpu,
+    /// Expose a small buffer. Answered by [`Reply::Exposed`].
+    Expose(MemoryType),
+    /// Allocate for a test. Answered by [`Reply::Exposed`].
+    Prepare(Spec),
+    /// The client's target, for a test in which the peer puts too.
+    Import(Key),
+    /// Fill the source and poison the target.
+    Reset { seed: u64 },
+    /// Take part in a two-sided test. Answered once before the first iteration and once after
+    /// the last.
+    Run { iterations: u64 },
+    /// Answered by [`Reply::Verdict`].
+    Verify { iterations: u64 },
+    /// Free the test's buffers.
+    Release,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Reply {
+    /// `channel` keeps this client's active messages apart from those of others.
+    Hello {
+        version: u32,
+        channel: u16,
+    },
+    HasGpu(bool),
+    Exposed(Option<Key>),
+    /// What is wrong with the bytes, if anything.
+    Verdict(Option<String>),
+    Done,
+    Failed(String),
+}
+
+pub(crate) fn send(endpoint: &Endpoint, message: &impl Serialize) -> Result<()> {
+    Ok(endpoint.notify(&postcard::to_stdvec(message)?)?.wait()?)
+}
+
+pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
+    postcard::from_bytes(bytes).context("the other side does not speak this command's protocol")
+}

@@ -1,0 +1,104 @@
+//! The processes that a command starts for itself.
+//!
+//! Such a process prints its address when it is ready, and exits when its standard input ends.
+//! Only its parent holds that pipe, so it outlives not even a parent that is killed.
+
+use std::{
+    io::{self, BufRead, BufReader},
+    process::{Child, Stdio},
+    thread,
+};
+
+use anyhow::{Context as _, Result, ensure};
+use ferrolane::{Address, Context};
+
+use crate::{Relaunch, cpus, output, server};
+
+#[derive(Debug, clap::Subcommand)]
+pub(crate) enum Role {
+    /// Serve tests
+    Serve { max_memory: usize, cpus: Vec<usize> },
+    /// Connect `count` workers to each address, then do nothing
+    Idle { count: u16, addresses: Vec<Address> },
+}
+
+impl Role {
+    fn arguments(&self) -> Vec<String> {
+        let (name, first, rest): (_, _, Vec<_>) = match self {
+            Self::Serve { max_memory, cpus } => {
+                ("serve", max_memory.to_string(), cpus.iter().map(usize::to_string).collect())
+            }
+            Self::Idle { count, addresses } => {
+                ("idle", count.to_string(), addresses.iter().map(Address::to_string).collect())
+            }
+        };
+        ["peer".into(), name.into(), "--".into(), first].into_iter().chain(rest).collect()
+    }
+}
+
+/// Plays `role` in this process.
+pub(crate) fn run(role: Role) -> Result<()> {
+    thread::Builder::new().spawn(|| {
+        // An error ends the input as well.
+        let _ = io::copy(&mut io::stdin(), &mut io::sink());
+        // SAFETY: it only ends the process. Exit handlers could wait for threads that are busy.
+        unsafe { libc::_exit(0) }
+    })?;
+    match role {
+        Role::Serve { max_memory, cpus } => {
+            cpus::bind(&cpus)?;
+            let context = Context::new()?;
+            let worker = context.worker()?;
+            output::print(worker.address())?;
+            server::serve(&context, &worker, || worker.accept(), max_memory)
+        }
+        Role::Idle { count, addresses } => {
+            let context = Context::new()?;
+            let mut held = Vec::new();
+            for _ in 0..count {
+                let worker = context.worker()?;
+                for address in &addresses {
+                    held.push((worker.connect(address)?, worker.clone()));
+                }
+            }
+            output::print(context.worker()?.address())?;
+            loop {
+                thread::park();
+            }
+        }
+    }
+}
+
+/// A running peer, which is ended when this is dropped.
+pub(crate) struct PeerProcess {
+    address: Address,
+    _child: Reaped,
+}
+
+impl PeerProcess {
+    pub(crate) fn start(relaunch: Relaunch<'_>, role: &Role) -> Result<Self> {
+        let spawned = relaunch().and_then(|mut command| {
+            command.args(role.arguments()).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()
+        });
+        let mut child = Reaped(spawned.context("cannot start the peer process")?);
+        let mut line = String::new();
+        BufReader::new(child.0.stdout.take().context("the peer has no output")?)
+            .read_line(&mut line)?;
+        ensure!(!line.is_empty(), "the peer process ended before it was ready");
+        Ok(Self { address: line.trim().parse()?, _child: child })
+    }
+
+    pub(crate) fn address(&self) -> &Address {
+        &self.address
+    }
+}
+
+struct Reaped(Child);
+
+impl Drop for Reaped {
+    fn drop(&mut self) {
+        // Both fail only if the child is gone already.
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}

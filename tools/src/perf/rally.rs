@@ -1,0 +1,206 @@
+//! The ping-pong tests, and the receiving of active messages.
+
+use anyhow::Result;
+use ferrolane::{Buffer, Match, Message, PeerId, Received, RemoteRegion, Request};
+
+use super::{Side, Wire, meter::Loop, side::MARKS};
+
+pub(super) const TAG: u64 = 1;
+/// How often `put_lat` reads its byte between calls of `progress`, where puts land unaided.
+const READS_PER_PROGRESS: u32 = 4096;
+
+/// One side of a ping-pong.
+pub(super) trait Rally {
+    fn send(&mut self) -> Result<()>;
+    fn receive(&mut self) -> Result<()>;
+}
+
+/// The side that sends first.
+pub(super) struct Ping<R>(pub(super) R);
+
+impl<R: Rally> Loop for Ping<R> {
+    #[inline]
+    fn iterate(&mut self) -> Result<()> {
+        self.0.send()?;
+        self.0.receive()
+    }
+}
+
+/// Plays the side that answers.
+pub(super) fn pong(mut rally: impl Rally, iterations: u64) -> Result<()> {
+    for _ in 0..iterations {
+        rally.receive()?;
+        rally.send()?;
+    }
+    Ok(())
+}
+
+/// Puts a message whose last byte differs from the one before, and watches its own last byte.
+pub(super) struct PutRally<'a> {
+    wire: Wire<'a>,
+    source: &'a Buffer,
+    target: &'a Buffer,
+    remote: &'a RemoteRegion,
+    size: usize,
+    /// The target's last byte, if the CPU may read it.
+    last_byte: Option<*const u8>,
+    sent: usize,
+    received: usize,
+    /// Whether the last put landed through this side's `progress`.
+    needs_progress: bool,
+}
+
+impl<'a> PutRally<'a> {
+    pub(super) fn new(side: &'a Side<'a>) -> Result<Self> {
+        let (wire, size) = (side.wire, side.spec.size);
+        let (source, target, remote) = (side.source()?, side.target()?, side.remote()?);
+        let last_byte = target.as_ptr().cast_const().wrapping_add(size - 1);
+        let last_byte = target.memory_type().is_host().then_some(last_byte);
+        Ok(Self {
+            wire,
+            source,
+            target,
+            remote,
+            size,
+            last_byte,
+            sent: 0,
+            received: 0,
+            needs_progress: false,
+        })
+    }
+}
+
+impl Rally for PutRally<'_> {
+    #[inline]
+    fn send(&mut self) -> Result<()> {
+        let source = self.source.slice(self.sent % 2 * self.size, self.size);
+        self.sent += 1;
+        Ok(self.wire.complete(self.wire.endpoint.put(source, self.remote)?)?)
+    }
+
+    #[inline]
+    fn receive(&mut self) -> Result<()> {
+        let Self { wire, target, size, last_byte, .. } = *self;
+        let mark = MARKS[self.received % 2];
+        self.received += 1;
+        let Some(last_byte) = last_byte else {
+            return Ok(wire.spin(|| {
+                wire.worker.progress();
+                let mut byte = [0];
+                target
+                    .read(size - 1, &mut byte)
+                    .map(|()| (byte[0] == mark).then_some(()))
+                    .transpose()
+            })?);
+        };
+        let reads = if self.needs_progress { 1 } else { READS_PER_PROGRESS };
+        let mut progressed = false;
+        wire.spin(|| {
+            // SAFETY: the byte is host memory of `target`, which we hold, and no reference covers it.
+            if (0..reads).any(|_| unsafe { last_byte.read_volatile() } == mark) {
+                return Some(Ok(()));
+            }
+            progressed |= wire.worker.progress();
+            None
+        })?;
+        self.needs_progress = progressed;
+        Ok(())
+    }
+}
+
+pub(super) struct TagRally<'a> {
+    wire: Wire<'a>,
+    source: &'a Buffer,
+    target: &'a Buffer,
+    from_peer: Match<'a>,
+}
+
+impl<'a> TagRally<'a> {
+    pub(super) fn new(side: &'a Side<'a>) -> Result<Self> {
+        let (wire, source, target) = (side.wire, side.source()?, side.target()?);
+        Ok(Self { wire, source, target, from_peer: Match::tag(TAG).from(wire.endpoint) })
+    }
+}
+
+impl Rally for TagRally<'_> {
+    #[inline]
+    fn send(&mut self) -> Result<()> {
+        Ok(self.wire.complete(self.wire.endpoint.send(TAG, self.source)?)?)
+    }
+
+    #[inline]
+    fn receive(&mut self) -> Result<()> {
+        self.wire.complete(self.wire.worker.recv(self.from_peer, self.target)?)?;
+        Ok(())
+    }
+}
+
+pub(super) struct AmRally<'a> {
+    source: &'a Buffer,
+    inbox: Inbox<'a>,
+}
+
+impl<'a> AmRally<'a> {
+    pub(super) fn new(side: &'a Side<'a>, iterations: u64) -> Result<Self> {
+        Ok(Self { source: side.source()?, inbox: Inbox::new(side, iterations)? })
+    }
+}
+
+impl Rally for AmRally<'_> {
+    #[inline]
+    fn send(&mut self) -> Result<()> {
+        let wire = self.inbox.wire;
+        Ok(wire.complete(wire.endpoint.am_send(wire.channel, &[], self.source)?)?)
+    }
+
+    #[inline]
+    fn receive(&mut self) -> Result<()> {
+        if let Some(request) = self.inbox.receive(0)? {
+            self.inbox.wire.complete(request)?;
+        }
+        Ok(())
+    }
+}
+
+/// Takes one peer's active messages.
+pub(super) struct Inbox<'a> {
+    wire: Wire<'a>,
+    peer: PeerId,
+    target: &'a Buffer,
+    size: usize,
+    /// How many more messages need not be copied if their data came with them. ucx_perftest
+    /// copies none; we copy the last window, to check it, and all that is meant for a GPU.
+    uncopied: u64,
+}
+
+impl<'a> Inbox<'a> {
+    pub(super) fn new(side: &'a Side<'a>, messages: u64) -> Result<Self> {
+        let (Side { wire, spec, .. }, target) = (side, side.target()?);
+        let uncopied = messages.saturating_sub(spec.window as u64);
+        let uncopied = if target.memory_type().is_host() { uncopied } else { 0 };
+        Ok(Self { wire: *wire, peer: wire.endpoint.peer(), target, size: spec.size, uncopied })
+    }
+
+    /// Waits for a message and, unless it is left uncopied, starts moving its data to `offset`.
+    #[inline]
+    pub(super) fn receive(&mut self, offset: usize) -> Result<Option<Request<Received>>> {
+        let message = self.next_message()?;
+        let may_leave = self.uncopied > 0;
+        self.uncopied -= u64::from(may_leave);
+        if may_leave && message.data().is_some() {
+            return Ok(None);
+        }
+        Ok(Some(message.recv(self.target.slice(offset, self.size))?))
+    }
+
+    #[inline]
+    fn next_message(&self) -> Result<Message> {
+        loop {
+            let message = self.wire.complete(self.wire.worker.am_recv(self.wire.channel))?;
+            // A client that died may have left messages on this channel.
+            if message.peer() == self.peer {
+                return Ok(message);
+            }
+        }
+    }
+}

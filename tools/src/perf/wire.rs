@@ -1,0 +1,90 @@
+//! Polling for requests, one at a time or a window of them.
+
+use std::thread;
+
+use ferrolane::{Endpoint, Request, Result, Worker};
+
+/// A wait that has polled this often in vain looks whether the peer lives, and offers the CPU to
+/// it in case the two share one.
+const PATIENCE: u32 = 1024;
+
+/// The connection that a test runs on.
+#[derive(Clone, Copy)]
+pub(crate) struct Wire<'a> {
+    pub(crate) worker: &'a Worker,
+    pub(crate) endpoint: &'a Endpoint,
+    /// The id of this connection's active messages.
+    pub(crate) channel: u16,
+}
+
+impl Wire<'_> {
+    /// Polls until `poll` has an outcome. It never sleeps, as ucx_perftest does not.
+    #[inline]
+    pub(super) fn spin<T>(&self, mut poll: impl FnMut() -> Option<Result<T>>) -> Result<T> {
+        loop {
+            for _ in 0..PATIENCE {
+                if let Some(outcome) = poll() {
+                    return outcome;
+                }
+            }
+            self.endpoint.status()?;
+            thread::yield_now();
+        }
+    }
+
+    #[inline]
+    pub(super) fn complete<T>(&self, mut request: Request<T>) -> Result<T> {
+        match request.test() {
+            Some(outcome) => outcome,
+            None => self.spin(|| request.test()),
+        }
+    }
+}
+
+/// The operations in flight. Each has a slot, which is its range in the source and the target.
+pub(super) struct Window<'a, T> {
+    wire: Wire<'a>,
+    size: usize,
+    slots: Box<[Option<Request<T>>]>,
+    next: usize,
+}
+
+impl<'a, T> Window<'a, T> {
+    pub(super) fn new(wire: Wire<'a>, slots: usize, size: usize) -> Self {
+        Self { wire, size, slots: (0..slots).map(|_| None).collect(), next: 0 }
+    }
+
+    /// The offset of the free slot.
+    #[inline]
+    pub(super) fn offset(&self) -> usize {
+        self.next * self.size
+    }
+
+    /// Takes the operation that was started on the free slot, and frees the next slot. `done` is
+    /// given the results in the order of posting.
+    #[inline]
+    pub(super) fn push(&mut self, request: Request<T>, done: impl FnOnce(T)) -> Result<()> {
+        self.slots[self.next] = Some(request);
+        self.advance(done)
+    }
+
+    /// Moves on to the next slot, and waits until it is free.
+    #[inline]
+    pub(super) fn advance(&mut self, done: impl FnOnce(T)) -> Result<()> {
+        self.next = if self.next + 1 == self.slots.len() { 0 } else { self.next + 1 };
+        match self.slots[self.next].take() {
+            Some(request) => self.wire.complete(request).map(done),
+            None => Ok(()),
+        }
+    }
+
+    pub(super) fn drain(&mut self, mut done: impl FnMut(T)) -> Result<()> {
+        (0..self.slots.len()).try_for_each(|_| self.advance(&mut done))
+    }
+
+    /// Like [`Self::push`], for an operation whose result is of no interest.
+    #[inline]
+    pub(super) fn post(&mut self, request: Request<T>) -> Result<()> {
+        self.push(request, drop)
+    }
+}

@@ -1,0 +1,191 @@
+//! The passive side of `perf` and `explain`: one worker, and a thread for each client.
+//!
+//! Between orders every thread sleeps, so a one-sided test has the CPU and the GPU to itself.
+
+use std::{thread, time::Duration};
+
+use anyhow::{Context as _, Result, bail, ensure};
+use async_channel::{Receiver, Sender};
+use ferrolane::{Access, Context, Endpoint, MemoryType, PeerId, Region, Request, Worker};
+use futures_lite::future::{block_on, or};
+use parking_lot::{Condvar, Mutex};
+use slab::Slab;
+
+use crate::{
+    control::{self, Order, Reply},
+    explain, memory,
+    output::exact_size,
+    perf::{Role, Side, Wire},
+};
+
+/// A client waits for the reply to each order, so a longer queue means a broken client.
+const QUEUED_ORDERS: usize = 4;
+
+struct Server<'a> {
+    context: &'a Context,
+    worker: &'a Worker,
+    budget: Budget,
+    /// A client's place here is its channel.
+    clients: Mutex<Slab<(PeerId, Sender<Vec<u8>>)>>,
+}
+
+/// Serves the clients that `accept` gives, until the worker or the listener fails.
+pub(crate) fn serve(
+    context: &Context,
+    worker: &Worker,
+    accept: impl Fn() -> Request<Endpoint>,
+    max_memory: usize,
+) -> Result<()> {
+    let budget = Budget { limit: max_memory, used: Mutex::new(0), freed: Condvar::new() };
+    let server = Server { context, worker, budget, clients: Mutex::default() };
+    thread::scope(|scope| {
+        let admit = async {
+            loop {
+                server.admit(accept().await?, scope);
+            }
+        };
+        let outcome = block_on(or(admit, server.deliver_orders()));
+        server.clients.lock().iter().for_each(|(_, (_, orders))| _ = orders.close());
+        outcome
+    })
+}
+
+impl Server<'_> {
+    fn admit<'scope>(&'scope self, endpoint: Endpoint, scope: &'scope thread::Scope<'scope, '_>) {
+        let peer = endpoint.peer();
+        let (sender, orders) = async_channel::bounded(QUEUED_ORDERS);
+        let place = self.clients.lock().insert((peer, sender));
+        let spawned = thread::Builder::new().spawn_scoped(scope, move || {
+            if let Err(error) = self.attend(&endpoint, place, &orders) {
+                // A client that is still there reports the error itself.
+                if control::send(&endpoint, &Reply::Failed(format!("{error:#}"))).is_err() {
+                    tracing::warn!("a client's test ended early: {error:#}");
+                }
+            }
+            drop(endpoint.close());
+            self.clients.lock().remove(place);
+        });
+        if let Err(error) = spawned {
+            self.clients.lock().remove(place);
+            tracing::warn!("cannot start a thread for {peer}: {error}");
+        }
+    }
+
+    async fn deliver_orders(&self) -> Result<()> {
+        loop {
+            let message = self.worker.notification().await?;
+            let clients = self.clients.lock();
+            if let Some((_, (_, orders))) = clients.iter().find(|(_, c)| c.0 == message.peer())
+                && orders.try_send(message.header().to_vec()).is_err()
+            {
+                orders.close();
+            }
+        }
+    }
+
+    /// Carries out one client's orders until it leaves.
+    fn attend(&self, endpoint: &Endpoint, place: usize, orders: &Receiver<Vec<u8>>) -> Result<()> {
+        let channel = u16::try_from(place).context("the listener has too many clients")?;
+        let wire = Wire { worker: self.worker, endpoint, channel };
+        let mut session = Session { server: self, wire, test: None, sample: None };
+        control::send(endpoint, &Reply::Hello { version: control::VERSION, channel })?;
+        let mut closed = endpoint.closed();
+        while let Some(order) = block_on(or(async { orders.recv().await.ok() }, async {
+            // However the client left, there is nothing more to do for it.
+            let _ = (&mut closed).await;
+            None
+        })) {
+            control::send(endpoint, &session.obey(control::decode(&order)?)?)?;
+        }
+        Ok(())
+    }
+}
+
+struct Session<'a> {
+    server: &'a Server<'a>,
+    wire: Wire<'a>,
+    test: Option<(Side<'a>, Share<'a>)>,
+    sample: Option<Region>,
+}
+
+impl<'a> Session<'a> {
+    fn obey(&mut self, order: Order) -> Result<Reply> {
+        let Server { context, budget, .. } = self.server;
+        match order {
+            Order::ProbeGpu => return Ok(Reply::HasGpu(memory::has_gpu(context))),
+            Order::Expose(memory) => {
+                self.sample = self.expose_sample(memory)?;
+                return Ok(Reply::Exposed(self.sample.as_ref().map(Region::key)));
+            }
+            Order::Prepare(spec) => {
+                self.test = None;
+                spec.check()?;
+                let share = budget.take(spec.footprint(), self.wire.endpoint)?;
+                let side = Side::new(context, self.wire, spec, Role::Responder)?;
+                return Ok(Reply::Exposed(self.test.insert((side, share)).0.key()));
+            }
+            Order::Verify { iterations } => {
+                return Ok(Reply::Verdict(self.side()?.find_fault(iterations)?));
+            }
+            Order::Import(key) => self.side()?.import(&key)?,
+            Order::Reset { seed } => self.side()?.reset(seed)?,
+            Order::Run { iterations } => {
+                let endpoint = self.wire.endpoint;
+                self.side()?.respond(iterations, || control::send(endpoint, &Reply::Done))?;
+            }
+            Order::Release => self.test = None,
+        }
+        Ok(Reply::Done)
+    }
+
+    fn side(&mut self) -> Result<&mut Side<'a>> {
+        match &mut self.test {
+            Some((side, _)) => Ok(side),
+            None => bail!("no test is prepared"),
+        }
+    }
+
+    fn expose_sample(&self, memory: MemoryType) -> Result<Option<Region>> {
+        let buffer = explain::sample(self.server.context, memory);
+        Ok(buffer.map(|buffer| self.wire.worker.expose(&buffer, Access::ReadWrite)).transpose()?)
+    }
+}
+
+/// The memory that all running tests may take together.
+struct Budget {
+    limit: usize,
+    used: Mutex<usize>,
+    freed: Condvar,
+}
+
+impl Budget {
+    /// Waits until other tests leave room for `bytes`, unless `client` goes away first.
+    fn take(&self, bytes: usize, client: &Endpoint) -> Result<Share<'_>> {
+        ensure!(
+            bytes <= self.limit,
+            "the test needs {} of buffers, over the limit of {}; \
+             choose a smaller size or window, or raise --max-memory",
+            exact_size(bytes),
+            exact_size(self.limit),
+        );
+        let mut used = self.used.lock();
+        while bytes > self.limit - *used {
+            self.freed.wait_for(&mut used, Duration::from_millis(100));
+            client.status()?;
+        }
+        *used += bytes;
+        Ok(Share { budget: self, bytes })
+    }
+}
+
+struct Share<'a> {
+    budget: &'a Budget,
+    bytes: usize,
+}
+
+impl Drop for Share<'_> {
+    fn drop(&mut self) {
+        *self.budget.used.lock() -= self.bytes;
+        self.budget.freed.notify_all();
+    }
+}

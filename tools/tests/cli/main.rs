@@ -1,0 +1,7 @@
+//! The `ferrolane` command as scripts and people use it.
+
+mod describe;
+mod listener;
+mod perf;
+mod support;
+mod usage;

@@ -62,3 +62,7 @@ pub use ferrolane_uct as uct;
 pub use protocol::MAX_HEADER;
 pub use select::Protocol;
 pub use uct::{Access, Error, ErrorKind, MemoryType, Piece, Reason, Refusal, Result};
+
+#[cfg(doctest)]
+#[doc = include_str!("../../README.md")]
+struct Readme;

@@ -14,8 +14,12 @@ use std::{
 use libloading::{Library, Symbol};
 
 /// The folder that holds `libcuda.so.1` and `libcuda.so`, and nothing else.
+///
+/// Away from the build tree, `SIM_CUDA_DIR` names it.
 pub fn library_dir() -> &'static Path {
-    Path::new(concat!(env!("OUT_DIR"), "/lib"))
+    static DIR: OnceLock<OsString> = OnceLock::new();
+    let built = || concat!(env!("OUT_DIR"), "/lib").into();
+    Path::new(DIR.get_or_init(|| env::var_os("SIM_CUDA_DIR").unwrap_or_else(built)))
 }
 
 /// Makes `command`, and what it starts in turn, run on `gpus` simulated GPUs.

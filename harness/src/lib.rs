@@ -7,20 +7,42 @@
 //! What a case prints is shown if it fails, so print what each turn of a loop is about to try.
 //!
 //! ```no_run
-//! use ferrolane_harness::{Launch, Outcome, cases};
+//! use ferrolane_harness::{Kind, Launch, Outcome, Pair, cases};
 //!
-//! fn a_peer_keeps_its_state() -> Outcome {
-//!     let mut peer = Launch::new().set("strict", "y").spawn(40, |start: u32| Ok(start))?;
+//! fn a_put_fails_once_the_peer_is_dead() -> Outcome {
+//!     let mut pair = Pair::new(&Launch::new())?;
+//!     let mut local = pair.local(Kind::Cuda, 4096)?;
+//!     let mut window = pair.window(Kind::UserCuda, 4096)?;
+//!     pair.put_and_get(&mut local, &mut window)?; // It checks every byte, and the guards.
+//!
 //!     // The closure runs in the other process.
-//!     peer.call(2, |sum, more: u32| Ok(*sum += more))?;
-//!     assert_eq!(peer.call((), |sum, ()| Ok(*sum))?, 42);
-//!     peer.kill()
+//!     let len = pair.puppet.call(window.lent.index, |node, at| Ok(node.buffers[&at].len()))?;
+//!     assert!(len > 4096);
+//!
+//!     pair.puppet.kill()?;
+//!     assert!(pair.endpoint.closed().wait().is_err());
+//!     assert!(pair.endpoint.put(local.range(), &window.region).and_then(|it| it.wait()).is_err());
+//!     Ok(())
 //! }
 //!
 //! fn main() -> std::process::ExitCode {
-//!     ferrolane_harness::main(|suite| cases!(suite, [a_peer_keeps_its_state]))
+//!     ferrolane_harness::main(|suite| {
+//!         cases!(suite, [a_put_fails_once_the_peer_is_dead].gpu().set("strict", "y"));
+//!     })
 //! }
 //! ```
+//!
+//! | To | Use |
+//! |---|---|
+//! | add cases, and say what they need | [`Suite`], [`cases!`], [`Case`] |
+//! | add one per transport set and pair of memory types | [`Suite::matrix`], [`Suite::case_on`] |
+//! | run closures in another process; stop it or kill it | [`Launch`], [`Peer`] |
+//! | have a peer lend memory, and move bytes to it | [`Puppet`], [`Pair`] |
+//! | fill and check memory of any kind | [`Kind`], [`Guarded`], [`Shadow`], [`pattern`] |
+//! | cover layouts, sizes and alignments | [`rounds`], [`Shape`] |
+//! | expect an error, a warning or a change | [`assert_error`], [`warnings`], [`eventually`] |
+//! | change a transport's capabilities, costs and verdicts | [`Mock`] |
+//! | check a transport against the contract | [`conformance`] |
 //!
 //! # GPUs
 //!
@@ -48,27 +70,35 @@ mod allocations;
 pub mod conformance;
 mod driver;
 mod journal;
+mod memory;
 mod mock;
 mod options;
 mod outcome;
+mod pair;
 mod pattern;
 mod peer;
 mod process;
+mod puppet;
 mod runner;
 mod shape;
 mod suite;
+mod variants;
 pub mod warnings;
 mod wire;
 
 pub use allocations::CountingAllocator;
 pub use driver::{driver_is_loaded, driver_is_simulated};
+pub use memory::{Guarded, Kind};
 pub use mock::Mock;
 pub use options::{scratch, seed};
 pub use outcome::{Outcome, PATIENCE, Stop, assert_error, eventually, fail, skip};
+pub use pair::{Pair, Window};
 pub use pattern::{GUARD, Shadow, check_bytes, pattern, rng};
 pub use peer::{Data, Launch, Peer, Reply};
+pub use puppet::{Lent, Node, Puppet};
 pub use runner::main;
 pub use serde_bytes::ByteBuf;
 pub use shape::{AREA, BlockList, Round, Shape, rounds};
 pub use suite::{Case, Suite};
+pub use variants::TransportSet;
 pub use wire::Fd;

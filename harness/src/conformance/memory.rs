@@ -36,7 +36,7 @@ pub(super) struct Memories(Vec<Arc<dyn Md>>);
 
 impl Memories {
     pub(super) fn new(subject: Arc<dyn Md>) -> Outcome<Self> {
-        let builtin = side::builtin_transports();
+        let builtin = ferrolane::builtin_transports();
         let builtin = builtin.iter().map(|transport| side::open_md(&**transport));
         [Ok(subject)].into_iter().chain(builtin).collect::<Outcome<_>>().map(Self)
     }

@@ -7,7 +7,7 @@
 //! # fn my_transport() -> std::sync::Arc<dyn ferrolane_uct::Transport> { unimplemented!() }
 //!
 //! fn main() -> std::process::ExitCode {
-//!     ferrolane_harness::main(|suite| conformance::add(suite, my_transport(), Reach::Host, &[]))
+//!     ferrolane_harness::main(|suite| conformance::add(suite, my_transport(), Reach::Host))
 //! }
 //! ```
 
@@ -26,7 +26,7 @@ use std::{collections::BTreeSet, sync::Arc};
 
 use ferrolane_uct::{Caps, MemoryType, MemoryTypes, Operation, Transport};
 
-use crate::{Launch, Outcome, Stop, Suite, skip};
+use crate::{Launch, Outcome, Suite};
 
 /// How far a transport claims to reach. Refusing a nearer peer is a fault, and so is accepting a
 /// farther one.
@@ -49,28 +49,44 @@ struct Subject {
     far: Launch,
 }
 
-/// Adds the cases for `transport`, which run with these `(name, value)` settings.
-///
-/// To check it with other settings too, call this again in another [`Suite::group`].
-pub fn add(
+/// Adds the cases for `transport`, under its name.
+pub fn add(suite: &mut Suite, transport: Arc<dyn Transport>, reach: Reach) {
+    add_group(suite, transport, reach, |cases, caps| {
+        add_domain(cases, caps);
+        add_operations(cases, caps);
+    });
+}
+
+/// Adds the cases that move bytes once more, with a setting that changes how they are moved.
+pub fn add_with_setting(
     suite: &mut Suite,
     transport: Arc<dyn Transport>,
     reach: Reach,
-    settings: &[(&str, &str)],
+    (setting, value): (&str, &str),
+) {
+    let first = suite.cases.len();
+    add_group(suite, transport, reach, |Cases { suite, subject }, caps| {
+        suite.group(format!("{setting}={value}"), |suite| {
+            add_operations(&mut Cases { suite, subject: subject.clone() }, caps);
+        });
+    });
+    for case in &mut suite.cases[first..] {
+        case.set(setting, value);
+    }
+}
+
+fn add_group(
+    suite: &mut Suite,
+    transport: Arc<dyn Transport>,
+    reach: Reach,
+    add: impl FnOnce(&mut Cases<'_>, &Caps),
 ) {
     let far = if reach == Reach::Process { Launch::in_this_process() } else { Launch::new() };
     let subject = Subject { name: transport.name().to_owned(), reach, far };
-    let first = suite.cases.len();
-    match side::enrol(transport) {
-        Ok(caps) => add_by_caps(&mut Cases { suite, subject }, &caps),
-        Err(Stop::Skipped(why)) => drop(suite.case("opens", || skip(why))),
-        Err(failure) => drop(suite.case("opens", || Err(failure))),
-    }
-    for case in &mut suite.cases[first..] {
-        for (name, value) in settings {
-            case.set(name, value);
-        }
-    }
+    suite.group(subject.name.clone(), |suite| match side::enrol(transport) {
+        Ok(caps) => add(&mut Cases { suite, subject }, &caps),
+        Err(refusal) => _ = suite.case("opens", || Err(refusal)),
+    });
 }
 
 struct Cases<'a> {
@@ -109,7 +125,7 @@ fn has_device(types: MemoryTypes) -> bool {
     !MemoryTypes::HOST.contains(types)
 }
 
-fn add_by_caps(cases: &mut Cases<'_>, caps: &Caps) {
+fn add_domain(cases: &mut Cases<'_>, caps: &Caps) {
     let host = MemoryTypes::HOST;
     cases.add("describes_itself", caps.access, domain::describes_itself);
     cases.add("judges_reachability", caps.access, reach::judges_reachability);
@@ -126,7 +142,10 @@ fn add_by_caps(cases: &mut Cases<'_>, caps: &Caps) {
         let lends = move |subject: &Subject| keys::lends(subject, memory_type);
         cases.add(&format!("lends_{memory_type}"), memory_type.into(), lends);
     }
+}
 
+fn add_operations(cases: &mut Cases<'_>, caps: &Caps) {
+    let host = MemoryTypes::HOST;
     let pairs = |atomic: bool| -> BTreeSet<(MemoryType, MemoryType)> {
         let links = caps.links.iter().filter(|l| (l.operation == Operation::Atomic) == atomic);
         links.map(|link| (link.local, link.remote)).collect()

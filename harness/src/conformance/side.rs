@@ -2,14 +2,15 @@
 
 use std::{
     collections::{BTreeMap, HashMap, HashSet},
-    sync::Arc,
+    sync::{Arc, OnceLock},
     time::{Duration, Instant},
 };
 
 use fastrand::Rng;
+use ferrolane::Context;
 use ferrolane_uct::{
     Caps, Channel, ChannelId, Device, Endpoint, Environment, Event, Identity, Iface, Md, Readiness,
-    Token, Transport,
+    Reason, Refusal, Setting, Settings, Token, Transport,
 };
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use parking_lot::Mutex;
@@ -20,10 +21,11 @@ use crate::{Outcome, PATIENCE, fail, rng, skip};
 /// The transports under test. A peer lists the same cases, and so finds them here too.
 static ENROLLED: Mutex<BTreeMap<String, Arc<dyn Transport>>> = Mutex::new(BTreeMap::new());
 
-/// Makes a transport known by its name, and tells what it can do.
+/// Makes a transport known by its name, and tells what it can do when no setting has a value.
 pub(super) fn enrol(transport: Arc<dyn Transport>) -> Outcome<Caps> {
     ENROLLED.lock().insert(transport.name().to_owned(), transport.clone());
-    match transport.open(&environment(&*transport)?) {
+    // Every process lists the cases, and most must start with no context behind them.
+    match transport.open(&Environment::new(Identity::current()?, Settings::default())) {
         Ok(md) => Ok(md.caps().clone()),
         Err(refusal) => skip(refusal),
     }
@@ -33,17 +35,27 @@ pub(super) fn transport(name: &str) -> Arc<dyn Transport> {
     ENROLLED.lock()[name].clone()
 }
 
-pub(super) fn builtin_transports() -> Vec<Arc<dyn Transport>> {
-    ENROLLED.lock().values().cloned().collect()
-}
-
+/// What a context would open `transport` with. Only a context parses settings, so one is built
+/// with a stand-in that declares the same ones.
 pub(super) fn environment(transport: &dyn Transport) -> Outcome<Environment> {
-    let mut settings = ferrolane_uct::Settings::default();
-    for s in transport.settings() {
-        let v = std::env::var(crate::suite::variable_of(s.name)).unwrap_or(s.default.into());
-        settings.insert(s.name, ferrolane_uct::Value::Text(v));
+    struct StandIn(Vec<Setting>, OnceLock<Environment>);
+    impl Transport for StandIn {
+        fn name(&self) -> &str {
+            "stand_in"
+        }
+
+        fn settings(&self) -> &[Setting] {
+            &self.0
+        }
+
+        fn open(&self, environment: &Environment) -> Result<Arc<dyn Md>, Refusal> {
+            self.1.get_or_init(|| environment.clone());
+            Err(Refusal::new(Reason::Unsupported, "it only takes note of the settings"))
+        }
     }
-    Ok(Environment::new(Identity::current()?, settings))
+    let stand_in = Arc::new(StandIn(transport.settings().to_vec(), OnceLock::new()));
+    Context::builder().shared_transport(stand_in.clone()).build()?;
+    Ok(stand_in.1.get().expect("a context opens every transport").clone())
 }
 
 pub(super) fn open_md(transport: &dyn Transport) -> Outcome<Arc<dyn Md>> {

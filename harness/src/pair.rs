@@ -1,0 +1,123 @@
+//! The case's own worker, connected to a [`Puppet`], and transfers that keep the shadows true.
+
+use ferrolane::{
+    Access, Context, Endpoint, Piece, RemoteRegion, Request, Stride, Worker, uct::Direction,
+};
+
+use crate::{BlockList, GUARD, Guarded, Kind, Launch, Lent, Outcome, PATIENCE, Puppet, Shape};
+
+/// A puppet's range, imported.
+pub struct Window {
+    /// Our handle to it.
+    pub region: RemoteRegion,
+    /// The puppet's.
+    pub lent: Lent,
+}
+
+/// Both sides of most cases.
+pub struct Pair {
+    /// Our connection to the puppet.
+    pub endpoint: Endpoint,
+    /// Our worker.
+    pub worker: Worker,
+    /// Our context.
+    pub context: Context,
+    /// The other side.
+    pub puppet: Puppet,
+}
+
+impl Pair {
+    /// Both sides take their settings from their environments.
+    #[track_caller]
+    pub fn new(launch: &Launch) -> Outcome<Self> {
+        Self::of(Context::new()?, Puppet::spawn(launch)?)
+    }
+
+    /// Connects a new worker of `context` to the puppet.
+    #[track_caller]
+    pub fn of(context: Context, mut puppet: Puppet) -> Outcome<Self> {
+        let worker = context.worker()?;
+        Ok(Self { endpoint: worker.connect(&puppet.address()?)?, worker, context, puppet })
+    }
+
+    /// A local range.
+    pub fn local(&self, kind: Kind, len: usize) -> Outcome<Guarded> {
+        Guarded::new(&self.context, kind, len)
+    }
+
+    /// A writable range of the puppet.
+    #[track_caller]
+    pub fn window(&mut self, kind: Kind, len: usize) -> Outcome<Window> {
+        let lent = self.puppet.lend(kind, len, Access::ReadWrite)?;
+        Ok(Window { region: self.endpoint.import(&lent.key)?, lent })
+    }
+
+    /// Starts a transfer and, if that succeeds, makes it between the shadows.
+    pub fn post(
+        &self,
+        direction: Direction,
+        local: &mut Guarded,
+        window: &mut Window,
+        shape: &Shape,
+    ) -> ferrolane::Result<Request> {
+        let (endpoint, region, put) = (&self.endpoint, &window.region, direction == Direction::Put);
+        let request = match shape {
+            Shape::Range(span) => {
+                let (here, there) = (local.slice(span.local, span.len), region.at(span.remote));
+                if put { endpoint.put(here, there) } else { endpoint.get(here, there) }
+            }
+            Shape::Pieces(here, there) => {
+                let here =
+                    Vec::from_iter(here.iter().map(|it| Piece::new(GUARD + it.offset, it.len)));
+                let post = if put { Endpoint::put_list } else { Endpoint::get_list };
+                post(endpoint, &local.buffer, &here, region, there)
+            }
+            Shape::Blocks(size, here, there) => {
+                let stride = |list: &BlockList, guard| {
+                    Stride::new(*size, list.count).base(guard + list.base).stride(list.stride)
+                };
+                let ours = local.buffer.blocks(stride(here, GUARD))?;
+                let theirs = region.blocks(stride(there, 0))?;
+                let post = if put { Endpoint::put_blocks } else { Endpoint::get_blocks };
+                post(endpoint, &ours, &here.indices, &theirs, &there.indices)
+            }
+        }?;
+        shape.apply(direction, &mut local.shadow, &mut window.lent.shadow);
+        Ok(request)
+    }
+
+    /// Gives the source a new pattern, runs all the transfers at once, and checks both sides.
+    #[track_caller]
+    pub fn transfer(
+        &mut self,
+        direction: Direction,
+        local: &mut Guarded,
+        window: &mut Window,
+        shapes: &[Shape],
+    ) -> Outcome {
+        match direction {
+            Direction::Put => local.refill()?,
+            Direction::Get => self.puppet.refill(&mut window.lent)?,
+        }
+        let posts = shapes.iter().map(|shape| self.post(direction, local, window, shape));
+        for mut request in posts.collect::<Result<Vec<_>, _>>()? {
+            request.wait_timeout(PATIENCE)?;
+        }
+        self.check(local, window)
+    }
+
+    /// Puts all of `local` and then gets it, with [`Self::transfer`].
+    #[track_caller]
+    pub fn put_and_get(&mut self, local: &mut Guarded, window: &mut Window) -> Outcome {
+        let whole = [Shape::whole(local.shadow.bytes().len())];
+        self.transfer(Direction::Put, local, window, &whole)?;
+        self.transfer(Direction::Get, local, window, &whole)
+    }
+
+    /// Compares both sides with their shadows.
+    #[track_caller]
+    pub fn check(&mut self, local: &Guarded, window: &Window) -> Outcome {
+        local.check()?;
+        self.puppet.check(&window.lent)
+    }
+}

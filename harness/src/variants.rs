@@ -1,0 +1,69 @@
+//! One case for each set of transports, and for each pair of memory types.
+
+use ferrolane::MemoryType;
+
+use crate::{Case, Launch, Outcome, Pair, Suite};
+
+/// A value of `FERROLANE_TLS` that leaves different paths than the others do.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct TransportSet {
+    /// Its part of a case's name.
+    pub name: &'static str,
+    /// The setting.
+    pub tls: &'static str,
+    /// The transports that may then carry payload between the two sides.
+    pub carriers: &'static [&'static str],
+}
+
+impl TransportSet {
+    /// The default.
+    pub const ALL: Self = Self { name: "all", tls: "all", carriers: &["shm", "cma", "cuda_ipc"] };
+    /// Shared memory alone.
+    pub const SHM: Self = Self { name: "shm", tls: r"\shm,cuda_copy", carriers: &["shm"] };
+    /// Cross-memory attach alone.
+    pub const CMA: Self = Self { name: "cma", tls: "cma,shm:aux,cuda_copy", carriers: &["cma"] };
+    /// TCP over loopback.
+    pub const TCP: Self = Self { name: "tcp", tls: "tcp,cuda_copy", carriers: &["tcp"] };
+    /// Two contexts of one process.
+    pub const SELF: Self =
+        Self { name: "self", tls: "self,cuda_copy", carriers: &["self", "cuda_copy"] };
+    /// Each of the above.
+    pub const EACH: [Self; 5] = [Self::ALL, Self::SHM, Self::CMA, Self::TCP, Self::SELF];
+
+    /// Where the other side must run.
+    pub fn launch(self) -> Launch {
+        if self == Self::SELF { Launch::in_this_process() } else { Launch::new() }
+    }
+
+    /// Both sides, for a case that was added for this set.
+    #[track_caller]
+    pub fn pair(self) -> Outcome<Pair> {
+        Pair::new(&self.launch())
+    }
+}
+
+impl Suite {
+    /// Adds the case `SET::name`, whose processes all use that set.
+    pub fn case_on(
+        &mut self,
+        set: TransportSet,
+        name: impl std::fmt::Display,
+        body: impl FnOnce() -> Outcome + 'static,
+    ) -> &mut Case {
+        self.case(format!("{}::{name}", set.name), body).set("tls", set.tls)
+    }
+
+    /// Adds the case `SET::LOCAL_to_REMOTE` for each set and each pair of memory types.
+    pub fn matrix(&mut self, body: fn(TransportSet, MemoryType, MemoryType) -> Outcome) {
+        for set in TransportSet::EACH {
+            for &local in MemoryType::ALL {
+                for &remote in MemoryType::ALL {
+                    self.case_on(set, format!("{local}_to_{remote}"), move || {
+                        body(set, local, remote)
+                    })
+                    .gpu_if(!(local.is_host() && remote.is_host()));
+                }
+            }
+        }
+    }
+}

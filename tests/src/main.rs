@@ -2,6 +2,9 @@
 //! its size in the pack. `ferrolane-harness` says how to write and run a case.
 
 mod conformance;
+mod rma;
+mod selection;
+mod support;
 
 use std::process::ExitCode;
 
@@ -13,5 +16,7 @@ static ALLOCATOR: CountingAllocator = CountingAllocator;
 fn main() -> ExitCode {
     ferrolane_harness::main(|suite| {
         suite.group("conformance", conformance::add);
+        suite.group("selection", selection::add);
+        suite.group("rma", rma::add);
     })
 }

@@ -1,0 +1,19 @@
+//! Which path is chosen, and why the others are not, on mock and simulated topologies.
+
+mod fallback;
+mod mem_type;
+mod no_driver;
+mod ranking;
+mod reachability;
+mod tls;
+
+use ferrolane_harness::Suite;
+
+pub(crate) fn add(suite: &mut Suite) {
+    suite.group("cuda_ipc", reachability::add);
+    suite.group("mem_type", mem_type::add);
+    suite.group("tls", tls::add);
+    suite.group("ranking", ranking::add);
+    suite.group("fallback", fallback::add);
+    suite.group("no_driver", no_driver::add);
+}

@@ -10,7 +10,7 @@ use crate::{
     domains::own_peer,
     select::{Route, Verdict, Way},
     storage::{Held, Storage},
-    uct::{Attachment, Device, Memory},
+    uct::{Attachment, Backing, Device, Memory},
 };
 
 /// Why a plan is not ready.
@@ -75,7 +75,17 @@ impl Engine {
             (Way::Direct, _) => self.reach_directly(lease, lane, local).map(Some),
             (Way::Mapped, Some(local)) => {
                 let mapping = self.import(lease, lane, None)?;
-                self.reach_by_copier(Some(local), &mapping).map(Some)
+                let is_bare_address =
+                    mapping.is_host() && mapping.memory.backing == Backing::Foreign;
+                match self.reach_by_copier(Some(local), &mapping) {
+                    // This says nothing of the owner's memory, which may well be pinned.
+                    Err(Hold::Refused(why))
+                        if why.reason == Reason::NotPinned && is_bare_address =>
+                    {
+                        Err(unsupported("its mappings cannot be pinned").into())
+                    }
+                    reach => reach.map(Some),
+                }
             }
             (Way::PeerDirect | Way::PeerMapped, Some(local)) => {
                 self.check_loan(id, local, lane)?;

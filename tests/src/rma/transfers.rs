@@ -4,15 +4,16 @@
 use std::collections::HashSet;
 
 use ferrolane::{
+    Access,
     MemoryType::{self, Cuda, CudaManaged, Host},
     Protocol::{self, Direct, Mapped, Message, PeerCopy, Staged},
     uct::Direction::{Get, Put},
 };
 use ferrolane_harness::{
-    AREA, Kind, Launch, Outcome, Pair, Shape, Suite, TransportSet, cases, rounds, warnings,
+    AREA, GUARD, Kind, Launch, Outcome, Pair, Shape, Suite, TransportSet, cases, rounds, warnings,
 };
 
-use crate::support::{MIB, assert_used, path, paths_used};
+use crate::support::{Finish, MIB, assert_used, path, paths_used};
 
 pub(super) fn add(suite: &mut Suite) {
     suite.matrix(every_kind_and_shape);
@@ -21,6 +22,9 @@ pub(super) fn add(suite: &mut Suite) {
         suite
             .case_on(set, "longer_than_any_pipeline_on_the_gpu", move || long(set, Kind::Cuda))
             .gpu();
+    }
+    for set in [TransportSet::SHM, TransportSet::CMA, TransportSet::TCP] {
+        suite.case_on(set, "both_sides_stage_at_once", move || both_sides_stage_at_once(set)).gpu();
     }
     for (protocol, pairs) in FORCED {
         let case = suite.case(format!("forced::{protocol}"), move || forced(protocol, pairs));
@@ -91,6 +95,27 @@ fn long(set: TransportSet, kind: Kind) -> Outcome {
     pair.transfer(Put, &mut local, &mut window, &[Shape::blocks(512, 40_000, 0)])?;
     pair.transfer(Get, &mut local, &mut window, &[Shape::pieces(&[17 * MIB, 3, 30 * MIB])])?;
     take_warnings_about_slow_memory()
+}
+
+/// Each side's transfers take all its staging buffers, and need the other side's help to end.
+fn both_sides_stage_at_once(set: TransportSet) -> Outcome {
+    const LEN: usize = 32 * MIB;
+    let mut pair = set.pair()?;
+    let (mut source, mut window) = (pair.local(Kind::Cuda, LEN)?, pair.window(Kind::Cuda, LEN)?);
+    let mut target = pair.local(Kind::Cuda, LEN)?;
+    let theirs = pair.puppet.lend(Kind::Cuda, LEN, Access::ReadOnly)?;
+    let region = pair.worker.expose(target.range(), Access::ReadWrite)?;
+    let back = pair.puppet.start((theirs.index, region.key()), |node, (index, key)| {
+        let endpoint = node.endpoints.push_mut(node.worker.accept().finish()?);
+        let (source, region) = (node.buffers[&index].slice(GUARD, LEN), endpoint.import(&key)?);
+        Ok((0..3).try_for_each(|_| endpoint.put(source, &region).finish())?)
+    })?;
+    for _ in 0..3 {
+        pair.post(Put, &mut source, &mut window, &Shape::whole(LEN)).finish()?;
+    }
+    back.wait()?;
+    target.shadow.write(0, theirs.shadow.bytes());
+    pair.check(&target, &window)
 }
 
 /// Each protocol, with the pairs of the library's memory that it can carry.

@@ -216,6 +216,9 @@ fn describe(job: Job, plan: &Plan, transport: &str) -> String {
         Way::PeerMapped => {
             format!("{them} maps the buffer through {transport}, and its mem_type endpoint copies")
         }
+        Way::PeerStaged => {
+            format!("{them} reaches the buffer through {transport}, from its own staging buffers")
+        }
         Way::Message => format!("{them} answers messages over {transport}"),
         Way::Inline => format!("in the header of a message over {transport}"),
         Way::Copied => format!("in one message over {transport}"),

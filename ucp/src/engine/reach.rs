@@ -87,7 +87,7 @@ impl Engine {
                     reach => reach.map(Some),
                 }
             }
-            (Way::PeerDirect | Way::PeerMapped, Some(local)) => {
+            (Way::PeerDirect | Way::PeerMapped | Way::PeerStaged, Some(local)) => {
                 self.check_loan(id, local, lane)?;
                 Ok(None)
             }

@@ -78,7 +78,7 @@ pub(crate) struct Ask {
     pub kind: u8,
     /// `COPY`: 1 if the region is written. `ATOMIC`: the operation's number.
     pub operation: u8,
-    /// `COPY`: 1 for the mapped way. `ATOMIC`: the word's size.
+    /// `COPY`: 1 for the mapped way, 2 for the staged one. `ATOMIC`: the word's size.
     pub variant: u8,
     pub lane: u8,
     pub flight: u32,

@@ -229,10 +229,10 @@ impl Engine {
                 self.pin(&mut duty, ask.region);
                 let mut lent = self.spares.pieces.take();
                 lent.extend(theirs);
-                let way = if ask.variant == 0 { Way::Direct } else { Way::Mapped };
+                let way = if ask.variant == 1 { Way::Mapped } else { Way::Direct };
                 let purpose = if writes { Purpose::Get } else { Purpose::Put };
                 let errand = Errand {
-                    route: Some(Route { staged: false, way, lane }),
+                    route: Some(Route { staged: ask.variant == 2, way, lane }),
                     ..Errand::new(Target::Lease(self.borrow(conn, loan)), purpose)
                 };
                 let layout = Layout::Pieces { local: &pieces, remote: &lent };

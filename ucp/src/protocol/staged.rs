@@ -56,6 +56,8 @@ impl Engine {
         let Operand::Move { local, layout, bytes } = operand else { return Ok(()) };
         let (conn, route) =
             via.map(|(conn, route)| (conn, Route { staged: false, ..route })).unzip();
+        // The connection's slots may all be waiting for the peer, whose request waits for this.
+        let conn = conn.filter(|_| !matches!(self.tasks.all[id].then, Then::Answer(..)));
         let size = (bytes / MIN_FRAGMENTS).next_multiple_of(4096).clamp(MIN_FRAGMENT, FRAGMENT);
         self.schedule_housekeeping();
         while let task = &mut self.tasks.all[id]

@@ -102,7 +102,11 @@ impl Engine {
             Operand::Move { local, layout, .. } => {
                 (ask.kind, ask.lane) = (kind::COPY, route.lane);
                 ask.operation = (direction == Direction::Put).into();
-                ask.variant = (route.way == Way::PeerMapped).into();
+                ask.variant = match route.way {
+                    Way::PeerMapped => 1,
+                    Way::PeerStaged => 2,
+                    _ => 0,
+                };
                 header.extend_from_slice(ask.as_bytes());
                 header.extend_from_slice(self.lend(conn, local).as_bytes());
                 flight.loan = Some(local.id());

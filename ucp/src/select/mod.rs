@@ -200,6 +200,8 @@ pub(crate) enum Way {
     PeerDirect,
     /// The peer goes the mapped way.
     PeerMapped,
+    /// The peer goes the direct way, from staging buffers of its own.
+    PeerStaged,
     Message,
     Inline,
     Copied,

@@ -82,6 +82,9 @@ impl View<'_> {
         if self.job.purpose != Purpose::Atomic {
             let peer = self.of_peer(self.job.purpose.direction().flipped().into());
             plans.extend(peer.one_sided().into_iter().map(|inner| self.by_peer(inner)));
+            if self.job.local.is_host() && !self.job.remote.is_host() {
+                plans.extend(peer.staged_without_mapping().map(|inner| self.by_peer(inner)));
+            }
         }
         if self.job.local.is_host() {
             plans.push(self.by_message());
@@ -93,6 +96,14 @@ impl View<'_> {
         let lanes = self.topology.lanes.iter().enumerate();
         let plans = lanes.flat_map(|(at, lane)| [self.direct(at, lane), self.mapped(at, lane)]);
         plans.flatten().collect()
+    }
+
+    /// The only use of device memory for a transport that neither accesses it nor maps the host's.
+    fn staged_without_mapping(&self) -> impl Iterator<Item = Plan> {
+        let from_staging = Self { job: Job { local: Host, ..self.job }, ..*self };
+        let lanes = self.topology.lanes.iter().enumerate();
+        let lanes = lanes.filter(|(_, lane)| !lane.caps.map.has(Host));
+        lanes.filter_map(move |(at, lane)| Some(self.staged(from_staging.direct(at, lane)?)))
     }
 
     fn direct(&self, at: usize, lane: &Lane) -> Option<Plan> {
@@ -136,7 +147,11 @@ impl View<'_> {
     }
 
     fn by_peer(&self, inner: Plan) -> Plan {
-        let way = if inner.route.way == Way::Direct { Way::PeerDirect } else { Way::PeerMapped };
+        let way = match inner.route {
+            Route { staged: true, .. } => Way::PeerStaged,
+            Route { way: Way::Direct, .. } => Way::PeerDirect,
+            _ => Way::PeerMapped,
+        };
         let cost = Cost {
             latency_ns: inner.cost.latency_ns + self.round_trip_ns(),
             piece_ns: inner.cost.piece_ns + DESCRIBE_PIECE_NS,
@@ -198,6 +213,7 @@ impl View<'_> {
         let maps = remote.is_host() && self.topology.lanes[usize::from(lane)].caps.map.has(Host);
         let (one_sided, rendezvous) = match way {
             _ if staged => (Protocol::Staged, Protocol::RndvStaged),
+            Way::PeerStaged => (Protocol::Staged, Protocol::RndvStaged),
             Way::Direct if maps => (Protocol::Direct, Protocol::RndvMap),
             Way::Direct => (Protocol::Direct, Protocol::RndvGet),
             Way::Mapped => (Protocol::Mapped, Protocol::RndvMap),

@@ -169,6 +169,11 @@ impl Connections {
         self.all.iter().map(|(_, (_, connection))| connection)
     }
 
+    /// What to give [`Self::at`] to visit every connection, with no list and no borrow.
+    pub(super) fn indices(&self) -> std::ops::Range<usize> {
+        0..self.all.iter().next_back().map_or(0, |(last, _)| last + 1)
+    }
+
     pub(super) fn ids(&self) -> Vec<ConnId> {
         self.iter().map(|connection| connection.link.id).collect()
     }

@@ -114,7 +114,8 @@ impl Engine {
 
     /// Says whether any loan is left.
     pub(super) fn expire_loans(&mut self) -> bool {
-        for id in self.connections.ids() {
+        for index in self.connections.indices() {
+            let Some(id) = self.connections.at(index) else { continue };
             let idle = self.connections[id].loans.iter_mut().filter(|(_, loan)| loan.users == 0);
             let expired = idle.filter_map(|(&key, loan)| {
                 loan.idle_rounds += 1;

@@ -91,8 +91,11 @@ impl Engine {
         if self.tasks.any_parked() {
             return true;
         }
-        let shared = self.serving_pool.expire() | self.unpacking_pool.expire();
-        let ids = self.connections.ids();
-        ids.into_iter().fold(shared, |any, id| any | self.connections[id].staging.expire())
+        let mut any = self.serving_pool.expire() | self.unpacking_pool.expire();
+        for index in self.connections.indices() {
+            let Some(id) = self.connections.at(index) else { continue };
+            any |= self.connections[id].staging.expire();
+        }
+        any
     }
 }

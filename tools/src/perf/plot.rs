@@ -80,8 +80,10 @@ fn draw_panel(
         values.fold((f64::MAX, f64::MIN), |(low, high), value| (low.min(value), high.max(value)))
     };
     let ((smallest, largest), (lowest, highest)) = (bounds(|p| p.0), bounds(|p| p.1));
-    // Whole decades, with room for the legend above the lines.
-    let decades = 10f64.powf(lowest.log10().floor())..10f64.powf((highest * 2.0).log10().ceil());
+    // Whole decades, with room for the legend below the lines, which rise to the right.
+    let (bottom, top) = ((lowest / 2.0).log10().floor(), highest.log10().ceil());
+    // A decade on the very edge could lose its label to rounding.
+    let decades = 10f64.powf(bottom - 0.02)..10f64.powf(top + 0.02);
     let mut chart = ChartBuilder::on(area)
         .margin(20)
         .x_label_area_size(45)
@@ -109,7 +111,7 @@ fn draw_panel(
     }
     chart
         .configure_series_labels()
-        .position(SeriesLabelPosition::UpperLeft)
+        .position(SeriesLabelPosition::LowerRight)
         .label_font((FONT, 15))
         .background_style(WHITE.mix(0.85))
         .draw()?;

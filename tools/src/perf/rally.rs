@@ -6,8 +6,8 @@ use ferrolane::{Buffer, Match, Message, PeerId, Received, RemoteRegion, Request}
 use super::{Side, Wire, meter::Loop, side::MARKS};
 
 pub(super) const TAG: u64 = 1;
-/// How often `put_lat` reads its byte between calls of `progress`, where puts land unaided.
-const READS_PER_PROGRESS: u32 = 4096;
+/// How often `put_lat` reads its byte before it first calls `progress`, where puts land unaided.
+const READS_BEFORE_PROGRESS: u32 = 4096;
 
 /// One side of a ping-pong.
 pub(super) trait Rally {
@@ -93,15 +93,15 @@ impl Rally for PutRally<'_> {
                     .transpose()
             })?);
         };
-        let reads = if self.needs_progress { 1 } else { READS_PER_PROGRESS };
+        // SAFETY: the byte is host memory of `target`, which we hold, and no reference covers it.
+        let has_landed = || unsafe { last_byte.read_volatile() } == mark;
+        if !self.needs_progress && (0..READS_BEFORE_PROGRESS).any(|_| has_landed()) {
+            return Ok(());
+        }
         let mut progressed = false;
         wire.spin(|| {
-            // SAFETY: the byte is host memory of `target`, which we hold, and no reference covers it.
-            if (0..reads).any(|_| unsafe { last_byte.read_volatile() } == mark) {
-                return Some(Ok(()));
-            }
             progressed |= wire.worker.progress();
-            None
+            has_landed().then_some(Ok(()))
         })?;
         self.needs_progress = progressed;
         Ok(())

@@ -2,6 +2,7 @@
 
 use std::{fmt, ptr, sync::Arc};
 
+use super::shared::Shared;
 use crate::{
     Blocks, Error, ErrorKind, MemoryType, Piece, Result, Stride, bounds::check_range,
     domains::Domains, storage::Storage,
@@ -14,9 +15,22 @@ use crate::{
 /// and [`write`](Self::write), or use [`as_ptr`](Self::as_ptr). Bytes that are read and written at
 /// once have unspecified values. GPU work on it must have finished before a transfer is posted.
 #[derive(Clone)]
-pub struct Buffer(pub(crate) Arc<Storage>);
+pub struct Buffer(
+    pub(crate) Arc<Storage>,
+    /// A mapping's worker, which must be there to tell the owner when it has been unmapped.
+    #[expect(dead_code, reason = "it is held, not read")]
+    Option<Arc<Shared>>,
+);
 
 impl Buffer {
+    pub(super) fn new(storage: Arc<Storage>) -> Self {
+        Self(storage, None)
+    }
+
+    pub(super) fn mapped_by(self, worker: &Arc<Shared>) -> Self {
+        Self(self.0, Some(worker.clone()))
+    }
+
     /// Its length in bytes.
     #[inline]
     pub fn len(&self) -> usize {

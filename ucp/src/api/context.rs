@@ -61,17 +61,17 @@ impl Context {
     /// GPU memory comes from the GPU that the program is using, or else from the first. Each host
     /// allocation holds a file descriptor, so prefer slices of one buffer to thousands of buffers.
     pub fn alloc(&self, memory_type: MemoryType, len: usize) -> Result<Buffer> {
-        Storage::allocate(&self.domains, memory_type, len, None).map(Buffer)
+        Storage::allocate(&self.domains, memory_type, len, None).map(Buffer::new)
     }
 
     /// Like [`alloc`](Self::alloc), on the GPU with this ordinal.
     pub fn alloc_on(&self, memory_type: MemoryType, len: usize, ordinal: u32) -> Result<Buffer> {
-        Storage::allocate(&self.domains, memory_type, len, Some(ordinal)).map(Buffer)
+        Storage::allocate(&self.domains, memory_type, len, Some(ordinal)).map(Buffer::new)
     }
 
     /// Makes a buffer of heap memory, without copying it.
     pub fn adopt(&self, bytes: Vec<u8>) -> Buffer {
-        Buffer(Storage::adopt(&self.domains, bytes))
+        Buffer::new(Storage::adopt(&self.domains, bytes))
     }
 
     /// Makes a buffer of memory that somebody else allocated. Its type is detected.
@@ -98,7 +98,7 @@ impl Context {
         } else {
             self.domains.detect(address, len)?
         };
-        Ok(Buffer(Storage::new(&self.domains, memory, owner)))
+        Ok(Buffer::new(Storage::new(&self.domains, memory, owner)))
     }
 
     /// Every setting, with the value in force.

@@ -128,7 +128,7 @@ impl Endpoint {
             State::Pending { .. } => return Err(of_another_worker("request")),
         };
         let mut engine = self.shared.lock();
-        engine.connections.open(&self.link)?;
+        engine.connections.open(&self.link)?.sending.promised += 1;
         request.0 = State::Taken;
         let (conn, id) = (self.link.id, engine.open_request(Subject::After(earlier)));
         let waker = engine.wake_when_complete(earlier, None);

@@ -156,7 +156,7 @@ impl RemoteRegion {
         let mut afresh = true;
         self.shared()
             .block_on(|engine| engine.map(self.lease(), std::mem::take(&mut afresh)))
-            .map(Buffer)
+            .map(|mapping| Buffer::new(mapping).mapped_by(self.shared()))
     }
 
     pub(super) fn shared(&self) -> &Arc<Shared> {

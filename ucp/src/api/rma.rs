@@ -89,10 +89,7 @@ impl Endpoint {
     /// It fails if the peer has failed, or with an error since the last flush that nobody has read.
     pub fn flush(&self) -> Request {
         let mut engine = self.shared.lock();
-        let id = match engine.connections.get(self.link.id) {
-            Some(_) => engine.flush(self.link.id),
-            None => engine.when_ended(&self.link),
-        };
+        let id = engine.flush(&self.link);
         Request::of_unit(&self.shared, &mut engine, id)
     }
 

@@ -98,8 +98,10 @@ fn malformed(why: impl std::fmt::Display) -> Error {
 }
 
 fn broken(cause: Errno) -> Error {
-    let cause = std::io::Error::from(cause);
-    Error::new(ErrorKind::PeerFailed, format!("the connection broke: {cause}"))
+    // Only the peer's own kernel can say that it has gone; silence or our own trouble cannot.
+    let hung_up = matches!(cause, Errno::CONNRESET | Errno::PIPE);
+    let kind = if hung_up { ErrorKind::PeerFailed } else { ErrorKind::Io };
+    Error::new(kind, format!("the connection broke: {}", std::io::Error::from(cause)))
 }
 
 pub(crate) struct Control {

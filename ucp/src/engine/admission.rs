@@ -25,8 +25,11 @@ use crate::{
     uct::Uuid,
 };
 
-/// With this many unfinished handshakes, no socket is accepted.
-const MAX_HANDSHAKES: usize = 256;
+/// With this many sockets that have not proved the secret, no more are accepted.
+const MAX_UNPROVED: usize = 256;
+/// Nor with this many unfinished handshakes in all. One over TCP ends only when a second socket has
+/// been accepted, so this must exceed any burst of honest dialers.
+const MAX_HANDSHAKES: usize = 16 << 10;
 /// How long a socket may then go on without proving the secret.
 const CROWDED_PATIENCE: Duration = Duration::from_millis(500);
 
@@ -52,6 +55,12 @@ pub(super) struct Admission {
 }
 
 impl Admission {
+    fn is_full(&self) -> bool {
+        let unproved =
+            self.handshakes.iter().filter(|(_, it)| matches!(it.stage, Stage::Proving { .. }));
+        self.handshakes.len() >= MAX_HANDSHAKES || unproved.count() >= MAX_UNPROVED
+    }
+
     pub(super) fn turn_away(&mut self, door: DoorId) {
         self.handshakes.retain(|_, handshake| handshake.door != door);
     }
@@ -72,7 +81,7 @@ impl Engine {
 
     pub(super) fn on_listener(&mut self, index: usize) {
         let Some(listening) = self.doors.sockets.get(index) else { return };
-        if self.admission.handshakes.len() >= MAX_HANDSHAKES {
+        if self.admission.is_full() {
             return self.pause_accepting();
         }
         match listening.socket.accept() {
@@ -122,7 +131,7 @@ impl Engine {
             self.admission.handshakes.try_remove(index);
             self.admission.dropped += 1;
         }
-        if !self.admission.handshakes.contains(index) {
+        if self.admission.paused && !self.admission.is_full() {
             self.resume_accepting();
         }
     }

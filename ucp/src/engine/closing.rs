@@ -51,21 +51,13 @@ impl Engine {
         conn.refusing.get_or_insert_with(|| Error::new(ErrorKind::Closed, message));
         conn.closing.by_us = true;
         self.decline_unmatched(id);
+        self.waive_credit(id);
         self.attend_to(id);
     }
 
     /// Whether a sender on this connection would wait in vain for a receive.
     pub(crate) fn is_declining(&self, id: ConnId) -> bool {
         self.connections.get(id).is_some_and(|conn| conn.closing.by_us)
-    }
-
-    /// Whether a message may still be sent, for an operation that began before the close.
-    pub(crate) fn may_still_send(&self, id: ConnId) -> Result<()> {
-        match self.connections.get(id) {
-            Some(conn) if conn.closing.bye_sent || conn.has_ended() => conn.require_open(),
-            Some(_) => Ok(()),
-            None => Err(Error::new(ErrorKind::Closed, "the connection has ended")),
-        }
     }
 
     pub(crate) fn when_ended(&mut self, link: &Link) -> RequestId {
@@ -80,13 +72,8 @@ impl Engine {
     pub(crate) fn on_bye(&mut self, id: ConnId) {
         let conn = &mut self.connections[id];
         let message = format!("{} closed the connection", conn.link.name);
-        let closed =
-            conn.refusing.get_or_insert_with(|| Error::new(ErrorKind::Closed, message)).clone();
+        conn.refusing.get_or_insert_with(|| Error::new(ErrorKind::Closed, message));
         conn.closing.bye_received = true;
-        // It may never return the credit that these wait for.
-        if !conn.closing.by_us {
-            self.fail_backlog(id, &closed);
-        }
         self.attend_to(id);
     }
 
@@ -172,6 +159,9 @@ impl Engine {
 
     fn forget(&mut self, id: ConnId) {
         let conn = self.connections.remove(id);
+        if let Some(error) = conn.order.first_orphan() {
+            self.unflushed.get_or_insert(error);
+        }
         let _ = conn.link.final_counters.set(conn.tally.read(&self.domains));
         self.reconsider();
     }
@@ -219,6 +209,10 @@ impl Engine {
             self.drain_channel(id);
         }
         let conn = &mut self.connections[id];
+        // With no pidfd to wait for, another process's hanging up is the best sign of its exit.
+        let has_gone = conn.exit.is_none()
+            && cause.kind() == ErrorKind::PeerFailed
+            && conn.identity != self.domains.identity;
         let end = match conn.refusing.clone() {
             // A peer that has said its last word may go without waiting for ours.
             Some(closed)
@@ -230,9 +224,8 @@ impl Engine {
             _ => Error::new(ErrorKind::PeerFailed, format!("{} failed: {cause}", conn.link.name)),
         };
         (conn.control, conn.channel) = (None, None);
-        let may_still_write = conn.exit.is_some();
         self.wind_up(id, end);
-        self.release_holdings(id, |holding| !(holding.direct && may_still_write));
+        self.release_holdings(id, |holding| has_gone || !holding.direct);
         self.attend_to(id);
     }
 

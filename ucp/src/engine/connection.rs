@@ -82,6 +82,8 @@ pub(crate) struct Connection {
     pub lane_of_peers: Vec<Option<u8>>,
     /// How many descriptions we have asked for, and got.
     pub descriptions: (u64, u64),
+    /// How many the peer has asked for and not got.
+    pub(super) descriptions_owed: usize,
 
     pub channel: Option<Box<dyn Channel>>,
     pub outbox: VecDeque<Queued>,

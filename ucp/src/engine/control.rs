@@ -18,6 +18,8 @@ use crate::{
 
 /// How many frames of one peer are handled before the others have a turn.
 const FRAMES_PER_TURN: usize = 256;
+/// More than the peer has threads to wait for them.
+const MAX_DESCRIPTIONS_OWED: usize = 4096;
 
 /// Sends what the socket takes, and asks for an event when it will take the rest.
 pub(super) fn flush_watched(control: &mut Watched<Control>) -> Result<()> {
@@ -70,15 +72,7 @@ impl Engine {
                 answer?;
                 self.connections[id].link.opened.set(()).map_err(|()| out_of_turn())?;
             }
-            Frame::Describe(types) => {
-                let domains = self.domains.clone();
-                self.in_background(
-                    move || domains.probe(types),
-                    move |engine, ()| {
-                        engine.send_control(id, &Frame::Described(engine.description()), &[])
-                    },
-                );
-            }
+            Frame::Describe(types) => self.on_describe(id, types)?,
             Frame::Described(description) => self.on_described(id, description),
             Frame::Import { lease, key } => self.on_import(id, lease, key),
             Frame::Granted { lease, grant } => self.on_granted(id, lease as usize, grant, fds)?,
@@ -98,6 +92,23 @@ impl Engine {
         let asked = *asked;
         self.send_control(link.id, &Frame::Describe(types), &[]);
         Ok(asked)
+    }
+
+    fn on_describe(&mut self, id: ConnId, types: MemoryTypes) -> Result<()> {
+        let owed = &mut self.connections[id].descriptions_owed;
+        *owed += 1;
+        if *owed > MAX_DESCRIPTIONS_OWED {
+            return Err(out_of_turn());
+        }
+        let domains = self.domains.clone();
+        let answer = move |engine: &mut Self, ()| {
+            if let Some(conn) = engine.connections.get_mut(id) {
+                conn.descriptions_owed -= 1;
+                engine.send_control(id, &Frame::Described(engine.description()), &[]);
+            }
+        };
+        self.in_background(move || domains.probe(types), answer);
+        Ok(())
     }
 
     fn on_described(&mut self, id: ConnId, description: Description) {

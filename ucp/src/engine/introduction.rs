@@ -245,6 +245,7 @@ impl Engine {
             lanes,
             lane_of_peers,
             descriptions: (0, 0),
+            descriptions_owed: 0,
             channel: Some(channel),
             outbox: Default::default(),
             inbound: None,

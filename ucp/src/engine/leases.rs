@@ -7,7 +7,7 @@ use std::{
 
 use super::{ConnId, Core, Engine, Link, reach::Import, regions::stale_key, routing::Routing};
 use crate::{
-    Error, Refusal, Result,
+    Error, ErrorKind, Refusal, Result,
     chores::Chores,
     connect::{
         dial::out_of_turn,
@@ -15,6 +15,9 @@ use crate::{
     },
     uct::{Ticket, Uuid},
 };
+
+/// With this many of a peer's regions leased, it may lend no more.
+const MAX_LEASED: usize = 1 << 20;
 
 pub(crate) type LeaseId = usize;
 
@@ -142,6 +145,9 @@ impl Engine {
             let lease = self.borrow(id, grant.region.id);
             if self.leases[lease].region.is_some() {
                 return Err(out_of_turn());
+            }
+            if self.connections[id].leases.len() > MAX_LEASED {
+                return Err(Error::new(ErrorKind::Protocol, "it has lent too many buffers"));
             }
             self.install_grant(lease, grant, fds);
         }

@@ -40,7 +40,7 @@ use slab::Slab;
 pub(crate) use staging::{Pool, Slot};
 
 use crate::{
-    PeerId, Refusal, Result,
+    Error, PeerId, Refusal, Result,
     api::shared::Shared,
     connect::interfaces::Interfaces,
     domains::{Domain, Domains},
@@ -111,6 +111,8 @@ pub(crate) struct Engine {
     pub mailboxes: Mailboxes,
     pub spares: Spares,
 
+    /// An error that nobody will read, of a connection that was forgotten before a flush.
+    unflushed: Option<Error>,
     finished: VecDeque<(Then, Result<Done>)>,
     broken: Vec<ConnId>,
 
@@ -159,6 +161,7 @@ impl Engine {
             inbox: Inbox::default(),
             mailboxes: Mailboxes::default(),
             spares: Spares::default(),
+            unflushed: None,
             finished: VecDeque::new(),
             broken: Vec::new(),
             wakers: Vec::new(),

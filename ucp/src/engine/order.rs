@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use super::{ConnId, Engine, Outcome, RequestId, Subject};
+use super::{ConnId, Engine, Link, Outcome, RequestId, Subject};
 use crate::{
     Error, ErrorKind, Result,
     protocol::{Done, TaskId},
@@ -82,6 +82,10 @@ impl Order {
         }
     }
 
+    pub(super) fn first_orphan(&self) -> Option<Error> {
+        self.unread.iter().find(|unread| unread.request.is_none()).map(|it| it.error.clone())
+    }
+
     /// A flush reports one error, so one orphan per epoch is enough.
     fn note(&mut self, new: Unread) {
         let same = |old: &Unread| (old.epoch, old.request) == (new.epoch, None);
@@ -98,7 +102,22 @@ impl Order {
 }
 
 impl Engine {
-    pub(crate) fn flush(&mut self, id: ConnId) -> RequestId {
+    pub(crate) fn flush(&mut self, link: &Link) -> RequestId {
+        match self.connections.get(link.id) {
+            Some(_) => self.flush_connection(link.id),
+            None if link.gone().kind() == ErrorKind::Closed => self.flush_forgotten(),
+            None => self.when_ended(link),
+        }
+    }
+
+    fn flush_forgotten(&mut self) -> RequestId {
+        let request = self.open_request(Subject::Other);
+        let result = self.unflushed.take().map_or(Ok(Outcome::NONE), Err);
+        self.complete(request, result);
+        request
+    }
+
+    fn flush_connection(&mut self, id: ConnId) -> RequestId {
         let request = self.open_request(Subject::Other);
         self.connections[id].order.end_epoch(Some(request));
         self.retire_epochs(id);
@@ -106,7 +125,14 @@ impl Engine {
     }
 
     pub(crate) fn flush_all(&mut self) -> RequestId {
-        let flushes = self.connections.ids().into_iter().map(|id| self.flush(id)).collect();
+        let mut flushes = vec![self.flush_forgotten()];
+        for id in self.connections.ids() {
+            // A peer that died with nothing of ours in flight is no failure of the whole worker.
+            let conn = &self.connections[id];
+            if !(conn.has_ended() && conn.order.is_idle() && conn.order.unread.is_empty()) {
+                flushes.push(self.flush_connection(id));
+            }
+        }
         self.group(flushes)
     }
 

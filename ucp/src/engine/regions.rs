@@ -22,8 +22,8 @@ pub(crate) struct Exposed {
     tickets: Vec<(usize, Result<Ticket, Refusal>)>,
     /// The connections that hold it.
     holders: usize,
-    /// Our own copies and sends that use it for a peer.
-    busy: usize,
+    /// The peer of each copy and send of ours that is using it.
+    serving: Vec<ConnId>,
     revoked: bool,
     revocation: Option<RequestId>,
 }
@@ -78,7 +78,7 @@ impl Engine {
             key,
             tickets: tickets.collect(),
             holders: 0,
-            busy: 0,
+            serving: Vec::new(),
             revoked: false,
             revocation: None,
         };
@@ -111,7 +111,12 @@ impl Engine {
         let mut fds = Vec::new();
         let tickets = exposed.tickets.iter().map(|(lane, ticket)| {
             let lane = &conn.topology.lanes[*lane];
-            let reached = lane.reaches(memory.memory_type).map_err(Arc::unwrap_or_clone);
+            // The kernel may let the peer reach us although it does not let us reach the peer.
+            let reached =
+                lane.reaches(memory.memory_type).or_else(|refusal| match refusal.reason {
+                    Reason::PermissionDenied if conn.remote.is_unix() => Ok(()),
+                    _ => Err(Arc::unwrap_or_clone(refusal)),
+                });
             let ticket = reached.and_then(|()| match ticket {
                 Ok(ticket) if ticket.fds.is_empty() || conn.remote.is_unix() => {
                     Ok(WireTicket::split(ticket, &mut fds))
@@ -147,12 +152,16 @@ impl Engine {
     }
 
     /// Keeps a revocation waiting until [`Self::unpin_region`].
-    pub(crate) fn pin_region(&mut self, region: RegionId) {
-        self.regions.exposed.entry(region).and_modify(|exposed| exposed.busy += 1);
+    pub(crate) fn pin_region(&mut self, region: RegionId, id: ConnId) {
+        self.regions.exposed.entry(region).and_modify(|exposed| exposed.serving.push(id));
     }
 
-    pub(crate) fn unpin_region(&mut self, region: RegionId) {
-        self.regions.exposed.entry(region).and_modify(|exposed| exposed.busy -= 1);
+    pub(crate) fn unpin_region(&mut self, region: RegionId, id: ConnId) {
+        if let Some(Exposed { serving, .. }) = self.regions.exposed.get_mut(&region)
+            && let Some(at) = serving.iter().position(|&served| served == id)
+        {
+            serving.swap_remove(at);
+        }
         self.finish_revocation(region);
     }
 
@@ -165,6 +174,7 @@ impl Engine {
     pub(crate) fn revoke(&mut self, region: RegionId, request: Option<RequestId>) {
         let exposed = self.regions.exposed.get_mut(&region).expect("a region is revoked once");
         (exposed.revoked, exposed.revocation) = (true, request);
+        let is_served = !exposed.serving.is_empty();
         if let Some(key) = exposed.key {
             self.regions.by_key.remove(&key);
         }
@@ -177,6 +187,9 @@ impl Engine {
             if !direct {
                 self.drop_holding(id, region);
             }
+        }
+        if is_served {
+            self.stop_serving(region);
         }
         self.finish_revocation(region);
     }
@@ -204,7 +217,7 @@ impl Engine {
     }
 
     fn finish_revocation(&mut self, region: RegionId) {
-        let free = |it: &Exposed| it.revoked && it.holders == 0 && it.busy == 0;
+        let free = |it: &Exposed| it.revoked && it.holders == 0 && it.serving.is_empty();
         if self.regions.exposed.get(&region).is_some_and(free)
             && let Some(request) = self.regions.exposed.remove(&region).and_then(|it| it.revocation)
         {
@@ -213,7 +226,10 @@ impl Engine {
     }
 
     pub(super) fn holders_of(&self, region: RegionId) -> String {
-        let holders = self.connections.iter().filter(|conn| conn.holdings.contains_key(&region));
+        let serving = self.regions.exposed.get(&region).map_or(&[][..], |it| &it.serving);
+        let holders = self.connections.iter();
+        let holders = holders
+            .filter(|conn| conn.holdings.contains_key(&region) || serving.contains(&conn.link.id));
         match holders.map(|conn| &*conn.link.name).collect::<Vec<_>>() {
             holders if holders.is_empty() => "a transfer that we are serving for a peer".into(),
             holders => holders.join(" and ") + ", which may be stopped, or have it mapped",

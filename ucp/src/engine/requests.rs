@@ -103,12 +103,9 @@ impl Engine {
 
     fn complete_abandoned(&mut self, id: RequestId, result: Result<Outcome>) {
         match (self.requests.remove(id).follower, result) {
-            (Some(Follower::Notification { conn, bytes, request }), Ok(_)) => {
+            (Some(Follower::Notification { conn, bytes, request }), result) => {
                 self.set_subject(request, Subject::Other);
-                self.notify(conn, &bytes, request);
-            }
-            (Some(Follower::Notification { request, .. }), Err(error)) => {
-                self.complete(request, Err(error.context("the notification was not sent")));
+                self.end_promise(conn, result.map(|_| &bytes[..]), request);
             }
             (Some(Follower::Group(group)), result) => self.leave_group(group, result.err()),
             (None, Ok(Outcome::Message(delivered))) => self.redeliver(delivered),
@@ -176,8 +173,10 @@ impl Engine {
         let state = &mut self.requests[id];
         (state.abandoned, state.follower) = (true, follower);
         if let Some(result) = state.result.take() {
-            if let Some(conn) = state.ordered_by.and_then(|conn| self.connections.get_mut(conn)) {
-                conn.order.orphan_error(id);
+            match (state.ordered_by.map(|conn| self.connections.get_mut(conn)), &result) {
+                (Some(Some(conn)), _) => conn.order.orphan_error(id),
+                (Some(None), Err(error)) => drop(self.unflushed.get_or_insert(error.clone())),
+                _ => {}
             }
             self.complete_abandoned(id, result);
         } else if let Subject::Posted(Space::Active, _) | Subject::Accept(_) = state.subject {

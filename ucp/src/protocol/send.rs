@@ -13,7 +13,7 @@ use super::{
     packet::{Answer, Label, NO_ID, Offer, kind, violation},
 };
 use crate::{
-    Error, Piece, Protocol, Result,
+    Error, ErrorKind, Piece, Protocol, Result,
     api::buffer::Checked,
     engine::{ConnId, Engine, LoanId, Outcome, RequestId, Subject},
     select::{Table, Way},
@@ -79,16 +79,30 @@ pub(crate) struct Sending {
     /// What the peer's messages have been charged, and how much of that is free again.
     charged: usize,
     freed: usize,
+    /// They are no longer held against it.
+    waived: bool,
+    /// The notifications that wait for another request.
+    pub promised: usize,
 }
 
 impl Sending {
     pub(crate) fn new(table: Table, peer_window: usize) -> Self {
-        let (backlog, unfinished) = Default::default();
-        Self { table, peer_window, credit: peer_window, backlog, unfinished, charged: 0, freed: 0 }
+        let (backlog, unfinished, charged, freed, waived, promised) = Default::default();
+        Self {
+            table,
+            peer_window,
+            credit: peer_window,
+            backlog,
+            unfinished,
+            charged,
+            freed,
+            waived,
+            promised,
+        }
     }
 
     pub(crate) fn is_idle(&self) -> bool {
-        self.backlog.is_empty() && self.unfinished.is_empty()
+        self.backlog.is_empty() && self.unfinished.is_empty() && self.promised == 0
     }
 
     /// The part of a loan that this send has offered.
@@ -106,8 +120,7 @@ impl Sending {
         let affordable =
             self.credit.saturating_sub(self.peer_window / 2) >= charge_for(header_len + len);
         let plan = self.table.pick(len, 1).filter(|_| affordable && data.storage.is_host())?;
-        Some(self.table.plans()[plan].route.way)
-            .filter(|way| matches!(way, Way::Inline | Way::Copied))
+        Some(self.table.plans()[plan].route.way).filter(|way| way.is_eager())
     }
 }
 
@@ -131,11 +144,20 @@ impl Engine {
         self.connections[id].sending.backlog.push_back(deferred);
     }
 
-    /// Sends the notification that was to follow another request.
-    pub(crate) fn notify(&mut self, id: ConnId, bytes: &[u8], request: RequestId) {
-        match self.may_still_send(id) {
-            Ok(()) => self.post_send(id, Outgoing::notification(bytes), &mut Some(request)),
-            Err(error) => self.complete(request, Err(error)),
+    /// The request that a notification was to follow has ended: with its bytes, if well.
+    pub(crate) fn end_promise(&mut self, id: ConnId, bytes: Result<&[u8]>, request: RequestId) {
+        let end = match self.connections.get_mut(id) {
+            Some(conn) => {
+                conn.sending.promised -= 1;
+                conn.link.end.get().cloned()
+            }
+            None => Some(Error::new(ErrorKind::PeerFailed, "its connection has failed")),
+        };
+        match bytes.and_then(|bytes| end.map_or(Ok(bytes), Err)) {
+            Ok(bytes) => self.post_send(id, Outgoing::notification(bytes), &mut Some(request)),
+            Err(error) => {
+                self.complete(request, Err(error.context("the notification was not sent")))
+            }
         }
     }
 
@@ -265,21 +287,39 @@ impl Engine {
         if sending.charged > self.domains.config.message_window {
             return Err(violation("more messages than it has credit for"));
         }
+        if sending.waived {
+            self.waive_credit(id);
+        }
         Ok(())
     }
 
     /// A message takes no more memory here.
     #[inline]
     pub(super) fn refund(&mut self, id: ConnId, charge: usize) {
-        let Some(conn) = self.connections.get_mut(id) else { return };
-        let sending = &mut conn.sending;
-        sending.freed += charge;
-        if sending.freed >= self.domains.config.message_window / 8 {
-            let freed = std::mem::take(&mut sending.freed);
-            sending.charged -= freed;
-            let answer = Answer { kind: kind::CREDIT, value: freed as u64, ..Answer::default() };
-            self.send_header(id, answer.as_bytes());
+        let Some(conn) = self.connections.get_mut(id).filter(|conn| !conn.sending.waived) else {
+            return;
+        };
+        conn.sending.freed += charge;
+        if conn.sending.freed >= self.domains.config.message_window / 8 {
+            self.return_credit(id);
         }
+    }
+
+    /// We are closing, and the peer cannot finish while its messages wait for credit.
+    pub(crate) fn waive_credit(&mut self, id: ConnId) {
+        let sending = &mut self.connections[id].sending;
+        (sending.waived, sending.freed) = (true, sending.charged);
+        if sending.freed >= self.domains.config.message_window / 8 {
+            self.return_credit(id);
+        }
+    }
+
+    fn return_credit(&mut self, id: ConnId) {
+        let sending = &mut self.connections[id].sending;
+        let freed = std::mem::take(&mut sending.freed);
+        sending.charged -= freed;
+        let answer = Answer { kind: kind::CREDIT, value: freed as u64, ..Answer::default() };
+        self.send_header(id, answer.as_bytes());
     }
 
     pub(super) fn on_credit(&mut self, id: ConnId, bytes: usize) -> Result<()> {
@@ -303,20 +343,15 @@ impl Engine {
         Ok(())
     }
 
-    /// Fails the sends that wait for credit.
-    pub(crate) fn fail_backlog(&mut self, id: ConnId, error: &Error) {
-        for deferred in std::mem::take(&mut self.connections[id].sending.backlog) {
-            self.connections[id].tally.errors += 1;
-            self.complete(deferred.request, Err(error.clone()));
-        }
-    }
-
     /// Fails the sends of a connection that has ended, and the receives that name its peer.
     pub(crate) fn fail_messages(&mut self, id: ConnId, error: &Error) {
-        self.fail_backlog(id, error);
-        for (_, unfinished) in std::mem::take(&mut self.connections[id].sending.unfinished) {
+        let sending = &mut self.connections[id].sending;
+        let deferred = sending.backlog.drain(..).map(|deferred| deferred.request);
+        for request in
+            deferred.chain(sending.unfinished.drain().map(|it| it.request)).collect::<Vec<_>>()
+        {
             self.connections[id].tally.errors += 1;
-            self.complete(unfinished.request, Err(error.clone()));
+            self.complete(request, Err(error.clone()));
         }
         // The message may still come over another connection to the same worker.
         let peer = self.connections[id].link.peer;

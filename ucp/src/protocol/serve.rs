@@ -102,7 +102,7 @@ impl Engine {
     }
 
     fn pin(&mut self, duty: &mut Duty, region: RegionId) {
-        self.pin_region(region);
+        self.pin_region(region, duty.conn);
         duty.pinned = Some(region);
     }
 
@@ -276,7 +276,7 @@ impl Engine {
     pub(super) fn answer(&mut self, mut duty: Duty, result: Result<u64>, len: usize) {
         // The region has done its part, so a peer that reads no replies holds up no revocation.
         if let Some(region) = duty.pinned.take() {
-            self.unpin_region(region);
+            self.unpin_region(region, duty.conn);
         }
         let slot = duty.slot.as_ref().filter(|_| len > 0 && result.is_ok());
         let payload = slot.map(|slot| slot.chunk.host_span(slot.offset, len));
@@ -305,6 +305,16 @@ impl Engine {
         }
     }
 
+    /// Stops what has not been started of the copies that use a revoked region.
+    pub(crate) fn stop_serving(&mut self, region: RegionId) {
+        let serves =
+            |then: &Then| matches!(then, Then::Answer(duty, _) if duty.pinned == Some(region));
+        let tasks = self.tasks.all.iter().filter(|(_, task)| serves(&task.then));
+        for id in tasks.map(|(id, _)| id).collect::<Vec<_>>() {
+            self.stop_task(id, stale_key());
+        }
+    }
+
     pub(super) fn discharge(&mut self, duty: Duty) {
         if let Some(conn) = self.connections.get_mut(duty.conn) {
             conn.duties.open -= 1;
@@ -314,7 +324,7 @@ impl Engine {
             self.serving_pool.put_back(slot);
         }
         if let Some(region) = duty.pinned {
-            self.unpin_region(region);
+            self.unpin_region(region, duty.conn);
         }
     }
 }

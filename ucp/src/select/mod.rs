@@ -207,6 +207,14 @@ pub(crate) enum Way {
     Copied,
 }
 
+impl Way {
+    /// Whether a message carries its data with it.
+    #[inline]
+    pub(crate) fn is_eager(self) -> bool {
+        matches!(self, Self::Inline | Self::Copied)
+    }
+}
+
 /// Names a plan.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Route {
@@ -221,6 +229,8 @@ pub(crate) struct Route {
 pub(crate) struct Plan {
     pub route: Route,
     pub protocol: Protocol,
+    /// How far it is from one copy that needs nobody's help: 0, 1 or 2.
+    pub detour: u8,
     pub cost: Cost,
     pub max_len: usize,
     pub verdict: Verdict,

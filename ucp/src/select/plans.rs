@@ -193,7 +193,7 @@ impl View<'_> {
             inner.max_len = usize::MAX;
         }
         inner.route.staged = true;
-        Plan { protocol: self.protocol(inner.route), ..inner }
+        Plan { protocol: self.protocol(inner.route), detour: self.detour(inner.route), ..inner }
     }
 
     /// A request and its reply. The sender of a rendezvous is already waiting for the request.
@@ -204,7 +204,24 @@ impl View<'_> {
 
     fn plan(&self, way: Way, lane: usize, cost: Cost, max_len: usize, verdict: Verdict) -> Plan {
         let route = Route { staged: false, way, lane: lane as u8 };
-        Plan { route, protocol: self.protocol(route), cost, max_len, verdict }
+        Plan {
+            route,
+            protocol: self.protocol(route),
+            detour: self.detour(route),
+            cost,
+            max_len,
+            verdict,
+        }
+    }
+
+    fn detour(&self, route: Route) -> u8 {
+        match route.way {
+            _ if route.staged => 2,
+            Way::Message | Way::PeerStaged => 2,
+            // A rendezvous needs both sides anyway.
+            Way::PeerDirect | Way::PeerMapped if self.job.purpose != Purpose::Fetch => 1,
+            _ => 0,
+        }
     }
 
     fn protocol(&self, Route { staged, way, lane }: Route) -> Protocol {

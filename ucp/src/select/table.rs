@@ -65,13 +65,19 @@ impl Table {
 
     /// If using `plan` is a fallback, the more direct plan that was lost, and why.
     pub(crate) fn fallback(&self, plan: usize) -> Option<(&Plan, &Refusal)> {
-        let chosen = self.plans[plan].protocol;
-        let better = self.plans.iter().filter(|it| detour(it.protocol) < detour(chosen));
-        if Some(chosen) == self.forced || better.clone().any(|plan| plan.verdict.is_ok()) {
+        let chosen = &self.plans[plan];
+        if chosen.detour == 0 || Some(chosen.protocol) == self.forced {
             return None;
         }
-        let mut lost = better.filter_map(|plan| Some((plan, &**plan.verdict.as_ref().err()?)));
-        lost.find(|(_, refusal)| is_unexpected(refusal.reason))
+        let better = self.plans.iter().filter(|plan| plan.detour < chosen.detour);
+        let lost = better.filter_map(|plan| Some((plan, &**plan.verdict.as_ref().err()?)));
+        let lost = lost.filter(|(_, refusal)| is_unexpected(refusal.reason));
+        let (lost, refusal) = lost.min_by_key(|(plan, _)| plan.detour)?;
+        // With as direct a plan still open, this one was chosen for its price.
+        let as_direct = |plan: &Plan| {
+            plan.verdict.is_ok() && plan.detour <= lost.detour && !plan.route.way.is_eager()
+        };
+        (!self.plans.iter().any(as_direct)).then_some((lost, refusal))
     }
 
     fn cheapest(&self, bytes: usize, pieces: usize) -> Option<usize> {
@@ -111,15 +117,6 @@ impl Table {
     }
 }
 
-/// How far a protocol is from one copy that needs nobody's help.
-fn detour(protocol: Protocol) -> u8 {
-    match protocol {
-        Protocol::PeerCopy => 1,
-        Protocol::Message | Protocol::Staged | Protocol::RndvStaged => 2,
-        _ => 0,
-    }
-}
-
 /// Whether a refusal is news to the user, who chose the settings and where the peer runs.
 fn is_unexpected(reason: Reason) -> bool {
     !matches!(
@@ -148,6 +145,7 @@ mod tests {
             let plan = |(lane, (latency_ns, piece_ns, gb_s, max_len))| Plan {
                 route: Route { staged: false, way: Way::Direct, lane: lane as u8 },
                 protocol: Protocol::Direct,
+                detour: 0,
                 cost: Cost::new(latency_ns, piece_ns, gb_s),
                 max_len,
                 verdict: Ok(()),

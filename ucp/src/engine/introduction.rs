@@ -299,6 +299,11 @@ impl Engine {
 
     pub(crate) fn table(&self, topology: &Topology, job: Job) -> Table {
         let copiers = self.domains.copiers(MemoryTypes::from(job.local) | job.remote.into());
-        Table::new(plans::list(topology, &copiers, job), self.domains.config.forced)
+        let table = Table::new(plans::list(topology, &copiers, job), self.domains.config.forced);
+        if job.purpose != Purpose::Send || !job.local.is_host() || job.remote.is_host() {
+            return table;
+        }
+        // A sender cannot know the memory of the receive, and takes it to be the host's.
+        table.eager_as_in(&self.table(topology, Job { remote: MemoryType::Host, ..job }))
     }
 }

@@ -63,6 +63,24 @@ impl Table {
         }
     }
 
+    /// This table of sends, but eager at exactly the sizes at which `other` is.
+    pub(crate) fn eager_as_in(mut self, other: &Self) -> Self {
+        let mut rendezvous = self.clone();
+        let eager = rendezvous.plans.iter_mut().filter(|plan| plan.route.way.is_eager());
+        eager.for_each(|plan| plan.max_len = 0);
+        rendezvous.rank();
+        self.rows.clear();
+        for (from, to, plan) in other.ranges() {
+            let route = other.plans[plan].route;
+            match self.find(route).filter(|_| route.way.is_eager()) {
+                Some(eager) => self.extend_to(to, eager),
+                None => (rendezvous.ranges().filter(|range| range.0 <= to && range.1 >= from))
+                    .for_each(|(_, end, plan)| self.extend_to(end.min(to), plan)),
+            }
+        }
+        self
+    }
+
     /// If using `plan` is a fallback, the more direct plan that was lost, and why.
     pub(crate) fn fallback(&self, plan: usize) -> Option<(&Plan, &Refusal)> {
         let chosen = &self.plans[plan];
@@ -108,11 +126,15 @@ impl Table {
                     false => limit = middle - 1,
                 }
             }
-            match self.rows.last_mut() {
-                Some(last) if last.plan == plan => last.to = to,
-                _ => self.rows.push(Row { to, plan }),
-            }
+            self.extend_to(to, plan);
             from = to + 1;
+        }
+    }
+
+    fn extend_to(&mut self, to: usize, plan: usize) {
+        match self.rows.last_mut() {
+            Some(last) if last.plan == plan => last.to = to,
+            _ => self.rows.push(Row { to, plan }),
         }
     }
 }

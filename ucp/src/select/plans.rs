@@ -129,7 +129,8 @@ impl View<'_> {
         if purpose == Purpose::Atomic || local.is_host() == remote.is_host() {
             return None;
         }
-        if !lane.caps.map.has(remote) {
+        // Host memory must be pinned for this, which is safe only in a transport's own allocations.
+        if !lane.caps.map.has(remote) || (remote.is_host() && !lane.caps.allocate.has(Host)) {
             return None;
         }
         let (device, from_host) = match local.is_host() {

@@ -1,10 +1,14 @@
 //! Ferrolane's test suites. They share one binary, since each further one would cost a link and
 //! its size in the pack. `ferrolane-harness` says how to write and run a case.
 
+mod atomics;
 mod conformance;
+mod connections;
+mod messages;
 mod rma;
 mod selection;
 mod support;
+mod waiting;
 
 use std::process::ExitCode;
 
@@ -18,5 +22,9 @@ fn main() -> ExitCode {
         suite.group("conformance", conformance::add);
         suite.group("selection", selection::add);
         suite.group("rma", rma::add);
+        suite.group("messages", messages::add);
+        suite.group("atomics", atomics::add);
+        suite.group("connections", connections::add);
+        suite.group("waiting", waiting::add);
     })
 }

@@ -1,0 +1,128 @@
+//! A puppet that sends what the case asks for, and the case as its receiver.
+
+use ferrolane::{Buffer, Context, Match, Received, Request};
+use ferrolane_harness::{
+    Guarded, Kind, Node, Outcome, Pair, Reply, TransportSet, check_bytes, rng, seed,
+};
+
+use crate::support::{Finish, MIB};
+
+/// From host memory these go inline, copied and by rendezvous.
+pub(super) const SMALL: usize = 24;
+pub(super) const MEDIUM: usize = 1000;
+pub(super) const LARGE: usize = MIB + 5;
+
+/// The data of the message with this tag and length, in any process.
+pub(crate) fn contents(tag: u64, len: usize) -> Vec<u8> {
+    let (mut rng, mut bytes) = (rng(), vec![0; len]);
+    rng.seed(seed() ^ tag ^ (len as u64).rotate_left(32));
+    rng.fill(&mut bytes);
+    bytes
+}
+
+/// A buffer that holds those [`contents`].
+pub(crate) fn filled(context: &Context, kind: Kind, tag: u64, len: usize) -> Outcome<Buffer> {
+    let buffer = kind.allocate(context, len)?;
+    buffer.write(0, &contents(tag, len))?;
+    Ok(buffer)
+}
+
+/// Has the puppet accept the pair's connection, as the last of its endpoints.
+pub(crate) fn accepted(mut pair: Pair) -> Outcome<Pair> {
+    pair.puppet.call((), |node, ()| {
+        node.endpoints.push(node.worker.accept().finish()?);
+        Ok(())
+    })?;
+    Ok(pair)
+}
+
+/// How each of the puppet's sends ended.
+pub(super) struct Sends(Reply<Vec<ferrolane::Result<()>>>);
+
+impl Sends {
+    pub(super) fn results(self) -> Outcome<Vec<ferrolane::Result<()>>> {
+        self.0.wait()
+    }
+
+    #[track_caller]
+    pub(super) fn succeed(self) -> Outcome {
+        Ok(self.results()?.into_iter().collect::<Result<(), _>>()?)
+    }
+}
+
+/// A receive, and the range that it fills.
+pub(super) struct Receive {
+    pub request: Request<Received>,
+    pub into: Guarded,
+}
+
+impl Receive {
+    /// Checks that it gets this message, and that no other byte changes.
+    #[track_caller]
+    pub(super) fn gets(mut self, tag: u64, len: usize) -> Outcome {
+        let received = self.request.finish()?;
+        assert_eq!((received.tag, received.len), (tag, len));
+        self.into.shadow.write(0, &contents(tag, len));
+        self.into.check()
+    }
+}
+
+pub(super) struct Talk {
+    pub pair: Pair,
+    /// The memory of both sides.
+    pub kind: Kind,
+}
+
+impl Talk {
+    pub(super) fn new(set: TransportSet, kind: Kind) -> Outcome<Self> {
+        Ok(Self { pair: accepted(set.pair()?)?, kind })
+    }
+
+    pub(super) fn recv<'a>(&self, which: impl Into<Match<'a>>, room: usize) -> Outcome<Receive> {
+        let into = self.pair.local(self.kind, room)?;
+        let which: Match<'_> = which.into();
+        Ok(Receive { request: self.pair.worker.recv(which, into.range())?, into })
+    }
+
+    /// Has the puppet send messages of these tags and lengths, and returns when all have come.
+    pub(super) fn send(&mut self, messages: &[(u64, usize)]) -> Outcome<Sends> {
+        let sends =
+            self.pair.puppet.start((self.kind, messages.to_vec()), |node, (kind, all)| {
+                post_each(node, kind, &all, |node, tag, data| node.endpoints[0].send(tag, data))
+            })?;
+        self.arrived(sends)
+    }
+
+    /// The same for active messages, whose header is the [`contents`] of 40 bytes.
+    pub(super) fn am_send(&mut self, messages: &[(u64, usize)]) -> Outcome<Sends> {
+        let sends =
+            self.pair.puppet.start((self.kind, messages.to_vec()), |node, (kind, all)| {
+                post_each(node, kind, &all, |node, id, data| {
+                    node.endpoints[0].am_send(id as u16, &contents(id, HEADER), data)
+                })
+            })?;
+        self.arrived(sends)
+    }
+
+    fn arrived(&self, sends: Reply<Vec<ferrolane::Result<()>>>) -> Outcome<Sends> {
+        check_bytes("the notification", self.pair.worker.notification().finish()?.header(), SENT)?;
+        Ok(Sends(sends))
+    }
+}
+
+pub(super) const HEADER: usize = 40;
+const SENT: &[u8] = b"sent";
+
+fn post_each(
+    node: &Node,
+    kind: Kind,
+    messages: &[(u64, usize)],
+    post: fn(&Node, u64, &Buffer) -> ferrolane::Result<Request>,
+) -> Outcome<Vec<ferrolane::Result<()>>> {
+    let mut requests = Vec::new();
+    for &(tag, len) in messages {
+        requests.push(post(node, tag, &filled(&node.context, kind, tag, len)?));
+    }
+    node.endpoints[0].notify(SENT).finish()?;
+    Ok(requests.into_iter().map(Finish::finish).collect())
+}

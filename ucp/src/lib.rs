@@ -35,6 +35,9 @@ mod config;
 mod connect;
 mod domains;
 mod engine;
+#[cfg(any(test, feature = "fuzzing"))]
+#[doc(hidden)]
+pub mod fuzz;
 mod protocol;
 mod select;
 mod service;

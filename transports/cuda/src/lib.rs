@@ -11,6 +11,9 @@ mod cache;
 mod copy;
 mod costs;
 mod error;
+#[cfg(any(test, feature = "fuzzing"))]
+#[doc(hidden)]
+pub mod fuzz;
 mod gpus;
 mod iface;
 mod import;

@@ -15,7 +15,7 @@ use crate::{
 compile_error!("the wire format is little-endian");
 
 /// The most pieces that one request describes.
-pub(super) const MAX_PIECES: usize = 500;
+pub(crate) const MAX_PIECES: usize = 500;
 /// In place of an id: nobody waits for an answer.
 pub(super) const NO_ID: u32 = u32::MAX;
 
@@ -132,7 +132,7 @@ impl<'a> Pieces<'a> {
         (rest.is_empty() && fits && pieces.len().is_multiple_of(group)).then_some(Self(pieces))
     }
 
-    pub(super) fn iter(self) -> impl Iterator<Item = Piece> + Clone + 'a {
+    pub(crate) fn iter(self) -> impl Iterator<Item = Piece> + Clone + 'a {
         self.0.iter().map(|&bytes| zerocopy::transmute!(bytes))
     }
 }

@@ -42,6 +42,7 @@
 //! | cover layouts, sizes and alignments | [`rounds`], [`Shape`] |
 //! | expect an error, a warning or a change | [`assert_error`], [`warnings`], [`eventually`] |
 //! | change a transport's capabilities, costs and verdicts | [`Mock`] |
+//! | make a transport fail, refuse, fill up or dawdle | [`Faulty`] |
 //! | check a transport against the contract | [`conformance`] |
 //!
 //! # GPUs
@@ -69,6 +70,7 @@
 mod allocations;
 pub mod conformance;
 mod driver;
+mod faulty;
 mod journal;
 mod memory;
 mod mock;
@@ -88,6 +90,7 @@ mod wire;
 
 pub use allocations::CountingAllocator;
 pub use driver::{driver_is_loaded, driver_is_simulated};
+pub use faulty::{Faults, Faulty};
 pub use memory::{Guarded, Kind};
 pub use mock::Mock;
 pub use options::{scratch, seed};

@@ -1,0 +1,375 @@
+//! A wrapper that makes any transport fail, refuse, fill up and dawdle, within the contract.
+
+use std::{
+    os::fd::{BorrowedFd, OwnedFd},
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use fastrand::Rng;
+use ferrolane::ContextBuilder;
+use ferrolane_uct::{
+    Allocator, Atomic, Atomics, Caps, Channel, ChannelId, Channels, Device, DeviceAccess,
+    DeviceInfo, Endpoint, Envelope, Environment, Error, ErrorKind, Event, HostSpan, Iface, Keys,
+    Layout, MAX_HEADER, Md, Memory, Peer, Piece, Posted, Query, Readiness, Reason, Refusal,
+    Registrar, Result, Rma, Setting, Setup, Ticket, Token, Transfer, Transport,
+};
+use parking_lot::Mutex;
+
+/// How often each fault happens, from 0 for never to 1 for always.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Faults {
+    /// A put, a get or an atomic fails, at once or when its delay is over.
+    pub errors: f32,
+    /// A put, a get or an atomic is refused, although the transport said that it reaches the peer.
+    pub refusals: f32,
+    /// A put, a get, an atomic or a message finds no room.
+    pub full: f32,
+    /// A put, a get or an atomic touches no memory until [`Self::delay`] has passed.
+    pub delays: f32,
+    /// How long that is.
+    pub delay: Duration,
+    /// Sending a message breaks its channel.
+    pub breaks: f32,
+}
+
+/// A seeded source of faults for the transports that it wraps. Clones share it.
+#[derive(Clone)]
+pub struct Faulty(Arc<Mutex<Dice>>);
+
+struct Dice {
+    faults: Faults,
+    rng: Rng,
+    injected: u64,
+}
+
+impl Faulty {
+    /// Every error and refusal that it makes says this.
+    pub const MARK: &str = "an injected fault";
+
+    /// Its seed comes from [`rng`](crate::rng).
+    pub fn new(faults: Faults) -> Self {
+        Self(Arc::new(Mutex::new(Dice { faults, rng: crate::rng(), injected: 0 })))
+    }
+
+    /// Changes the faults from now on. What is waiting is released by the new delay.
+    pub fn set(&self, faults: Faults) {
+        self.0.lock().faults = faults;
+    }
+
+    /// How many faults there have been.
+    pub fn injected(&self) -> u64 {
+        self.0.lock().injected
+    }
+
+    /// `inner` under its own name, with these faults.
+    pub fn wrap(&self, inner: Arc<dyn Transport>) -> Arc<dyn Transport> {
+        Arc::new(Wrapped { faulty: self.clone(), inner })
+    }
+
+    /// A context in which each built-in transport is wrapped.
+    pub fn builder(&self) -> ContextBuilder {
+        let builder = ContextBuilder::default().without_builtin_transports();
+        let wrapped = ferrolane::builtin_transports().into_iter().map(|inner| self.wrap(inner));
+        wrapped.fold(builder, ContextBuilder::shared_transport)
+    }
+
+    fn strikes(&self, rate: fn(&Faults) -> f32) -> bool {
+        let dice = &mut *self.0.lock();
+        let strikes = dice.rng.f32() < rate(&dice.faults);
+        dice.injected += u64::from(strikes);
+        strikes
+    }
+
+    fn may_fail(&self, rate: fn(&Faults) -> f32) -> Result<()> {
+        if self.strikes(rate) { Err(Error::new(ErrorKind::Io, Self::MARK)) } else { Ok(()) }
+    }
+}
+
+struct Wrapped<T: ?Sized> {
+    faulty: Faulty,
+    inner: Arc<T>,
+}
+
+impl Transport for Wrapped<dyn Transport> {
+    fn name(&self) -> &str {
+        self.inner.name()
+    }
+
+    fn aliases(&self) -> &[&str] {
+        self.inner.aliases()
+    }
+
+    fn settings(&self) -> &[Setting] {
+        self.inner.settings()
+    }
+
+    fn open(&self, environment: &Environment) -> Result<Arc<dyn Md>, Refusal> {
+        Ok(Arc::new(Wrapped { faulty: self.faulty.clone(), inner: self.inner.open(environment)? }))
+    }
+}
+
+impl Md for Wrapped<dyn Md> {
+    fn caps(&self) -> &Caps {
+        self.inner.caps()
+    }
+
+    fn probe(&self) -> Result<Vec<DeviceInfo>, Refusal> {
+        self.inner.probe()
+    }
+
+    fn open_iface(&self) -> Result<Box<dyn Iface>, Refusal> {
+        let (faulty, inner) = (self.faulty.clone(), self.inner.open_iface()?);
+        Ok(Box::new(FaultyIface { faulty, backlog: Arc::default(), inner }))
+    }
+
+    fn allocator(&self) -> Option<&dyn Allocator> {
+        self.inner.allocator()
+    }
+
+    fn device_access(&self) -> Option<&dyn DeviceAccess> {
+        self.inner.device_access()
+    }
+
+    fn registrar(&self) -> Option<&dyn Registrar> {
+        self.inner.registrar()
+    }
+
+    fn keys(&self) -> Option<&dyn Keys> {
+        self.inner.keys()
+    }
+}
+
+/// What an iface owes its worker.
+#[derive(Default)]
+struct Backlog {
+    delayed: Vec<Delayed>,
+    /// Somebody was told that there is no room, and must be woken to try again.
+    said_full: bool,
+}
+
+struct Delayed {
+    since: Instant,
+    token: Token,
+    post: Box<dyn FnMut() -> Result<Posted<u64>> + Send>,
+}
+
+struct FaultyIface {
+    faulty: Faulty,
+    /// It holds endpoints, so it is dropped before `inner`.
+    backlog: Arc<Mutex<Backlog>>,
+    inner: Box<dyn Iface>,
+}
+
+impl FaultyIface {
+    fn part<T>(&self, inner: T) -> Box<Part<T>> {
+        Box::new(Part { faulty: self.faulty.clone(), backlog: self.backlog.clone(), inner })
+    }
+
+    fn inner_channels(&mut self) -> &mut dyn Channels {
+        self.inner.channels().expect("`channels` gives the wrapper's only if there are real ones")
+    }
+}
+
+impl Iface for FaultyIface {
+    fn address(&self) -> Vec<u8> {
+        self.inner.address()
+    }
+
+    fn reach(&self, query: &Query<'_>) -> Result<(), Refusal> {
+        self.inner.reach(query)
+    }
+
+    fn connect(&mut self, peer: &Peer) -> Result<Box<dyn Endpoint>, Refusal> {
+        let inner = self.inner.connect(peer)?;
+        Ok(self.part(Arc::new(Mutex::new(inner))))
+    }
+
+    fn channels(&mut self) -> Option<&mut dyn Channels> {
+        self.inner.channels()?;
+        Some(self)
+    }
+
+    fn prepare(&mut self, device: Device) -> Option<Setup> {
+        self.inner.prepare(device)
+    }
+
+    fn progress(&mut self, events: &mut Vec<Event>) {
+        let delay = self.faulty.0.lock().faults.delay;
+        self.backlog.lock().delayed.retain_mut(|delayed| {
+            if delayed.since.elapsed() < delay {
+                return true;
+            }
+            let result = match self.faulty.may_fail(|it| it.errors).and_then(|()| (delayed.post)())
+            {
+                Ok(Posted::Full) => return true,
+                Ok(Posted::Pending) => return false,
+                Ok(Posted::Done(word)) => Ok(word),
+                Err(error) => Err(error),
+            };
+            events.push(Event::Completed(delayed.token, result));
+            false
+        });
+        self.inner.progress(events);
+    }
+
+    fn wake_fd(&self) -> Option<BorrowedFd<'_>> {
+        self.inner.wake_fd()
+    }
+
+    fn arm(&mut self) -> Readiness {
+        let (readiness, backlog) = (self.inner.arm(), &mut *self.backlog.lock());
+        match readiness {
+            _ if std::mem::take(&mut backlog.said_full) => Readiness::Busy,
+            Readiness::Idle if !backlog.delayed.is_empty() => {
+                Readiness::PollAfter(Duration::from_micros(200))
+            }
+            readiness => readiness,
+        }
+    }
+
+    fn disarm(&mut self) {
+        self.inner.disarm();
+    }
+}
+
+impl Channels for FaultyIface {
+    fn offer(
+        &mut self,
+        peer: &Peer,
+        id: ChannelId,
+        socket: Option<OwnedFd>,
+    ) -> Result<(Box<dyn Channel>, Ticket), Refusal> {
+        let (inner, ticket) = self.inner_channels().offer(peer, id, socket)?;
+        Ok((self.part(inner), ticket))
+    }
+
+    fn accept(
+        &mut self,
+        peer: &Peer,
+        id: ChannelId,
+        socket: Option<OwnedFd>,
+        ticket: Ticket,
+    ) -> Result<Box<dyn Channel>, Refusal> {
+        let inner = self.inner_channels().accept(peer, id, socket, ticket)?;
+        Ok(self.part(inner))
+    }
+}
+
+/// An endpoint or a channel.
+struct Part<T> {
+    faulty: Faulty,
+    backlog: Arc<Mutex<Backlog>>,
+    inner: T,
+}
+
+impl<T> Part<T> {
+    fn is_full(&self) -> bool {
+        let full = self.faulty.strikes(|it| it.full);
+        self.backlog.lock().said_full |= full;
+        full
+    }
+}
+
+impl Channel for Part<Box<dyn Channel>> {
+    unsafe fn send(&mut self, header: &[u8], payload: &[HostSpan], token: Token) -> Result<Posted> {
+        self.faulty.may_fail(|it| it.breaks)?;
+        if self.is_full() {
+            return Ok(Posted::Full);
+        }
+        // SAFETY: our caller keeps the same contract.
+        unsafe { self.inner.send(header, payload, token) }
+    }
+
+    fn receive(&mut self, header: &mut [u8; MAX_HEADER]) -> Result<Option<Envelope>> {
+        self.inner.receive(header)
+    }
+
+    unsafe fn read(&mut self, into: &[HostSpan]) -> Result<usize> {
+        // SAFETY: our caller keeps the same contract.
+        unsafe { self.inner.read(into) }
+    }
+}
+
+/// Delayed operations share the endpoint, since they end even if it is dropped first.
+type FaultyEndpoint = Part<Arc<Mutex<Box<dyn Endpoint>>>>;
+
+impl FaultyEndpoint {
+    /// Runs `post` now, later or never.
+    fn submit(
+        &self,
+        token: Token,
+        mut post: impl FnMut(&mut dyn Endpoint) -> Result<Posted<u64>> + Send + 'static,
+    ) -> Result<Posted<u64>> {
+        if self.is_full() {
+            return Ok(Posted::Full);
+        }
+        if self.faulty.strikes(|it| it.refusals) {
+            return Err(Refusal::new(Reason::Failed, Faulty::MARK).into());
+        }
+        if self.faulty.strikes(|it| it.delays) {
+            let inner = self.inner.clone();
+            let post = Box::new(move || post(&mut **inner.lock()));
+            self.backlog.lock().delayed.push(Delayed { since: Instant::now(), token, post });
+            return Ok(Posted::Pending);
+        }
+        self.faulty.may_fail(|it| it.errors)?;
+        post(&mut **self.inner.lock())
+    }
+}
+
+impl Endpoint for FaultyEndpoint {
+    fn rma(&mut self) -> Option<&mut dyn Rma> {
+        self.inner.lock().rma()?;
+        Some(self)
+    }
+
+    fn atomics(&mut self) -> Option<&mut dyn Atomics> {
+        self.inner.lock().atomics()?;
+        Some(self)
+    }
+}
+
+fn with_value<T, U>(posted: Posted<T>, value: U) -> Posted<U> {
+    match posted {
+        Posted::Done(_) => Posted::Done(value),
+        Posted::Pending => Posted::Pending,
+        Posted::Full => Posted::Full,
+    }
+}
+
+impl Rma for FaultyEndpoint {
+    unsafe fn post(&mut self, transfer: &Transfer<'_>) -> Result<Posted> {
+        let Transfer { direction, layout, token, .. } = *transfer;
+        let (local, remote) = (*transfer.local, *transfer.remote);
+        let range = if let Layout::Range(span) = layout { Some(span) } else { None };
+        let pieces =
+            layout.spans().map(|it| (Piece::new(it.local, it.len), Piece::new(it.remote, it.len)));
+        let (here, there): (Vec<_>, Vec<_>) = pieces.unzip();
+        let posted = self.submit(token, move |endpoint| {
+            let list = Layout::Pieces { local: &here, remote: &there };
+            let layout = range.map_or(list, Layout::Range);
+            let transfer = Transfer { direction, local: &local, remote: &remote, layout, token };
+            let rma = endpoint.rma().expect("`rma` has found one");
+            // SAFETY: these are our caller's spans, which stay valid until we report the end.
+            Ok(with_value(unsafe { rma.post(&transfer) }?, 0))
+        })?;
+        Ok(with_value(posted, ()))
+    }
+}
+
+impl Atomics for FaultyEndpoint {
+    unsafe fn post(
+        &mut self,
+        atomic: &Atomic,
+        remote: &Memory,
+        token: Token,
+    ) -> Result<Posted<u64>> {
+        let (atomic, remote) = (*atomic, *remote);
+        self.submit(token, move |endpoint| {
+            let atomics = endpoint.atomics().expect("`atomics` has found them");
+            // SAFETY: this is our caller's word, which stays valid until we report the end.
+            unsafe { atomics.post(&atomic, &remote, token) }
+        })
+    }
+}

@@ -5,6 +5,7 @@ mod atomics;
 mod conformance;
 mod connections;
 mod messages;
+mod model;
 mod rma;
 mod selection;
 mod support;
@@ -26,5 +27,6 @@ fn main() -> ExitCode {
         suite.group("atomics", atomics::add);
         suite.group("connections", connections::add);
         suite.group("waiting", waiting::add);
+        suite.group("model", model::add);
     })
 }

@@ -82,7 +82,9 @@ impl View<'_> {
         if self.job.purpose != Purpose::Atomic {
             let peer = self.of_peer(self.job.purpose.direction().flipped().into());
             plans.extend(peer.one_sided().into_iter().map(|inner| self.by_peer(inner)));
-            if self.job.local.is_host() && !self.job.remote.is_host() {
+            // Where messages may carry payload, they are the peer's way to stage.
+            let is_auxiliary = self.topology.lanes[self.topology.carrier].reaches(Host).is_err();
+            if is_auxiliary && self.job.local.is_host() && !self.job.remote.is_host() {
                 plans.extend(peer.staged_without_mapping().map(|inner| self.by_peer(inner)));
             }
         }

@@ -193,7 +193,8 @@ mod tests {
     }
 
     const LIST_WORDS: &str = r"ring|copy|net|gpu|local|all|,|,|,| |^|\|:aux|İ";
-    const VALUE_WORDS: &str = "0|1|64|.|5|-|e|18446744073709551615|999999999| |k|MiB|E|s|ns|y|µs";
+    const VALUE_WORDS: &str =
+        "0|1|64|.|5|-|e|18446744073709551615|999999999| |k|MiB|E|s|ms|ns|y|µs";
 
     proptest! {
         #![proptest_config(ProptestConfig {

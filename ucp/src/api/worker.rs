@@ -104,6 +104,7 @@ impl Worker {
     /// Listens at `HOST:PORT` or `unix:PATH` for peers that prove `FERROLANE_TOKEN`.
     ///
     /// Outside loopback a token is required, unless `FERROLANE_ALLOW_UNAUTHENTICATED` is set.
+    /// TCP payloads are not encrypted.
     pub fn listen(&self, address: &str) -> Result<Listener> {
         Listener::new(&self.shared, address)
     }

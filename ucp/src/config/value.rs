@@ -15,7 +15,11 @@ const MAX_DURATION: Duration = Duration::from_secs(365 * 24 * 3600);
 
 /// Reads a size such as `4096`, `4k`, `4KiB` or `1.5M`. Units are powers of two.
 pub fn parse_size(text: &str) -> Result<usize> {
-    let size = parse_size::Config::new().with_binary().parse_size(text.trim());
+    // The parser's rounding overflows on more digits than a `u64` always holds.
+    let size = match text.matches(|letter: char| letter.is_ascii_digit()).count() {
+        ..=19 => parse_size::Config::new().with_binary().parse_size(text.trim()),
+        _ => Err(parse_size::Error::PosOverflow),
+    };
     size.map(|size| size as usize).map_err(|cause| {
         let message = format!("`{text}` is no size such as 4096, 4k or 1.5M ({cause})");
         Error::new(ErrorKind::InvalidArgument, message)
@@ -78,7 +82,7 @@ mod tests {
         {
             assert_eq!(parse_size(text).unwrap(), size, "{text:?}");
         }
-        for text in ["", "k", "-1", "4x", "1,5M", "99999999999T"] {
+        for text in ["", "k", "-1", "4x", "1,5M", "99999999999T", "184467440737095516159"] {
             assert_eq!(parse_size(text).unwrap_err().kind(), ErrorKind::InvalidArgument, "{text}");
         }
     }

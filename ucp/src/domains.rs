@@ -12,10 +12,12 @@ use crate::{
         Config,
         tls::{self, Named, Usage},
     },
+    fork::Generation,
     select::{
         Verdict,
         mem_type::{self, Copier, Copiers},
     },
+    storage::{Class, ClassId},
     uct::{
         Attachment, Backing, Caps, DeviceAccess, Environment, Identity, Iface, Md, Memory,
         MemoryTypes, Operation, Peer, Query, Scope, Transport,
@@ -71,9 +73,11 @@ pub(crate) struct Domains {
     pub lanes: Vec<Domain>,
     pub config: Config,
     pub identity: Identity,
+    pub generation: Generation,
     pub chores: Chores,
     /// The lanes and reasons of the fallbacks that have been warned of.
     pub fallbacks: Mutex<HashSet<(u8, Reason)>>,
+    classes: Mutex<Vec<Class>>,
     /// Fixed when a memory type is first used or asked about.
     copiers: [OnceLock<Verdict<Copier>>; MemoryType::ALL.len()],
 }
@@ -117,7 +121,26 @@ impl Domains {
         });
         let chores = Chores::start("ferrolane-chores")?;
         let (fallbacks, copiers) = Default::default();
-        Ok(Self { lanes: lanes.collect(), config, identity, chores, fallbacks, copiers })
+        Ok(Self {
+            lanes: lanes.collect(),
+            config,
+            identity,
+            generation: Generation::current(),
+            chores,
+            fallbacks,
+            classes: Mutex::new(vec![Class::OPERANDS]),
+            copiers,
+        })
+    }
+
+    /// A number that is the same for the same class, and quicker to compare.
+    pub(crate) fn number_of(&self, class: Class) -> ClassId {
+        let mut classes = self.classes.lock();
+        let known = classes.iter().position(|known| *known == class);
+        known.unwrap_or_else(|| {
+            classes.push(class);
+            classes.len() - 1
+        }) as ClassId
     }
 
     pub(crate) fn lane_named(&self, name: &str) -> Option<usize> {
@@ -201,6 +224,7 @@ impl Domains {
         len: usize,
         ordinal: Option<u32>,
     ) -> Result<Attachment> {
+        self.generation.require_current()?;
         self.require_copier(memory)?;
         let mut able = self.mds().filter(|md| md.caps().allocate.has(memory));
         match able.find_map(Md::allocator) {
@@ -219,6 +243,7 @@ impl Domains {
     }
 
     pub(crate) fn detect(&self, address: usize, len: usize) -> Result<Memory> {
+        self.generation.require_current()?;
         for access in self.mds().filter_map(Md::device_access) {
             if let Some(memory) = access.detect(address, len)? {
                 self.require_copier(memory.memory_type)?;
@@ -229,6 +254,7 @@ impl Domains {
     }
 
     pub(crate) fn device_access(&self, memory: MemoryType) -> Result<&dyn DeviceAccess> {
+        self.generation.require_current()?;
         let mut able = self.mds().filter(|md| md.caps().access.has(memory));
         able.find_map(Md::device_access).ok_or_else(|| {
             Error::new(ErrorKind::NoPath, format!("no transport reads or writes {memory} memory"))

@@ -28,6 +28,7 @@
 //! Warnings are [`tracing`] events, and go to standard error if no subscriber is set.
 
 mod api;
+mod biased;
 mod bounds;
 mod builtin;
 mod chores;
@@ -35,6 +36,7 @@ mod config;
 mod connect;
 mod domains;
 mod engine;
+mod fork;
 #[cfg(any(test, feature = "fuzzing"))]
 #[doc(hidden)]
 pub mod fuzz;

@@ -19,7 +19,7 @@ use nix::sys::{
 };
 use parking_lot::Mutex;
 
-use crate::{Error, Result, engine::Core};
+use crate::{Error, Result, engine::Core, fork::Generation};
 
 /// How long it goes on polling after the last sign of work, since more tends to follow.
 const LINGER: Duration = Duration::from_micros(100);
@@ -62,6 +62,7 @@ struct Poller {
 pub(crate) struct Service {
     poller: Arc<Poller>,
     thread: Option<JoinHandle<()>>,
+    generation: Generation,
 }
 
 impl Service {
@@ -82,7 +83,7 @@ impl Service {
             .name("ferrolane-service".into())
             .spawn(move || served.serve())
             .map_err(|cause| Error::os("start the service thread", cause))?;
-        Ok(Self { poller, thread: Some(thread) })
+        Ok(Self { poller, thread: Some(thread), generation: Generation::current() })
     }
 
     /// Makes room for one more engine.
@@ -94,6 +95,10 @@ impl Service {
 
 impl Drop for Service {
     fn drop(&mut self) {
+        if !self.generation.is_current() {
+            // The thread is the parent's, and so is the descriptor that would stop it.
+            return std::mem::forget(self.thread.take());
+        }
         let elsewhere = |thread: &JoinHandle<()>| thread.thread().id() != thread::current().id();
         if self.poller.stop.write(1).is_ok()
             && let Some(thread) = self.thread.take().filter(elsewhere)
@@ -120,7 +125,7 @@ impl Poller {
                 let source = Source::ALL[(data as u32 >> Source::INDEX_BITS) as usize];
                 let index = data as usize & ((1 << Source::INDEX_BITS) - 1);
                 if let Some(core) = core
-                    && core.lock().on_event(source, index)
+                    && core.lock_as_visitor().on_event(source, index)
                     && !driven.iter().any(|(other, _)| Arc::ptr_eq(other, &core))
                 {
                     driven.push((core, Instant::now()));
@@ -128,7 +133,8 @@ impl Poller {
             }
             let mut idle = true;
             driven.retain_mut(|(core, last_work)| {
-                let Some(worked) = core.lock().drive(last_work.elapsed() >= LINGER) else {
+                let Some(worked) = core.lock_as_visitor().drive(last_work.elapsed() >= LINGER)
+                else {
                     return false;
                 };
                 if worked {

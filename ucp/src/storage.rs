@@ -16,6 +16,7 @@ use crate::{
 /// An allocation, a range of the user's, or an import.
 pub(crate) struct Storage {
     pub memory: Memory,
+    pub class: ClassId,
     /// By lane. They come before the owner, so that they are dropped while the memory lives.
     pub registrations: Box<[OnceLock<Verdict<Attachment>>]>,
     /// How many of the references to this are loans.
@@ -32,7 +33,14 @@ pub(crate) struct Class {
     pub device: Option<Device>,
 }
 
+/// 0 is [`Class::OPERANDS`].
+pub(crate) type ClassId = u32;
+
 impl Class {
+    pub(crate) fn of(&Memory { memory_type, backing, device, .. }: &Memory) -> Self {
+        Self { memory_type, backing, device }
+    }
+
     /// That of an atomic's operands.
     pub(crate) const OPERANDS: Self =
         Self { memory_type: MemoryType::Host, backing: Backing::Foreign, device: None };
@@ -47,6 +55,7 @@ impl Storage {
     ) -> Arc<Self> {
         Arc::new(Self {
             memory,
+            class: domains.number_of(Class::of(&memory)),
             registrations: domains.lanes.iter().map(|_| OnceLock::new()).collect(),
             loans: AtomicUsize::new(0),
             _owner: Box::new(owner),
@@ -67,12 +76,6 @@ impl Storage {
     pub(crate) fn adopt(domains: &Arc<Domains>, mut bytes: Vec<u8>) -> Arc<Self> {
         let memory = Memory::host(bytes.as_mut_ptr() as usize, bytes.len(), Backing::Foreign);
         Self::new(domains, memory, bytes)
-    }
-
-    #[inline]
-    pub(crate) fn class(&self) -> Class {
-        let Memory { memory_type, backing, device, .. } = self.memory;
-        Class { memory_type, backing, device }
     }
 
     #[inline]
@@ -126,7 +129,7 @@ impl From<Arc<Storage>> for Held {
 impl Deref for Held {
     type Target = Arc<Storage>;
 
-    #[inline]
+    #[inline(always)]
     fn deref(&self) -> &Arc<Storage> {
         self.0.as_ref().expect("it is emptied only when dropped")
     }
@@ -135,14 +138,13 @@ impl Deref for Held {
 impl Drop for Held {
     #[inline]
     fn drop(&mut self) {
-        if let Some(storage) = self.0.take().and_then(Arc::into_inner) {
-            release(storage);
-        }
+        self.0.take().into_iter().for_each(release);
     }
 }
 
-#[cold]
-fn release(storage: Storage) {
-    let chores = storage.domains.chores.clone();
-    chores.run(move || drop(storage));
+fn release(storage: Arc<Storage>) {
+    if let Some(storage) = Arc::into_inner(storage) {
+        let chores = storage.domains.chores.clone();
+        chores.run(move || drop(storage));
+    }
 }

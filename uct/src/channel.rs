@@ -24,6 +24,31 @@ pub struct HostSpan {
     pub len: usize,
 }
 
+/// `ptr::copy_nonoverlapping`, with no call for the lengths of the shortest messages.
+///
+/// It moves whole words, so a later load of one is served straight from the store before it.
+///
+/// # Safety
+/// That of `ptr::copy_nonoverlapping`.
+#[inline(always)]
+pub unsafe fn copy_short(from: *const u8, to: *mut u8, len: usize) {
+    // SAFETY: each word lies within the `len` bytes that the caller vouches for.
+    unsafe {
+        let word = |at| {
+            to.add(at).cast::<u64>().write_unaligned(from.add(at).cast::<u64>().read_unaligned())
+        };
+        if !(8..=32).contains(&len) {
+            return to.copy_from_nonoverlapping(from, len);
+        }
+        word(0);
+        if len > 16 {
+            word(8);
+            word(len - 16);
+        }
+        word(len - 8);
+    }
+}
+
 /// The sizes of a message that has begun to arrive.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Envelope {

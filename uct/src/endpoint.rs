@@ -164,7 +164,7 @@ pub trait Endpoint: Send {
 
 /// Put and get. Operations in flight together may land in any order.
 pub trait Rma {
-    /// Starts a transfer. It is complete when the bytes are in the destination for all to see.
+    /// Starts a transfer. It is complete when whoever hears of that finds the bytes in place.
     ///
     /// An error made from a [`Refusal`](crate::Refusal) sends the transfer to the next path.
     ///

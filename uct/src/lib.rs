@@ -31,7 +31,7 @@ mod refusal;
 mod settings;
 
 pub use caps::{Caps, Cost, Link, MessageCaps, Operation};
-pub use channel::{Channel, ChannelId, Channels, Envelope, HostSpan, MAX_HEADER};
+pub use channel::{Channel, ChannelId, Channels, Envelope, HostSpan, MAX_HEADER, copy_short};
 pub use endpoint::{
     Atomic, AtomicOp, Atomics, Direction, Endpoint, Posted, Rma, Token, Transfer, Width,
 };

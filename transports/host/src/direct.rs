@@ -113,8 +113,8 @@ impl Rma for DirectEndpoint {
                 _ => run_list(layout.spans().map(resolve)),
             }
         }
-        // The bytes must have left the store buffer before the transfer counts as complete.
-        fence(Ordering::SeqCst);
+        // Whoever sees a later store of ours, such as a notification, sees these bytes too.
+        fence(Ordering::Release);
         Ok(Posted::Done(()))
     }
 }

@@ -1,5 +1,6 @@
 //! Atomic operations on a peer's memory.
 
+use super::request::Convert;
 use crate::{
     Endpoint, Piece, RemoteSlice, Request, Result,
     bounds::{check_alignment, check_range},
@@ -88,7 +89,7 @@ impl Endpoint {
             }
         };
         let atomic = uct::Atomic { op, width: W::WIDTH, offset, operand: operand.into(), expected };
-        let later = |outcome, _: &mut _, _: &_| match outcome {
+        let later: Convert<W> = |outcome, _| match outcome {
             Outcome::Word(word) => W::truncate(word),
             _ => unreachable!("an atomic ends with a word"),
         };

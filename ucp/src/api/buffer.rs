@@ -114,7 +114,7 @@ impl Buffer {
     }
 
     /// Its storage, if an operation of this context may read it, or write it.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn usable(&self, domains: &Arc<Domains>, written: bool) -> Result<&Arc<Storage>> {
         if !Arc::ptr_eq(&self.0.domains, domains) {
             let message = "the buffer belongs to another context";
@@ -152,7 +152,7 @@ impl<'a> Slice<'a> {
     pub const EMPTY: Self = Self { buffer: None, piece: Piece::new(0, 0) };
 
     /// `None` for [`Self::EMPTY`].
-    #[inline]
+    #[inline(always)]
     pub(crate) fn check(
         self,
         domains: &Arc<Domains>,

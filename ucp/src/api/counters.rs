@@ -53,7 +53,7 @@ impl Tally {
         Self { paths: vec![Default::default(); lanes], fallbacks: 0, errors: 0 }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn count(&mut self, path: Option<Carried>, bytes: usize) {
         if let Some(Carried { lane, protocol }) = path {
             let count = &mut self.paths[usize::from(lane)][protocol as usize];

@@ -3,7 +3,7 @@
 use std::{fmt, sync::Arc};
 
 use super::{
-    request::{State, already_taken},
+    request::{State, UNIT, already_taken},
     shared::Shared,
 };
 use crate::{
@@ -26,7 +26,7 @@ struct Owner(Endpoint);
 
 impl Drop for Owner {
     fn drop(&mut self) {
-        self.0.shared.lock().close(self.0.link.id);
+        self.0.shared.tidy(|engine| engine.close(self.0.link.id));
     }
 }
 
@@ -55,14 +55,12 @@ impl Endpoint {
 
     /// Whether it takes new operations, or why not.
     pub fn status(&self) -> Result<()> {
-        self.shared.lock().connections.open(&self.link).map(drop)
+        self.shared.lock()?.connections.open(&self.link).map(drop)
     }
 
     /// Ends when the connection does: well if it was closed, and with the cause if it failed.
     pub fn closed(&self) -> Request {
-        let mut engine = self.shared.lock();
-        let id = engine.when_ended(&self.link);
-        Request::of_unit(&self.shared, &mut engine, id)
+        Request::start(&self.shared, UNIT, |engine| engine.when_ended(&self.link))
     }
 
     /// Closes the connection for all clones, and ends when both sides have finished their work.
@@ -70,16 +68,16 @@ impl Endpoint {
     /// Messages that were sent before arrive. Those of the peer's sends that still wait for a
     /// receive fail.
     pub fn close(self) -> Request {
-        self.shared.lock().close(self.link.id);
+        self.shared.tidy(|engine| engine.close(self.link.id));
         self.closed()
     }
 
     /// What has carried the operations that were started on it.
     pub fn counters(&self) -> Counters {
-        match self.shared.lock().connections.get(self.link.id) {
-            Some(conn) => conn.tally.read(self.shared.domains()),
-            None => self.link.final_counters.get().cloned().unwrap_or_default(),
-        }
+        let live = self
+            .shared
+            .tidy(|engine| Some(engine.connections.get(self.link.id)?.tally.read(&engine.domains)));
+        live.flatten().or_else(|| self.link.final_counters.get().cloned()).unwrap_or_default()
     }
 
     /// Sends a tagged message. It ends when the data may be changed again.
@@ -124,10 +122,10 @@ impl Endpoint {
             State::Ready(Ok(())) => return self.notify(bytes),
             State::Ready(Err(_)) => return Ok(request),
             State::Taken => return Err(already_taken()),
-            State::Pending { shared, id, .. } if Arc::ptr_eq(shared, &self.shared) => *id,
-            State::Pending { .. } => return Err(of_another_worker("request")),
+            State::Pending(pending) if Arc::ptr_eq(&pending.shared, &self.shared) => pending.id,
+            State::Pending(_) => return Err(of_another_worker("request")),
         };
-        let mut engine = self.shared.lock();
+        let mut engine = self.shared.lock()?;
         engine.connections.open(&self.link)?.sending.promised += 1;
         request.0 = State::Taken;
         let (conn, id) = (self.link.id, engine.open_request(Subject::After(earlier)));
@@ -136,13 +134,13 @@ impl Endpoint {
             earlier,
             Some(Follower::Notification { conn, bytes: bytes.into(), request: id }),
         );
-        let request = Request::of_unit(&self.shared, &mut engine, id);
+        let request = Request::new(&self.shared, &mut engine, id, UNIT);
         drop(engine);
         drop(waker);
         Ok(request)
     }
 
-    #[inline]
+    #[inline(always)]
     fn send_message(
         &self,
         (space, tag): (Space, u64),
@@ -154,15 +152,18 @@ impl Endpoint {
         self.post(Outgoing { space, tag, header, data, synchronous })
     }
 
-    #[inline]
+    #[inline(always)]
     fn post(&self, message: Outgoing<'_>) -> Result<Request> {
-        let mut engine = self.shared.lock();
+        let mut engine = self.shared.lock()?;
+        if engine.send_at_once(self.link.id, &message) {
+            return Ok(Request::ready(Ok(())));
+        }
         engine.connections.open(&self.link)?;
         let mut request = None;
         engine.post_send(self.link.id, message, &mut request);
         Ok(match request {
             None => Request::ready(Ok(())),
-            Some(id) => Request::of_unit(&self.shared, &mut engine, id),
+            Some(id) => Request::new(&self.shared, &mut engine, id, UNIT),
         })
     }
 }

@@ -109,9 +109,10 @@ impl Endpoint {
     /// [`RemoteRegion::explain`] also knows what only a real buffer and key can tell.
     pub fn explain(&self, local: MemoryType, remote: MemoryType) -> Result<Explanation> {
         let (domains, types) = (self.shared.domains(), MemoryTypes::from(local) | remote.into());
+        domains.generation.require_current()?;
         domains.probe(types);
         let mem_type = mem_types(domains, types);
-        let asked = self.shared.lock().ask_description(&self.link, types)?;
+        let asked = self.shared.lock()?.ask_description(&self.link, types)?;
         let explain = |engine: &mut Engine| match engine.connections.open(&self.link) {
             Err(error) => Some(Err(error)),
             Ok(conn) if conn.descriptions.1 < asked => None,

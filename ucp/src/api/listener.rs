@@ -4,7 +4,7 @@ use std::{fmt, sync::Arc};
 
 use socket2::Socket;
 
-use super::shared::Shared;
+use super::{request::Convert, shared::Shared};
 use crate::{
     Endpoint, Error, ErrorKind, PeerId, Request, Result,
     connect::sockets::Place,
@@ -23,16 +23,16 @@ pub(super) fn bind(place: &Place) -> Result<(Socket, Place)> {
 }
 
 pub(super) fn accept(shared: &Arc<Shared>, door: DoorId) -> Request<Endpoint> {
-    let mut engine = shared.lock();
-    let id = engine.accept(door);
-    Request::new(shared, &mut engine, id, |outcome, _, shared| match outcome {
-        Outcome::Accepted(_, link) => Endpoint::owning(shared, link),
+    let accepted: Convert<Endpoint> = |outcome, shared| match outcome {
+        Outcome::Accepted(_, link) => Endpoint::owning(&shared, link),
         _ => unreachable!("an accept ends with a connection"),
-    })
+    };
+    Request::start(shared, accepted, |engine| engine.accept(door))
 }
 
 impl Listener {
     pub(super) fn new(shared: &Arc<Shared>, address: &str) -> Result<Self> {
+        shared.domains().generation.require_current()?;
         let config = &shared.domains().config;
         let (token, places) = (config.text("token"), Place::resolve(address)?);
         let is_public = |place: &Place| matches!(place, Place::Tcp(at) if !at.ip().to_canonical().is_loopback());
@@ -53,7 +53,7 @@ impl Listener {
         if is_tcp {
             sockets.push(bind(&Place::Abstract(PeerId::random()?.0))?);
         }
-        let door = shared.lock().open_door(token.as_bytes(), sockets)?;
+        let door = shared.lock()?.open_door(token.as_bytes(), sockets)?;
         Ok(Self { shared: shared.clone(), door, address })
     }
 
@@ -70,7 +70,7 @@ impl Listener {
 
 impl Drop for Listener {
     fn drop(&mut self) {
-        self.shared.lock().close_door(self.door);
+        self.shared.tidy(|engine| engine.close_door(self.door));
     }
 }
 

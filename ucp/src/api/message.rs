@@ -1,11 +1,11 @@
 //! Messages on the receiving side.
 
-use std::{fmt, sync::Arc};
+use std::{borrow::Cow, fmt, sync::Arc};
 
 use super::{endpoint::of_another_worker, shared::Shared};
 use crate::{
     Endpoint, Error, ErrorKind, PeerId, Request, Result, Slice,
-    engine::{Engine, Link, Outcome, Subject},
+    engine::{Link, Outcome, Subject},
     protocol::{Arrival, Pattern, Posted},
 };
 
@@ -77,7 +77,7 @@ pub struct Received {
     pub len: usize,
 }
 
-pub(super) fn received(outcome: Outcome, _: &mut Engine, _: &Arc<Shared>) -> Received {
+pub(super) fn received(outcome: Outcome, _: Cow<'_, Arc<Shared>>) -> Received {
     match outcome {
         Outcome::Received(received) => received,
         _ => unreachable!("a receive ends with what it got"),
@@ -91,19 +91,17 @@ pub(super) fn received(outcome: Outcome, _: &mut Engine, _: &Arc<Shared>) -> Rec
 pub struct Message {
     shared: Arc<Shared>,
     /// Taken when it is received or declined.
-    arrival: Option<Arrival>,
+    arrival: Option<Box<Arrival>>,
 }
 
 impl Message {
-    pub(crate) fn new(shared: Arc<Shared>, arrival: Arrival) -> Self {
+    pub(crate) fn new(shared: Arc<Shared>, arrival: Box<Arrival>) -> Self {
         Self { shared, arrival: Some(arrival) }
     }
 
-    pub(super) fn delivered(outcome: Outcome, engine: &mut Engine, shared: &Arc<Shared>) -> Self {
+    pub(super) fn delivered(outcome: Outcome, shared: Cow<'_, Arc<Shared>>) -> Self {
         match outcome {
-            Outcome::Message(delivered) => {
-                Self::new(shared.clone(), engine.take_delivered(delivered))
-            }
+            Outcome::Message(arrival) => Self::new(shared.into_owned(), arrival),
             _ => unreachable!("a wait for a message ends with one"),
         }
     }
@@ -153,7 +151,7 @@ impl Message {
         let buffer = buffer.into().check(self.shared.domains(), true);
         let buffer = buffer.inspect_err(|error| self.decline(Err(error.clone())))?;
         let arrival = self.arrival.take().expect("it has not been consumed");
-        let mut engine = self.shared.lock();
+        let mut engine = self.shared.lock()?;
         let id = engine.open_request(Subject::Other);
         engine.consume(arrival, Posted::new(id, buffer));
         Ok(Request::new(&self.shared, &mut engine, id, received))
@@ -165,8 +163,8 @@ impl Message {
     }
 
     fn decline(&mut self, verdict: Result<()>) {
-        if let Some(arrival) = self.arrival.take().filter(Arrival::sender_waits) {
-            self.shared.lock().decline(arrival, verdict);
+        if let Some(arrival) = self.arrival.take() {
+            self.shared.tidy(|engine| engine.decline(arrival, verdict));
         }
     }
 }

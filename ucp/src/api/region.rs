@@ -2,7 +2,7 @@
 
 use std::{fmt, sync::Arc};
 
-use super::{names::KeyFields, shared::Shared};
+use super::{names::KeyFields, request::UNIT, shared::Shared};
 use crate::{
     Access, Buffer, Endpoint, Error, ErrorKind, Key, MemoryType, PeerId, RemoteBlocks, Request,
     Result, Slice, Stride,
@@ -29,7 +29,7 @@ impl Region {
         let memory = memory.check(shared.domains(), access == Access::ReadWrite)?;
         let no_buffer = || Error::new(ErrorKind::InvalidArgument, "a region needs a buffer");
         let (memory, secret) = (memory.ok_or_else(no_buffer)?, Uuid::random()?);
-        let id = shared.lock().expose(memory.storage, memory.piece, access, Some(secret));
+        let id = shared.lock()?.expose(memory.storage, memory.piece, access, Some(secret));
         Ok(Self { shared: shared.clone(), id: Some(id), key: Key(KeyFields { worker, secret }) })
     }
 
@@ -44,16 +44,14 @@ impl Region {
     /// An importer that is stopped, or holds a mapping, keeps it pending; a time-out names it.
     pub fn revoke(mut self) -> Request {
         let region = self.id.take().expect("only revoking takes the id");
-        let mut engine = self.shared.lock();
-        let id = engine.revoke_and_report(region);
-        Request::of_unit(&self.shared, &mut engine, id)
+        Request::start(&self.shared, UNIT, |engine| engine.revoke_and_report(region))
     }
 }
 
 impl Drop for Region {
     fn drop(&mut self) {
         if let Some(id) = self.id {
-            self.shared.lock().revoke(id, None);
+            self.shared.tidy(|engine| engine.revoke(id, None));
         }
     }
 }
@@ -72,7 +70,7 @@ struct Leased {
 
 impl Drop for Leased {
     fn drop(&mut self) {
-        self.shared.lock().drop_lease(self.id);
+        self.shared.tidy(|engine| engine.drop_lease(self.id));
     }
 }
 
@@ -96,7 +94,7 @@ impl Endpoint {
             );
             return Err(Error::new(ErrorKind::StaleKey, message));
         }
-        let id = self.shared.lock().ask_lease(&self.link, secret)?;
+        let id = self.shared.lock()?.ask_lease(&self.link, secret)?;
         let lease = Leased { shared: self.shared.clone(), id };
         let timeout = self.shared.domains().config.timeout;
         let answer = |engine: &mut Engine| {

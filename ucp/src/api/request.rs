@@ -1,6 +1,7 @@
 //! Operations in flight.
 
 use std::{
+    borrow::Cow,
     fmt,
     pin::Pin,
     sync::Arc,
@@ -14,12 +15,21 @@ use crate::{
     engine::{Engine, Outcome, RequestId},
 };
 
-/// Makes a request's value of the engine's outcome.
-pub(super) type Convert<T> = fn(Outcome, &mut Engine, &Arc<Shared>) -> T;
+/// Makes a request's value of the engine's outcome. A value that needs the worker inherits the
+/// request's reference to it.
+pub(super) type Convert<T> = fn(Outcome, Cow<'_, Arc<Shared>>) -> T;
+
+pub(super) const UNIT: Convert<()> = |_, _| ();
+
+pub(super) struct Pending<T> {
+    pub shared: Arc<Shared>,
+    pub id: RequestId,
+    convert: Convert<T>,
+}
 
 pub(super) enum State<T> {
     Ready(Result<T>),
-    Pending { shared: Arc<Shared>, id: RequestId, convert: Convert<T> },
+    Pending(Pending<T>),
     Taken,
 }
 
@@ -29,20 +39,13 @@ pub(super) enum State<T> {
 /// operation, and frees nothing that the operation still uses.
 pub struct Request<T = ()>(pub(super) State<T>);
 
-impl Request {
-    #[inline]
-    pub(super) fn of_unit(shared: &Arc<Shared>, engine: &mut Engine, id: RequestId) -> Self {
-        Self::new(shared, engine, id, |_, _, _| ())
-    }
-}
-
 impl<T> Request<T> {
-    #[inline]
+    #[inline(always)]
     pub(super) fn ready(result: Result<T>) -> Self {
         Self(State::Ready(result))
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn new(
         shared: &Arc<Shared>,
         engine: &mut Engine,
@@ -50,25 +53,41 @@ impl<T> Request<T> {
         convert: Convert<T>,
     ) -> Self {
         engine.settle();
-        match engine.can_be_dropped(id).then(|| take(engine, shared, id, convert)).flatten() {
-            Some(result) => Self::ready(result),
-            None => Self(State::Pending { shared: shared.clone(), id, convert }),
+        if engine.can_be_dropped(id)
+            && let Some(result) = engine.take_result(id)
+        {
+            return Self::ready(result.map(|outcome| convert(outcome, Cow::Borrowed(shared))));
+        }
+        Self(State::Pending(Pending { shared: shared.clone(), id, convert }))
+    }
+
+    /// The request that `start` makes under the lock.
+    #[inline(always)]
+    pub(super) fn start(
+        shared: &Arc<Shared>,
+        convert: Convert<T>,
+        start: impl FnOnce(&mut Engine) -> RequestId,
+    ) -> Self {
+        match shared.lock() {
+            Ok(mut engine) => {
+                let id = start(&mut engine);
+                Self::new(shared, &mut engine, id, convert)
+            }
+            Err(error) => Self::ready(Err(error)),
         }
     }
 
     /// Whether it has ended. This makes no progress.
     #[inline]
     pub fn is_done(&self) -> bool {
-        match &self.0 {
-            State::Pending { shared, id, .. } => shared.lock().is_complete(*id),
-            State::Ready(_) | State::Taken => true,
-        }
+        let State::Pending(Pending { shared, id, .. }) = &self.0 else { return true };
+        shared.lock().map_or(true, |engine| engine.is_complete(*id))
     }
 
     /// The result, if it has ended. If it has not, this polls the worker once first.
     #[inline]
     pub fn test(&mut self) -> Option<Result<T>> {
-        self.resolve(|shared, id, convert| shared.test(|engine| take(engine, shared, id, convert)))
+        self.resolve(test)
     }
 
     /// Waits for the result: polling at first, and then asleep.
@@ -81,9 +100,11 @@ impl<T> Request<T> {
     /// for, the operation goes on and can be waited for again.
     #[inline]
     pub fn wait_timeout(&mut self, timeout: Duration) -> Result<T> {
-        let result = self.resolve(|shared, id, convert| {
-            let ready = |engine: &mut Engine| take(engine, shared, id, convert);
-            shared.wait(timeout, ready, |engine, waker| engine.wake_when_complete(id, Some(waker)))
+        let result = self.resolve(|shared, id| {
+            let subscribe =
+                |engine: &mut Engine, waker: &_| engine.wake_when_complete(id, Some(waker));
+            let ready = |engine: &mut Engine| engine.take_result(id);
+            shared.wait(timeout, ready, subscribe).unwrap_or_else(|error| Some(Err(error)))
         });
         result.unwrap_or_else(|| Err(self.timed_out(timeout)))
     }
@@ -94,46 +115,46 @@ impl<T> Request<T> {
     /// This withdraws a receive that no message has matched, and whatever has not been started of
     /// a put, a get or an atomic. Anything else runs to its end.
     pub fn cancel(&self) {
-        if let State::Pending { shared, id, .. } = &self.0 {
-            shared.lock().cancel(*id);
+        if let State::Pending(Pending { shared, id, .. }) = &self.0 {
+            shared.tidy(|engine| engine.cancel(*id));
         }
     }
 
     /// The result that is here, or else the one that `fetch` gets from the engine.
-    #[inline]
+    #[inline(always)]
     fn resolve(
         &mut self,
-        fetch: impl FnOnce(&Arc<Shared>, RequestId, Convert<T>) -> Option<Result<T>>,
+        fetch: impl FnOnce(&Arc<Shared>, RequestId) -> Option<Result<Outcome>>,
     ) -> Option<Result<T>> {
         let fetched = match &self.0 {
-            State::Pending { shared, id, convert } => Some(fetch(shared, *id, *convert)?),
+            State::Pending(pending) => Some(fetch(&pending.shared, pending.id)?),
             State::Ready(_) | State::Taken => None,
         };
-        match std::mem::replace(&mut self.0, State::Taken) {
-            State::Ready(result) => Some(result),
-            State::Pending { .. } => fetched,
-            State::Taken => Some(Err(already_taken())),
-        }
+        Some(match (std::mem::replace(&mut self.0, State::Taken), fetched) {
+            (State::Ready(result), _) => result,
+            (State::Pending(Pending { shared, convert, .. }), Some(result)) => {
+                result.map(|outcome| convert(outcome, Cow::Owned(shared)))
+            }
+            _ => Err(already_taken()),
+        })
     }
 
     #[cold]
     fn timed_out(&self, timeout: Duration) -> Error {
-        let State::Pending { shared, id, .. } = &self.0 else { return already_taken() };
-        let why = shared.lock().describe_wait(*id);
+        let State::Pending(Pending { shared, id, .. }) = &self.0 else { return already_taken() };
+        let why = shared.lock().map(|engine| engine.describe_wait(*id)).unwrap_or_default();
         Error::new(ErrorKind::Timeout, format!("timed out after {timeout:?}: {why}"))
     }
 }
 
-#[inline]
-fn take<T>(
-    engine: &mut Engine,
-    shared: &Arc<Shared>,
-    id: RequestId,
-    convert: Convert<T>,
-) -> Option<Result<T>> {
-    Some(engine.take_result(id)?.map(|outcome| convert(outcome, engine, shared)))
+fn test(shared: &Arc<Shared>, id: RequestId) -> Option<Result<Outcome>> {
+    match shared.test(|engine| engine.take_result(id)) {
+        Ok(result) => result,
+        Err(error) => Some(Err(error)),
+    }
 }
 
+#[cold]
 pub(super) fn already_taken() -> Error {
     Error::new(ErrorKind::InvalidArgument, "the request's result has been taken already")
 }
@@ -144,14 +165,13 @@ impl<T> Future for Request<T> {
     type Output = Result<T>;
 
     fn poll(self: Pin<&mut Self>, context: &mut task::Context<'_>) -> Poll<Result<T>> {
-        let result = self.get_mut().resolve(|shared, id, convert| {
-            shared.test(|engine| take(engine, shared, id, convert)).or_else(|| {
-                let mut engine = shared.lock();
-                engine.hand_over();
-                let replaced = engine.wake_when_complete(id, Some(context.waker()));
-                let result = take(&mut engine, shared, id, convert);
-                drop(engine);
-                drop(replaced);
+        let result = self.get_mut().resolve(|shared, id| {
+            test(shared, id).or_else(|| {
+                // The waker that this replaces is dropped after the lock.
+                let (_replaced, result) = shared.tidy(|engine| {
+                    engine.hand_over();
+                    (engine.wake_when_complete(id, Some(context.waker())), engine.take_result(id))
+                })?;
                 result
             })
         });
@@ -160,20 +180,20 @@ impl<T> Future for Request<T> {
 }
 
 impl<T> Drop for Request<T> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
-        if let State::Pending { shared, id, .. } = &self.0 {
+        if let State::Pending(Pending { shared, id, .. }) = &self.0 {
             abandon(shared, *id);
         }
     }
 }
 
 fn abandon(shared: &Shared, id: RequestId) {
-    let mut engine = shared.lock();
-    let waker = engine.wake_when_complete(id, None);
-    engine.abandon(id, None);
-    drop(engine);
-    drop(waker);
+    shared.tidy(|engine| {
+        let waker = engine.wake_when_complete(id, None);
+        engine.abandon(id, None);
+        waker
+    });
 }
 
 impl<T> fmt::Debug for Request<T> {

@@ -1,8 +1,14 @@
 //! Put, get, flush and fence.
 
-use std::sync::Arc;
+use std::sync::{
+    Arc,
+    atomic::{Ordering, fence},
+};
 
-use super::{buffer::Checked, request::Convert};
+use super::{
+    buffer::Checked,
+    request::{Convert, UNIT},
+};
 use crate::{
     Access, Blocks, Buffer, Endpoint, Error, ErrorKind, Piece, RemoteBlocks, RemoteRegion,
     RemoteSlice, Request, Result, Slice,
@@ -88,20 +94,19 @@ impl Endpoint {
     ///
     /// It fails if the peer has failed, or with an error since the last flush that nobody has read.
     pub fn flush(&self) -> Request {
-        let mut engine = self.shared.lock();
-        let id = engine.flush(&self.link);
-        Request::of_unit(&self.shared, &mut engine, id)
+        // A copy by the CPU may still be in its store buffer.
+        fence(Ordering::SeqCst);
+        Request::start(&self.shared, UNIT, |engine| engine.flush(&self.link))
     }
 
     /// Makes later puts, gets and atomics start only when all earlier ones have ended. It does not
     /// block.
     pub fn fence(&self) {
-        if let Some(conn) = self.shared.lock().connections.get_mut(self.link.id) {
-            conn.order.fence();
-        }
+        fence(Ordering::SeqCst);
+        self.shared
+            .tidy(|engine| engine.connections.get_mut(self.link.id).map(|conn| conn.order.fence()));
     }
 
-    #[inline]
     fn move_range(
         &self,
         purpose: Purpose,
@@ -158,7 +163,7 @@ impl Endpoint {
         )
     }
 
-    #[inline]
+    #[inline(always)]
     fn start_move(
         &self,
         purpose: Purpose,
@@ -170,16 +175,16 @@ impl Endpoint {
         if bytes == 0 {
             return self.move_nothing(purpose, region);
         }
-        self.start(purpose, region, Operand::Move { local, layout, bytes }, (|_| (), |_, _, _| ()))
+        self.start(purpose, region, Operand::Move { local, layout, bytes }, (|_| (), UNIT))
     }
 
     fn move_nothing(&self, purpose: Purpose, region: &RemoteRegion) -> Result<Request> {
         self.check_region(purpose, region)?;
-        self.shared.lock().leases[region.lease()].require_live()?;
+        self.shared.lock()?.leases[region.lease()].require_live()?;
         Ok(Request::ready(Ok(())))
     }
 
-    #[inline]
+    #[inline(always)]
     fn check_region(&self, purpose: Purpose, region: &RemoteRegion) -> Result<()> {
         if !Arc::ptr_eq(region.link(), &self.link) {
             let message = "the region was imported through another endpoint";
@@ -192,7 +197,7 @@ impl Endpoint {
     }
 
     /// The two functions make the request's value: of a word, and of the engine's outcome.
-    #[inline]
+    #[inline(always)]
     pub(super) fn start<T>(
         &self,
         purpose: Purpose,
@@ -201,7 +206,7 @@ impl Endpoint {
         (at_once, later): (impl FnOnce(u64) -> T, Convert<T>),
     ) -> Result<Request<T>> {
         self.check_region(purpose, region)?;
-        let mut engine = self.shared.lock();
+        let mut engine = self.shared.lock()?;
         Ok(match engine.start_operation(region.lease(), purpose, operand)? {
             Started::Done(word) => Request::ready(Ok(at_once(word))),
             Started::Pending(id) => Request::new(&self.shared, &mut engine, id, later),

@@ -11,6 +11,7 @@ use crate::{
     Context, PeerId, Result,
     domains::Domains,
     engine::{Core, Engine, Locked, Stop},
+    fork::Generation,
     protocol::dispatch,
 };
 
@@ -41,18 +42,33 @@ fn thread_waker() -> Waker {
 pub(crate) struct Shared {
     core: Arc<Core>,
     pub context: Context,
+    generation: Generation,
 }
 
 impl Shared {
     pub(super) fn start(context: &Context, id: PeerId) -> Result<Arc<Self>> {
-        let shared = Arc::new(Self { core: Core::start(context, id)?, context: context.clone() });
-        shared.lock().shared = Arc::downgrade(&shared);
+        let generation = context.domains.generation;
+        generation.require_current()?;
+        let shared = Arc::new(Self {
+            core: Core::start(context, id)?,
+            context: context.clone(),
+            generation,
+        });
+        shared.lock()?.shared = Arc::downgrade(&shared);
         Ok(shared)
     }
 
+    /// It fails only in a forked child.
+    #[inline(always)]
+    pub(crate) fn lock(&self) -> Result<Locked<'_>> {
+        self.generation.require_current()?;
+        Ok(self.core.lock())
+    }
+
+    /// For calls that have no error to give, and so do nothing in a forked child.
     #[inline]
-    pub(crate) fn lock(&self) -> Locked<'_> {
-        self.core.lock()
+    pub(crate) fn tidy<T>(&self, work: impl FnOnce(&mut Engine) -> T) -> Option<T> {
+        self.lock().ok().map(|mut engine| work(&mut engine))
     }
 
     #[inline]
@@ -61,7 +77,7 @@ impl Shared {
     }
 
     /// Gives up the lock after a poll, and runs the handlers that it has made due.
-    #[inline]
+    #[inline(always)]
     pub(super) fn unlock(self: &Arc<Self>, mut engine: Locked<'_>) {
         let due = engine.take_on_dispatch();
         drop(engine);
@@ -71,18 +87,19 @@ impl Shared {
     }
 
     /// Asks `ready`, and if it has nothing, polls and asks again.
-    #[inline]
+    #[inline(always)]
     pub(super) fn test<T>(
         self: &Arc<Self>,
         mut ready: impl FnMut(&mut Engine) -> Option<T>,
-    ) -> Option<T> {
-        let mut engine = self.lock();
-        let value = ready(&mut engine).or_else(|| {
+    ) -> Result<Option<T>> {
+        let mut engine = self.lock()?;
+        let mut value = ready(&mut engine);
+        if value.is_none() {
             engine.poll();
-            ready(&mut engine)
-        });
+            value = ready(&mut engine);
+        }
         self.unlock(engine);
-        value
+        Ok(value)
     }
 
     /// Polls for a while and then sleeps, until `ready` has a value or the time is up.
@@ -93,27 +110,27 @@ impl Shared {
         timeout: Duration,
         mut ready: impl FnMut(&mut Engine) -> Option<T>,
         subscribe: impl FnMut(&mut Engine, &Waker) -> Option<Waker>,
-    ) -> Option<T> {
+    ) -> Result<Option<T>> {
         let spin = self.domains().config.spin.min(timeout);
         let mut started = None;
         loop {
             for _ in 0..if spin.is_zero() { 1 } else { POLLS_PER_CLOCK_READ } {
-                if let Some(value) = self.test(&mut ready) {
-                    return Some(value);
+                if let Some(value) = self.test(&mut ready)? {
+                    return Ok(Some(value));
                 }
             }
             let waited = started.get_or_insert_with(Instant::now).elapsed();
             if waited >= timeout {
-                return None;
+                return Ok(None);
             } else if waited >= spin {
-                return self.sleep(timeout - waited, ready, subscribe);
+                return Ok(self.sleep(timeout - waited, ready, subscribe));
             } else if waited >= YIELD_AFTER {
                 thread::yield_now();
             }
         }
     }
 
-    /// Leaves the engine to the service thread.
+    /// Leaves the engine to the service thread, which the caller has made sure is in this process.
     fn sleep<T>(
         &self,
         timeout: Duration,
@@ -122,7 +139,7 @@ impl Shared {
     ) -> Option<T> {
         let (started, waker) = (Instant::now(), thread_waker());
         loop {
-            let mut engine = self.lock();
+            let mut engine = self.core.lock();
             let value = ready(&mut engine).or_else(|| {
                 engine.hand_over();
                 ready(&mut engine)
@@ -138,7 +155,7 @@ impl Shared {
         }
     }
 
-    /// Waits for what a control frame or a chore brings about.
+    /// Waits for what a control frame or a chore brings about, once [`Self::lock`] has succeeded.
     pub(crate) fn block_until<T>(
         &self,
         timeout: Duration,
@@ -155,6 +172,7 @@ impl Shared {
         &self,
         mut step: impl FnMut(&mut Engine) -> Result<T, Stop>,
     ) -> Result<T> {
+        self.generation.require_current()?;
         let ready = |engine: &mut Engine| match step(engine) {
             Ok(value) => Some(Ok(value)),
             Err(Stop::Failed(error)) => Some(Err(error)),
@@ -166,13 +184,16 @@ impl Shared {
 
 impl Drop for Shared {
     fn drop(&mut self) {
-        let handlers = self.lock().clear_handlers(None);
+        if !self.generation.is_current() {
+            return std::mem::forget(self.core.clone());
+        }
+        let handlers = self.core.lock().clear_handlers(None);
         drop(handlers);
-        self.lock().close_all();
+        self.core.lock().close_all();
         self.block_until(LINGER, |engine| engine.connections.iter().next().is_none().then_some(()));
-        let lanes = self.lock().shut_down();
+        let lanes = self.core.lock().shut_down();
         drop(lanes);
-        self.lock().release_memory();
+        self.core.lock().release_memory();
         // The process may be about to exit, and no driver call should race with that.
         self.domains().chores.catch_up(LINGER);
     }

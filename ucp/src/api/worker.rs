@@ -11,12 +11,12 @@ use std::{
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use parking_lot::Mutex;
 
-use super::{listener, message::received, names::AddressFields, shared::Shared};
+use super::{listener, message::received, names::AddressFields, request::UNIT, shared::Shared};
 use crate::{
     Access, Address, Context, Endpoint, Error, Listener, Match, Message, PeerId, Received, Region,
     Request, Result, Slice, WorkerCounters,
     connect::{dial::dial, sockets::Place},
-    engine::DoorId,
+    engine::{DoorId, Engine},
     protocol::{Handler, NOTIFICATION, Pattern, Space},
     uct::Uuid,
 };
@@ -66,7 +66,7 @@ impl Worker {
         });
         let address = Address(AddressFields { worker: id, secret, network: network.collect() });
         let shared = Shared::start(context, id)?;
-        let door = shared.lock().open_door(&secret.0, sockets)?;
+        let door = shared.lock()?.open_door(&secret.0, sockets)?;
         Ok(Self { shared, address: Arc::new(address), door, bell: Arc::new(Bell(bell)) })
     }
 
@@ -127,7 +127,7 @@ impl Worker {
     /// Polls the transports once and runs the handlers that are due. Says whether anything happened.
     #[inline]
     pub fn progress(&self) -> bool {
-        let mut engine = self.shared.lock();
+        let Ok(mut engine) = self.shared.lock() else { return false };
         let worked = engine.poll();
         self.shared.unlock(engine);
         worked
@@ -135,9 +135,7 @@ impl Worker {
 
     /// [`Endpoint::flush`] on every connection.
     pub fn flush(&self) -> Request {
-        let mut engine = self.shared.lock();
-        let id = engine.flush_all();
-        Request::of_unit(&self.shared, &mut engine, id)
+        Request::start(&self.shared, UNIT, Engine::flush_all)
     }
 
     /// Receives the earliest tagged message that matches, now or when it comes.
@@ -152,7 +150,7 @@ impl Worker {
     ) -> Result<Request<Received>> {
         let (pattern, from) = which.into().resolve(&self.shared)?;
         let buffer = buffer.into().check(self.shared.domains(), true)?;
-        let mut engine = self.shared.lock();
+        let mut engine = self.shared.lock()?;
         let id = engine.post_receive(Space::Tagged, pattern, from, buffer);
         Ok(Request::new(&self.shared, &mut engine, id, received))
     }
@@ -160,13 +158,13 @@ impl Worker {
     /// The earliest tagged message that matches, if one is waiting. It stays where it is.
     pub fn probe<'a>(&self, which: impl Into<Match<'a>>) -> Option<Received> {
         let pattern = which.into().pattern();
-        self.shared.test(|engine| engine.mailboxes.probe(&pattern))
+        self.shared.test(|engine| engine.mailboxes.probe(&pattern)).ok()?
     }
 
     /// Like [`probe`](Self::probe), but takes the message, so that no other receive can.
     pub fn claim<'a>(&self, which: impl Into<Match<'a>>) -> Option<Message> {
         let pattern = which.into().pattern();
-        let arrival = self.shared.test(|engine| engine.claim(&pattern))?;
+        let arrival = self.shared.test(|engine| engine.claim(&pattern)).ok()??;
         Some(Message::new(self.shared.clone(), arrival))
     }
 
@@ -183,9 +181,10 @@ impl Worker {
     }
 
     fn next_message(&self, tag: u64) -> Request<Message> {
-        let mut engine = self.shared.lock();
-        let id = engine.post_receive(Space::Active, Pattern::exact(tag), None, None);
-        Request::new(&self.shared, &mut engine, id, Message::delivered)
+        let post = |engine: &mut Engine| {
+            engine.post_receive(Space::Active, Pattern::exact(tag), None, None)
+        };
+        Request::start(&self.shared, Message::delivered, post)
     }
 
     /// Calls `handler` with each active message of this id, those that are waiting included.
@@ -199,15 +198,14 @@ impl Worker {
         handler: impl FnMut(Message) + Send + 'static,
     ) -> Result<()> {
         let handler: Handler = Arc::new(Mutex::new(handler));
-        let replaced = self.shared.lock().set_handler(id, &handler)?;
+        let replaced = self.shared.lock()?.set_handler(id, &handler)?;
         drop(replaced);
         Ok(())
     }
 
     /// Lets the active messages of this id wait for [`am_recv`](Self::am_recv) again.
     pub fn clear_handler(&self, id: u16) {
-        let cleared = self.shared.lock().clear_handlers(Some(id));
-        drop(cleared);
+        self.shared.tidy(|engine| engine.clear_handlers(Some(id)));
     }
 
     /// A descriptor for `epoll`. After [`arm`](Self::arm) it turns readable when a request ends, a
@@ -219,7 +217,7 @@ impl Worker {
     /// Says whether to sleep on [`event_fd`](Self::event_fd) now. If not, something has happened
     /// since the last call: look at the requests again, and then call this again.
     pub fn arm(&self) -> bool {
-        let mut engine = self.shared.lock();
+        let Ok(mut engine) = self.shared.lock() else { return false };
         // It fails if it has not rung.
         let _ = self.bell.0.read();
         engine.hand_over();
@@ -230,7 +228,7 @@ impl Worker {
 
     /// What has happened to its connections.
     pub fn counters(&self) -> WorkerCounters {
-        self.shared.lock().counters()
+        self.shared.tidy(|engine| engine.counters()).unwrap_or_default()
     }
 }
 

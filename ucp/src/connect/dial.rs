@@ -22,13 +22,14 @@ use crate::{
 
 /// Connects to whichever of the places holds the secret.
 pub(crate) fn dial(shared: &Shared, places: &[Place], secret: &[u8]) -> Result<Arc<Link>> {
+    shared.domains().generation.require_current()?;
     let deadline = Instant::now() + shared.domains().config.timeout;
     let dialer = Dialer { shared, secret, deadline };
     // The transports whose channels turned out not to open, with the reasons.
     let mut refused = Vec::new();
     loop {
         let (control, peer) = dialer.greet_nearest(places)?;
-        let lane = shared.lock().choose_carrier(&peer, &refused)?;
+        let lane = shared.lock()?.choose_carrier(&peer, &refused)?;
         match dialer.open(control, peer, lane) {
             Ok(link) => return Ok(link),
             Err(error) => refused.push((lane, error.refusal().cloned().ok_or(error)?)),
@@ -63,7 +64,7 @@ impl Dialer<'_> {
     fn greet(&self, places: &[Place]) -> Result<(Control, Introduction)> {
         let mut control = Control::new(race(places, self.secret, self.deadline)?);
         let remote = Remote::of(control.socket())?;
-        let (hello, fds) = self.shared.lock().hello(remote, None);
+        let (hello, fds) = self.shared.lock()?.hello(remote, None);
         control.queue(&Frame::Hello(hello), &fds);
         match self.exchange(&mut control)? {
             (Frame::Hello(hello), fds) => {
@@ -81,7 +82,7 @@ impl Dialer<'_> {
         if messages.is_some_and(|messages| messages.needs_socket) {
             (ours, theirs) = self.channel_socket(&peer).map(|(a, b)| (Some(a), b))?;
         }
-        let link = self.shared.lock().open_connection(control, peer, lane, ours, theirs)?;
+        let link = self.shared.lock()?.open_connection(control, peer, lane, ours, theirs)?;
         let left = self.deadline.saturating_duration_since(Instant::now());
         let opened = self.shared.block_until(left, |_| match (link.opened.get(), link.end.get()) {
             (None, Some(end)) if end.kind() != ErrorKind::Closed => Some(Err(end.clone())),
@@ -90,7 +91,7 @@ impl Dialer<'_> {
             _ => Some(Ok(())),
         });
         opened.unwrap_or_else(|| {
-            self.shared.lock().break_connection(link.id, silent());
+            self.shared.tidy(|engine| engine.break_connection(link.id, silent()));
             Err(silent())
         })?;
         Ok(link)

@@ -215,6 +215,7 @@ impl Engine {
     }
 
     /// Notes that there is something which must expire.
+    #[inline]
     pub(crate) fn schedule_housekeeping(&mut self) {
         if !std::mem::replace(&mut self.driver.housekeeping_due, true) {
             self.driver.housekeeping.set(Some(HOUSEKEEPING));
@@ -224,6 +225,7 @@ impl Engine {
     fn keep_house(&mut self) {
         self.driver.housekeeping.set(None);
         self.driver.housekeeping_due = false;
+        self.mailboxes.last_buffer = None;
         // Every part must have its turn, so these do not short-circuit.
         if self.expire_handshakes() | self.expire_loans() | self.expire_staging() {
             self.schedule_housekeeping();

@@ -1,20 +1,23 @@
 //! The engine's lock, and what happens when it is given up.
 
 use std::{
-    mem::take,
+    mem::{ManuallyDrop, take},
     ops::{Deref, DerefMut},
     sync::{Arc, Weak},
     task::Waker,
 };
 
-use parking_lot::{Mutex, MutexGuard};
 use smallvec::SmallVec;
 
 use super::Engine;
-use crate::{Context, PeerId, Result, warn::warn};
+use crate::{
+    Context, PeerId, Result,
+    biased::{BiasedMutex, Guard},
+    warn::warn,
+};
 
 /// An engine behind its lock.
-pub(crate) struct Core(Mutex<Engine>);
+pub(crate) struct Core(BiasedMutex<Engine>);
 
 impl Core {
     pub(crate) fn start(context: &Context, id: PeerId) -> Result<Arc<Self>> {
@@ -22,20 +25,25 @@ impl Core {
         let (domains, interfaces) = (context.domains.clone(), context.interfaces.clone());
         let engine = Engine::new(domains, interfaces, id, watcher.clone())?;
         let core =
-            Arc::new_cyclic(|this| Self(Mutex::new(Engine { this: this.clone(), ..engine })));
+            Arc::new_cyclic(|this| Self(BiasedMutex::new(Engine { this: this.clone(), ..engine })));
         watcher.deliver_to(Some(Arc::downgrade(&core)));
         Ok(core)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn lock(&self) -> Locked<'_> {
-        Locked(Some(self.0.lock()))
+        Locked(ManuallyDrop::new(self.0.lock()))
+    }
+
+    /// For the library's own threads.
+    pub(crate) fn lock_as_visitor(&self) -> Locked<'_> {
+        Locked(ManuallyDrop::new(self.0.lock_as_visitor()))
     }
 
     /// Brings the result of a chore to an engine, if it still runs.
     pub(super) fn visit(core: &Weak<Self>, apply: impl FnOnce(&mut Engine)) {
         let Some(core) = core.upgrade() else { return };
-        let mut engine = core.lock();
+        let mut engine = core.lock_as_visitor();
         if !engine.shut_down {
             apply(&mut engine);
             engine.reconsider();
@@ -46,47 +54,47 @@ impl Core {
 }
 
 /// Wakers and warnings run the user's code, so they wait here until the lock is free.
-pub(crate) struct Locked<'a>(Option<MutexGuard<'a, Engine>>);
+pub(crate) struct Locked<'a>(ManuallyDrop<Guard<'a, Engine>>);
 
 impl Deref for Locked<'_> {
     type Target = Engine;
 
-    #[inline]
+    #[inline(always)]
     fn deref(&self) -> &Engine {
-        self.0.as_ref().expect("it is emptied only when dropped")
+        &self.0
     }
 }
 
 impl DerefMut for Locked<'_> {
-    #[inline]
+    #[inline(always)]
     fn deref_mut(&mut self) -> &mut Engine {
-        self.0.as_mut().expect("it is emptied only when dropped")
+        &mut self.0
     }
 }
 
 impl Drop for Locked<'_> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
-        let clean = self.is_settled()
-            && !self.driver.stirred
-            && self.wakers.is_empty()
-            && self.warnings.is_empty()
-            && !self.mailboxes.needs_dispatcher();
-        if !clean {
-            self.leave();
+        // SAFETY: nothing uses the field after this.
+        let engine = unsafe { ManuallyDrop::take(&mut self.0) };
+        let clean = engine.is_settled()
+            & !engine.driver.stirred
+            & engine.wakers.is_empty()
+            & engine.warnings.is_empty();
+        if !clean || engine.mailboxes.needs_dispatcher() {
+            leave(engine);
         }
     }
 }
 
-impl Locked<'_> {
-    fn leave(&mut self) {
-        self.settle();
-        self.keep_driven();
-        self.dispatch_in_background();
-        let wakers: SmallVec<[Waker; 8]> = self.wakers.drain(..).collect();
-        let warnings = take(&mut self.warnings);
-        self.0 = None;
-        warnings.iter().for_each(|message| warn(message));
-        wakers.into_iter().for_each(Waker::wake);
-    }
+#[inline(never)]
+fn leave(mut engine: Guard<'_, Engine>) {
+    engine.settle();
+    engine.keep_driven();
+    engine.dispatch_in_background();
+    let wakers: SmallVec<[Waker; 8]> = engine.wakers.drain(..).collect();
+    let warnings = take(&mut engine.warnings);
+    drop(engine);
+    warnings.iter().for_each(|message| warn(message));
+    wakers.into_iter().for_each(Waker::wake);
 }

@@ -104,6 +104,7 @@ pub(crate) struct Engine {
     pub unpacking_pool: Pool,
 
     requests: Slab<requests::State>,
+    followers: Slab<Follower>,
     pub tasks: Tasks,
     /// Sends whose payload a channel is still reading.
     pub sent: Slab<Sent>,
@@ -156,6 +157,7 @@ impl Engine {
             serving_pool: Pool::default(),
             unpacking_pool: Pool::default(),
             requests: Slab::new(),
+            followers: Slab::new(),
             tasks: Tasks::default(),
             sent: Slab::new(),
             inbox: Inbox::default(),
@@ -185,9 +187,10 @@ impl Engine {
     }
 
     fn work_off(&mut self) -> bool {
-        let mut events = std::mem::take(&mut self.events);
         let mut worked = false;
-        for event in events.drain(..) {
+        // They are popped in the order of their coming.
+        self.events.reverse();
+        while let Some(event) = self.events.pop() {
             worked |= match event {
                 Event::Completed(token, result) => {
                     self.on_completed(token, result);
@@ -197,8 +200,9 @@ impl Engine {
                 _ => false,
             };
         }
-        self.events = events;
-        self.retry_stalled();
+        if self.tasks.any_stalled() {
+            self.retry_stalled();
+        }
         self.settle();
         if !self.attention.is_empty() {
             worked |= self.attend_to_connections();
@@ -215,7 +219,7 @@ impl Engine {
 
     #[inline]
     fn is_settled(&self) -> bool {
-        self.finished.is_empty() && !self.tasks.any_runnable() && self.broken.is_empty()
+        self.finished.is_empty() & !self.tasks.any_runnable() & self.broken.is_empty()
     }
 
     /// Runs queued steps until none is left.

@@ -50,12 +50,17 @@ impl Order {
         self.ended.is_empty() && self.current == 0
     }
 
-    /// Counts an operation in, and returns its epoch.
-    #[inline]
-    pub(crate) fn admit(&mut self, task: TaskId) -> u64 {
+    /// Returns the gate of a new task, which is woken when that opens.
+    pub(crate) fn hold(&mut self, task: TaskId) -> u64 {
         if !self.is_open(self.gate) {
             self.fenced.push_back((self.gate, task));
         }
+        self.gate
+    }
+
+    /// Counts an operation in, and returns its epoch.
+    #[inline]
+    pub(crate) fn admit(&mut self) -> u64 {
         self.current += 1;
         self.first + self.ended.len() as u64
     }

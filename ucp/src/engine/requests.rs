@@ -6,7 +6,7 @@ use super::{ConnId, DoorId, Engine, Link};
 use crate::{
     Error, ErrorKind, Received, Result,
     connect::frames::RegionId,
-    protocol::{Bytes, PostedId, Space, TaskId},
+    protocol::{Arrival, Bytes, InTransport, PostedId, Space, TaskId},
 };
 
 pub(crate) type RequestId = usize;
@@ -16,8 +16,7 @@ pub(crate) enum Outcome {
     /// An atomic's old word; 0 where there is no value.
     Word(u64),
     Received(Received),
-    /// An index into the mailboxes' delivered messages.
-    Message(usize),
+    Message(Box<Arrival>),
     Accepted(DoorId, Arc<Link>),
 }
 
@@ -29,6 +28,8 @@ impl Outcome {
 pub(crate) enum Subject {
     Other,
     Task(TaskId),
+    /// A transport has the whole operation, under this request's id.
+    Transport(InTransport),
     /// A receive that no message has matched yet.
     Posted(Space, PostedId),
     Accept(DoorId),
@@ -51,7 +52,8 @@ pub(super) struct State {
     /// The connection whose flushes report this request's error, unless it is read first.
     ordered_by: Option<ConnId>,
     waker: Option<Waker>,
-    follower: Option<Follower>,
+    /// An index into the followers, which are too large to be in every request.
+    follower: Option<u32>,
     abandoned: bool,
 }
 
@@ -60,7 +62,7 @@ fn cancelled() -> Error {
 }
 
 impl Engine {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn open_request(&mut self, subject: Subject) -> RequestId {
         let (result, ordered_by, waker, follower) = (None, None, None, None);
         self.requests.insert(State {
@@ -73,19 +75,25 @@ impl Engine {
         })
     }
 
-    #[inline]
-    pub(crate) fn set_subject(&mut self, id: RequestId, subject: Subject) {
-        self.requests[id].subject = subject;
+    #[inline(always)]
+    pub(crate) fn next_request(&self) -> RequestId {
+        self.requests.vacant_key()
+    }
+
+    /// Returns the one that it had.
+    #[inline(always)]
+    pub(crate) fn set_subject(&mut self, id: RequestId, subject: Subject) -> Subject {
+        std::mem::replace(&mut self.requests[id].subject, subject)
     }
 
     /// Ends a request. Each one ends exactly once.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn complete(&mut self, id: RequestId, result: Result<Outcome>) {
         let state = &mut self.requests[id];
         if state.abandoned {
             return self.complete_abandoned(id, result);
         }
-        (state.result, state.subject) = (Some(result), Subject::Other);
+        state.result = Some(result);
         if let Some(waker) = state.waker.take() {
             self.wakers.push(waker);
         }
@@ -101,14 +109,17 @@ impl Engine {
         readable
     }
 
+    #[inline(never)]
     fn complete_abandoned(&mut self, id: RequestId, result: Result<Outcome>) {
-        match (self.requests.remove(id).follower, result) {
+        let follower =
+            self.requests.remove(id).follower.map(|at| self.followers.remove(at as usize));
+        match (follower, result) {
             (Some(Follower::Notification { conn, bytes, request }), result) => {
                 self.set_subject(request, Subject::Other);
                 self.end_promise(conn, result.map(|_| &bytes[..]), request);
             }
             (Some(Follower::Group(group)), result) => self.leave_group(group, result.err()),
-            (None, Ok(Outcome::Message(delivered))) => self.redeliver(delivered),
+            (None, Ok(Outcome::Message(arrival))) => self.deliver(arrival, true),
             (None, Ok(Outcome::Accepted(door, link))) => self.offer_connection(door, link, true),
             (None, _) => {}
         }
@@ -147,15 +158,18 @@ impl Engine {
     }
 
     /// The result, if there is one. The id is then free.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn take_result(&mut self, id: RequestId) -> Option<Result<Outcome>> {
-        let state = &mut self.requests[id];
-        let (result, ordered_by) = (state.result.take()?, state.ordered_by);
-        self.requests.remove(id);
-        if let Some(conn) = ordered_by.and_then(|conn| self.connections.get_mut(conn)) {
+        if !self.is_complete(id) {
+            return None;
+        }
+        let State { mut result, ordered_by, .. } = self.requests.remove(id);
+        if let Some(Ok(Outcome::Message(arrival))) = &mut result {
+            self.hand_out(arrival);
+        } else if let Some(conn) = ordered_by.and_then(|conn| self.connections.get_mut(conn)) {
             conn.order.forget_error(id);
         }
-        Some(result)
+        result
     }
 
     /// Returns the waker that it replaces, to be dropped outside the lock.
@@ -171,7 +185,8 @@ impl Engine {
     /// over, which would then be lost.
     pub(crate) fn abandon(&mut self, id: RequestId, follower: Option<Follower>) {
         let state = &mut self.requests[id];
-        (state.abandoned, state.follower) = (true, follower);
+        (state.abandoned, state.follower) =
+            (true, follower.map(|it| self.followers.insert(it) as u32));
         if let Some(result) = state.result.take() {
             match (state.ordered_by.map(|conn| self.connections.get_mut(conn)), &result) {
                 (Some(Some(conn)), _) => conn.order.orphan_error(id),
@@ -186,11 +201,12 @@ impl Engine {
 
     pub(crate) fn cancel(&mut self, id: RequestId) {
         match self.requests[id].subject {
+            _ if self.is_complete(id) => return,
             Subject::Task(task) => return self.stop_task(task, cancelled()),
             Subject::After(earlier) => return self.cancel(earlier),
             Subject::Posted(space, posted) => self.mailboxes.withdraw(space, posted),
             Subject::Accept(door) => self.doors.withdraw(door, id),
-            Subject::Revocation(_) | Subject::Group(..) | Subject::Other => return,
+            _ => return,
         }
         self.complete(id, Err(cancelled()));
     }

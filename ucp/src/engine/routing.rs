@@ -6,17 +6,24 @@ use super::{Engine, Hold, LeaseId, Reach, leases::Lease};
 use crate::{
     Error, ErrorKind, Protocol, Reason, Refusal, Result,
     api::explain::rejections,
+    protocol::Carried,
     select::{Job, Purpose, Route, Table},
-    storage::{Class, Storage},
+    storage::{Class, ClassId, Storage},
 };
 
 /// The paths from one class of local memory to a lease.
 pub(super) struct Routing {
-    class: Class,
+    class: ClassId,
     job: Job,
     table: Table,
-    /// The one-sided plans that are ready, by their index in the table.
-    reaches: Vec<(usize, Reach)>,
+    ready: Vec<Ready>,
+}
+
+/// A one-sided plan that has been prepared.
+pub(crate) struct Ready {
+    plan: usize,
+    pub reach: Reach,
+    pub carried: Carried,
 }
 
 /// Why an operation cannot start.
@@ -49,30 +56,28 @@ pub(crate) struct Picked {
     plan: usize,
 }
 
-#[inline]
-fn class_of(local: Option<&Arc<Storage>>) -> Class {
-    local.map_or(Class::OPERANDS, |local| local.class())
+#[inline(always)]
+fn class_of(local: Option<&Arc<Storage>>) -> ClassId {
+    local.map_or(0, |local| local.class)
 }
 
 impl Lease {
-    #[inline]
-    fn routing(&self, purpose: Purpose, class: Class) -> Option<usize> {
+    #[inline(always)]
+    fn routing(&self, purpose: Purpose, class: ClassId) -> Option<usize> {
         self.routings.iter().position(|it| it.job.purpose == purpose && it.class == class)
     }
 
     /// The fast path: the plan for this size, if it is one-sided and has been used before.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn ready_plan(
         &self,
         purpose: Purpose,
         local: Option<&Arc<Storage>>,
         (bytes, pieces): (usize, usize),
-    ) -> Option<(&Reach, Route, Protocol)> {
+    ) -> Option<&Ready> {
         let routing = &self.routings[self.routing(purpose, class_of(local))?];
         let index = routing.table.pick(bytes, pieces)?;
-        let (_, reach) = routing.reaches.iter().find(|(plan, _)| *plan == index)?;
-        let plan = &routing.table.plans()[index];
-        Some((reach, plan.route, plan.protocol))
+        routing.ready.iter().find(|ready| ready.plan == index)
     }
 
     /// Lets imports that were refused be tried again.
@@ -83,18 +88,24 @@ impl Lease {
 
 impl Engine {
     /// The index of a lease's routing, which is built at its first use.
-    fn routing(&mut self, id: LeaseId, purpose: Purpose, class: Class) -> Result<usize, Stop> {
+    fn routing(
+        &mut self,
+        id: LeaseId,
+        purpose: Purpose,
+        local: Option<&Arc<Storage>>,
+    ) -> Result<usize, Stop> {
         let lease = &self.leases[id];
         lease.require_live()?;
-        if let Some(index) = lease.routing(purpose, class) {
+        if let Some(index) = lease.routing(purpose, class_of(local)) {
             return Ok(index);
         }
         let region = lease.region.ok_or(Stop::Wait)?;
+        let class = local.map_or(Class::OPERANDS, |local| Class::of(&local.memory));
         let cross_device = class.device.zip(region.device).is_some_and(|(a, b)| a.uuid != b);
         let job = Job { cross_device, ..Job::new(purpose, class.memory_type, region.memory_type) };
         let table = self.table(&self.connections[lease.conn].topology, job);
         let routings = &mut self.leases[id].routings;
-        routings.push(Routing { class, job, table, reaches: Vec::new() });
+        routings.push(Routing { class: class_of(local), job, table, ready: Vec::new() });
         Ok(routings.len() - 1)
     }
 
@@ -109,9 +120,9 @@ impl Engine {
         chosen.verdict.clone()?;
         let (route, protocol) = (chosen.route, chosen.protocol);
         let reach = self.prepare(lease, route, local)?;
-        let reaches = &mut self.leases[lease].routings[routing].reaches;
-        if let Some(reach) = reach.filter(|_| reaches.iter().all(|(known, _)| *known != plan)) {
-            reaches.push((plan, reach));
+        let ready = &mut self.leases[lease].routings[routing].ready;
+        if let Some(reach) = reach.filter(|_| ready.iter().all(|known| known.plan != plan)) {
+            ready.push(Ready { plan, reach, carried: Carried { lane: route.lane, protocol } });
         }
         Ok(Picked { route, protocol, reach, routing, plan })
     }
@@ -144,7 +155,7 @@ impl Engine {
         local: Option<&Arc<Storage>>,
         size: (usize, usize),
     ) -> Result<Picked, Stop> {
-        let routing = self.routing(lease, purpose, class_of(local))?;
+        let routing = self.routing(lease, purpose, local)?;
         match self.ready_cheapest(lease, routing, local, size)? {
             Some(picked) => {
                 self.report_fallback(lease, &picked)?;
@@ -162,7 +173,7 @@ impl Engine {
         local: Option<&Arc<Storage>>,
         (route, bytes): (Route, usize),
     ) -> Result<Picked, Stop> {
-        let routing = self.routing(lease, purpose, class_of(local))?;
+        let routing = self.routing(lease, purpose, local)?;
         let table = &self.leases[lease].routings[routing].table;
         let plan = table.find(route).filter(|&plan| bytes <= table.plans()[plan].max_len);
         let unknown =
@@ -231,7 +242,7 @@ impl Engine {
         purpose: Purpose,
         local: Option<&Arc<Storage>>,
     ) -> Result<(Job, Table), Stop> {
-        let routing = self.routing(lease, purpose, class_of(local))?;
+        let routing = self.routing(lease, purpose, local)?;
         let mut size = Some(0);
         while let Some(from) = size {
             self.ready_cheapest(lease, routing, local, (from, 1))?;

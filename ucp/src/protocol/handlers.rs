@@ -20,7 +20,7 @@ pub(crate) type Handler = Arc<Mutex<dyn FnMut(Message) + Send>>;
 #[derive(Default)]
 pub(super) struct Handlers {
     by_id: HashMap<u64, Handler>,
-    due: VecDeque<Arrival>,
+    due: VecDeque<Box<Arrival>>,
     /// Some thread has taken on what is due.
     dispatching: bool,
     thread: Option<Chores>,
@@ -32,7 +32,7 @@ impl Handlers {
         !self.by_id.is_empty() && self.by_id.contains_key(&id)
     }
 
-    pub(super) fn queue(&mut self, arrival: Arrival) {
+    pub(super) fn queue(&mut self, arrival: Box<Arrival>) {
         self.due.push_back(arrival);
     }
 
@@ -86,20 +86,22 @@ impl Engine {
         }
     }
 
-    fn next_call(&mut self) -> Option<(Handler, Arrival)> {
+    fn next_call(&mut self) -> Option<(Handler, Box<Arrival>)> {
         let handlers = &mut self.mailboxes.handlers;
-        let Some(arrival) = handlers.due.pop_front() else {
+        let Some(mut arrival) = handlers.due.pop_front() else {
             handlers.dispatching = false;
             return None;
         };
-        Some((handlers.by_id[&arrival.tag].clone(), self.hand_out(arrival)))
+        let handler = handlers.by_id[&arrival.tag].clone();
+        self.hand_out(&mut arrival);
+        Some((handler, arrival))
     }
 }
 
 /// Calls handlers until no message is due.
 pub(crate) fn dispatch(shared: &Arc<Shared>) {
     loop {
-        let Some((handler, arrival)) = shared.lock().next_call() else { return };
+        let Some((handler, arrival)) = shared.tidy(Engine::next_call).flatten() else { return };
         let message = Message::new(shared.clone(), arrival);
         // The panic hook has reported it, and the other messages must still be handled.
         let _ = catch_unwind(AssertUnwindSafe(|| (handler.lock())(message)));

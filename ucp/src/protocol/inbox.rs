@@ -28,7 +28,7 @@ pub(super) enum Landing {
         _buffer: Held,
     },
     /// A message, into memory of its own; with the receive that waits for it, if one does.
-    Arrival(Arrival, Option<Posted>),
+    Arrival(Box<Arrival>, Option<Posted>),
 }
 
 /// A payload that is arriving.
@@ -43,8 +43,8 @@ pub(crate) struct Inbound {
 pub(crate) struct Inbox {
     /// Taken while a header is being handled.
     header: Option<Box<[u8; MAX_HEADER]>>,
-    /// The last message found no receive.
-    pub(super) unexpected: bool,
+    /// The last message found no receive, or took the last one.
+    pub(super) outrun: bool,
 }
 
 impl Engine {
@@ -62,13 +62,14 @@ impl Engine {
         }
     }
 
-    /// With `pace`, a message that finds no receive ends the turn. The rest then wait in the
+    /// With `pace`, the turn ends when the receives run out. The rest then wait in the
     /// channel, which slows the sender and spares them a copy if their receives are about to come.
+    #[inline(always)]
     fn read_channel(&mut self, id: ConnId, most: usize, pace: bool) -> bool {
         let mut header = self.inbox.header.take().unwrap_or_else(|| Box::new([0; MAX_HEADER]));
         let mut worked = false;
         for _ in 0..most {
-            self.inbox.unexpected = false;
+            self.inbox.outrun = false;
             match self.read_next(id, &mut header) {
                 Ok(true) => worked = true,
                 Ok(false) => break,
@@ -80,7 +81,7 @@ impl Engine {
                     break;
                 }
             }
-            if pace && self.inbox.unexpected {
+            if pace && self.inbox.outrun {
                 break;
             }
         }
@@ -89,7 +90,7 @@ impl Engine {
     }
 
     /// Says whether it got any further.
-    #[inline]
+    #[inline(always)]
     fn read_next(&mut self, id: ConnId, header: &mut [u8; MAX_HEADER]) -> Result<bool> {
         let conn = &mut self.connections[id];
         if conn.inbound.is_some() {

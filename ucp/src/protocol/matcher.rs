@@ -146,6 +146,8 @@ const BY_AGE: usize = 0;
 const BY_TAG: usize = 1;
 
 pub(super) struct Matcher<R, M> {
+    /// One that was posted when there was no other is not hashed, and is the earliest. Its id is [`END`].
+    lone: Option<(Pattern, R)>,
     receives: Nodes<Receive<R>, 1>,
     by_pattern: HashMap<Pattern, Links>,
     families: Vec<Family>,
@@ -158,7 +160,7 @@ pub(super) struct Matcher<R, M> {
 impl<R, M> Default for Matcher<R, M> {
     fn default() -> Self {
         let (receives, by_pattern, families, messages, by_age, by_tag) = Default::default();
-        Self { receives, by_pattern, families, turns: 0, messages, by_age, by_tag }
+        Self { lone: None, receives, by_pattern, families, turns: 0, messages, by_age, by_tag }
     }
 }
 
@@ -170,8 +172,21 @@ impl<R, M> Matcher<R, M> {
     }
 
     /// Posts a receive that no kept message matches.
-    #[inline]
+    #[inline(always)]
     pub(super) fn post(&mut self, pattern: Pattern, receive: R) -> PostedId {
+        if !self.has_no_receives() {
+            return self.post_hashed(pattern, receive);
+        }
+        self.lone = Some((pattern, receive));
+        END
+    }
+
+    #[inline(always)]
+    pub(super) fn has_no_receives(&self) -> bool {
+        self.lone.is_none() && self.receives.is_empty()
+    }
+
+    fn post_hashed(&mut self, pattern: Pattern, receive: R) -> PostedId {
         match self.family(&pattern) {
             Some(family) => self.families[family].members += 1,
             None => self.families.push(Family {
@@ -187,8 +202,15 @@ impl<R, M> Matcher<R, M> {
         id
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn take_receive(&mut self, tag: u64, peer: PeerId) -> Option<R> {
+        match self.lone.take_if(|(pattern, _)| pattern.matches(tag, peer)) {
+            Some((_, receive)) => Some(receive),
+            None => self.take_hashed(tag, peer),
+        }
+    }
+
+    fn take_hashed(&mut self, tag: u64, peer: PeerId) -> Option<R> {
         let earliest = self.families.iter().filter_map(|family| {
             let pattern = Pattern {
                 peer: family.names_peer.then_some(peer),
@@ -202,6 +224,9 @@ impl<R, M> Matcher<R, M> {
 
     #[inline]
     pub(super) fn withdraw(&mut self, id: PostedId) -> R {
+        if let Some((_, receive)) = self.lone.take_if(|_| id == END) {
+            return receive;
+        }
         let pattern = self.receives[id as usize].value.pattern;
         unlink(&mut self.by_pattern, pattern, (&mut self.receives, 0, id));
         if let Some(family) = self.family(&pattern) {
@@ -215,7 +240,8 @@ impl<R, M> Matcher<R, M> {
 
     pub(super) fn withdraw_naming(&mut self, peer: PeerId) -> Vec<R> {
         let naming = self.receives.iter().filter(|(_, node)| node.value.pattern.peer == Some(peer));
-        let ids: Vec<_> = naming.map(|(id, _)| id as u32).collect();
+        let lone = self.lone.iter().filter(|(pattern, _)| pattern.peer == Some(peer)).map(|_| END);
+        let ids: Vec<_> = lone.chain(naming.map(|(id, _)| id as u32)).collect();
         ids.into_iter().map(|id| self.withdraw(id)).collect()
     }
 
@@ -227,10 +253,8 @@ impl<R, M> Matcher<R, M> {
         self.by_tag.entry(tag).or_default().insert(&mut self.messages, BY_TAG, id, oldest);
     }
 
-    #[inline]
     fn find_message(&self, pattern: &Pattern) -> Option<u32> {
         let (mut at, which) = match pattern.mask {
-            _ if self.messages.is_empty() => return None,
             u64::MAX => (self.by_tag.get(&pattern.tag)?.next, BY_TAG),
             _ => (self.by_age.next, BY_AGE),
         };
@@ -247,8 +271,11 @@ impl<R, M> Matcher<R, M> {
         self.find_message(pattern).map(|id| &self.messages[id as usize].value.message)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn take_message(&mut self, pattern: &Pattern) -> Option<M> {
+        if self.messages.is_empty() {
+            return None;
+        }
         self.find_message(pattern).map(|id| self.remove_message(id))
     }
 

@@ -21,12 +21,13 @@ mod serve;
 mod shape;
 mod staged;
 mod task;
+mod token;
 mod two_sided;
 
 pub(crate) use handlers::{Handler, dispatch};
 pub(crate) use inbox::{Inbound, Inbox};
 pub(crate) use matcher::{Pattern, PostedId};
-pub(crate) use one_sided::Started;
+pub(crate) use one_sided::{InTransport, Started};
 pub(crate) use outbox::{Queued, Sent};
 pub(crate) use receive::{Arrival, Mailboxes, Posted};
 pub(crate) use send::{Outgoing, Sending};

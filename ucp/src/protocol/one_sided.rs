@@ -1,13 +1,14 @@
 //! Operations that a transport, or the mem_type endpoint, does with no help from the peer.
 
 use super::{
-    Carried, Then,
-    task::{Errand, Operand, Queue, Target, Task, TaskId, Work},
+    Carried, Done, Then,
+    task::{Errand, Operand, Queue, Target, TaskId},
+    token::Issuer,
 };
 use crate::{
-    Reason, Refusal, Result,
+    Error, Reason, Refusal, Result,
     engine::{ConnId, Engine, LeaseId, Reach, RequestId, Subject},
-    select::{Purpose, Route},
+    select::Purpose,
     storage::Held,
     uct::{Endpoint, Posted, Token, Transfer},
 };
@@ -19,23 +20,27 @@ pub(crate) enum Started {
     Pending(RequestId),
 }
 
+#[cold]
+fn lacking() -> Error {
+    Refusal::new(Reason::Unsupported, "its endpoint lacks the operation").into()
+}
+
 /// `Full` also stands for local memory that has yet to be registered.
-#[inline]
+#[inline(always)]
 fn post(
     endpoint: Option<&mut Box<dyn Endpoint>>,
     reach: &Reach,
     purpose: Purpose,
     operand: Operand<'_>,
-    task: TaskId,
+    token: Token,
 ) -> Result<Posted<u64>> {
-    let lacking = || Refusal::new(Reason::Unsupported, "its endpoint lacks the operation");
-    let (endpoint, token) = (endpoint.ok_or_else(lacking)?, Token(task as u64));
+    let endpoint = endpoint.ok_or_else(lacking)?;
     let (storage, layout) = match operand {
         Operand::Move { local, layout, .. } => (local, layout),
         Operand::Atomic(atomic) => {
             let atomics = endpoint.atomics().ok_or_else(lacking)?;
             // SAFETY: the plan comes from a link, the word was checked when the operation was
-            // made, and the task keeps the lease or the storage until it is complete.
+            // made, and the request or the task keeps the lease or the storage until it is complete.
             return unsafe { atomics.post(atomic, &reach.remote, token) };
         }
     };
@@ -53,7 +58,7 @@ fn post(
         }
     };
     // SAFETY: the plan comes from a link, the spans were checked when the operation was made, and
-    // the task keeps both ranges alive until it is complete.
+    // the request or the task keeps both ranges alive until it is complete.
     Ok(match unsafe { endpoint.rma().ok_or_else(lacking)?.post(&transfer) }? {
         Posted::Done(()) => Posted::Done(0),
         Posted::Pending => Posted::Pending,
@@ -61,35 +66,50 @@ fn post(
     })
 }
 
+/// A user's operation that a transport took in the call that posted it. It needs no task.
+pub(crate) struct InTransport {
+    lease: LeaseId,
+    epoch: u64,
+    carried: Carried,
+    bytes: usize,
+    _local: Option<Held>,
+}
+
 impl Engine {
     /// Posts a user's put, get or atomic, whose ranges and rights have been checked.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn start_operation(
         &mut self,
         id: LeaseId,
         purpose: Purpose,
         operand: Operand<'_>,
     ) -> Result<Started> {
-        let lease = &self.leases[id];
+        let token = Issuer::Request(self.next_request()).into();
+        let lease = &mut self.leases[id];
         lease.require_live()?;
         let conn = &mut self.connections[lease.conn];
         conn.require_open()?;
-        let size = operand.size();
-        let mut posted = None;
+        let (bytes, pieces) = operand.size();
         if conn.order.is_open(conn.order.gate())
-            && let Some((reach, route, protocol)) = lease.ready_plan(purpose, operand.local(), size)
+            && let Some(ready) = lease.ready_plan(purpose, operand.local(), (bytes, pieces))
         {
+            let (reach, carried) = (&ready.reach, ready.carried);
             let endpoint = match reach.to_self {
                 true => self.lanes[reach.lane].to_self.as_mut(),
                 false => conn.lanes[reach.lane].endpoint.as_mut(),
             };
-            let carried = Carried { lane: route.lane, protocol };
-            match post(endpoint, reach, purpose, operand, self.tasks.all.vacant_key()) {
+            match post(endpoint, reach, purpose, operand, token) {
                 Ok(Posted::Done(value)) => {
-                    conn.tally.count(Some(carried), size.0);
+                    conn.tally.count(Some(carried), bytes);
                     return Ok(Started::Done(value));
                 }
-                Ok(Posted::Pending) => posted = Some((route, carried)),
+                Ok(Posted::Pending) => {
+                    lease.users += 1;
+                    let (epoch, _local) = (conn.order.admit(), operand.local().map(Held::new));
+                    self.stir();
+                    let posted = InTransport { lease: id, epoch, carried, bytes, _local };
+                    return Ok(Started::Pending(self.open_request(Subject::Transport(posted))));
+                }
                 Err(error) if error.refusal().is_none() => {
                     conn.tally.errors += 1;
                     return Err(error.context(&conn.link.name));
@@ -98,35 +118,39 @@ impl Engine {
                 Ok(Posted::Full) | Err(_) => {}
             }
         }
-        Ok(Started::Pending(self.keep_operation(id, purpose, operand, posted)))
+        Ok(Started::Pending(self.start_as_task(id, purpose, operand)))
     }
 
-    /// `posted` is its path if a transport has it already, under the next task's id.
-    fn keep_operation(
+    #[inline(never)]
+    fn start_as_task(
         &mut self,
         lease: LeaseId,
         purpose: Purpose,
         operand: Operand<'_>,
-        posted: Option<(Route, Carried)>,
     ) -> RequestId {
         let (id, conn) = (self.tasks.all.vacant_key(), self.leases[lease].conn);
         let request = self.open_request(Subject::Task(id));
         let order = &mut self.connections[conn].order;
         let (gate, then) =
-            (order.gate(), Then::Operation { conn, epoch: order.admit(id), request });
-        let errand = Errand::new(Target::Lease(lease), purpose);
-        if posted.is_none() {
-            self.spawn(errand, operand, then);
-            self.tasks.all[id].gate = gate;
-            return request;
-        }
-        let work = Work::Posted { _local: operand.local().map(Held::new) };
-        let mut task = Task::new(errand, work, operand.size().0, then);
-        (task.chosen, task.cursor.bytes, task.in_flight) = (posted, task.bytes, 1);
-        self.tasks.all.insert(task);
-        self.leases[lease].users += 1;
-        self.stir();
+            (order.hold(id), Then::Operation { conn, epoch: order.admit(), request });
+        self.spawn(Errand::new(Target::Lease(lease), purpose), operand, then);
+        self.tasks.all[id].gate = gate;
         request
+    }
+
+    #[inline]
+    pub(super) fn end_in_transport(&mut self, request: RequestId, result: Result<u64>) {
+        let Subject::Transport(InTransport { lease, epoch, carried, bytes, .. }) =
+            self.set_subject(request, Subject::Other)
+        else {
+            unreachable!("a transport completed an operation that it did not have");
+        };
+        let conn = self.leases[lease].conn;
+        self.stop_using_lease(lease);
+        // A copy into a dead peer's mapping succeeds.
+        let result = self.connections[conn].link.end.get().cloned().map_or(result, Err);
+        let done = |value| Done { value, bytes, path: Some(carried) };
+        self.end_operation(conn, epoch, request, result.map(done));
     }
 
     pub(super) fn step_one_sided(
@@ -141,7 +165,7 @@ impl Engine {
             None => self.lanes[reach.lane].to_self.as_mut(),
         };
         let task = &mut self.tasks.all[id];
-        match post(endpoint, reach, task.errand.purpose, operand, id)? {
+        match post(endpoint, reach, task.errand.purpose, operand, Issuer::Task(id).into())? {
             Posted::Done(value) => {
                 (task.cursor.bytes, task.value) = (task.bytes, value);
                 return Ok(());

@@ -1,20 +1,13 @@
 //! The way out onto a connection's channel. Messages leave in order, waiting here when it is full.
 
-use super::{Done, Then, packet::kind};
+use super::{Done, Then, packet::kind, token::Issuer};
 use crate::{
     Error, ErrorKind, Result,
     connect::frames::Grant,
     engine::{ConnId, Engine},
     storage::Held,
-    uct::{self, HostSpan, Posted, Token},
+    uct::{self, HostSpan, Posted},
 };
-
-/// Tells the token of a send from that of a task.
-const SEND_BIT: u64 = 1 << 63;
-
-pub(super) fn sent_id(token: Token) -> Option<usize> {
-    (token.0 & SEND_BIT != 0).then_some((token.0 ^ SEND_BIT) as usize)
-}
 
 /// What waits for a message to have left.
 pub(crate) struct Sent {
@@ -70,9 +63,9 @@ impl Engine {
 
     /// A pending message has the next id of `self.sent`. A broken channel counts as full, since
     /// tearing the connection down fails what is queued.
-    #[inline]
-    fn offer(&mut self, id: ConnId, header: &[u8], payload: &[HostSpan]) -> Posted {
-        let token = Token(self.sent.vacant_key() as u64 | SEND_BIT);
+    #[inline(always)]
+    pub(super) fn offer(&mut self, id: ConnId, header: &[u8], payload: &[HostSpan]) -> Posted {
+        let token = Issuer::Send(self.sent.vacant_key()).into();
         let Some(channel) = &mut self.connections[id].channel else { return Posted::Full };
         debug_assert!((1..=uct::MAX_HEADER).contains(&header.len()));
         // SAFETY: every protocol cuts its messages to the channel's limits, and its `Sent` keeps

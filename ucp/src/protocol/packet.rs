@@ -142,7 +142,7 @@ pub(super) fn violation(what: &str) -> Error {
 }
 
 impl<'a> Packet<'a> {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn parse(bytes: &'a [u8], payload_len: usize) -> Result<Self> {
         let packet = Self::parse_header(bytes).filter(|packet| match packet {
             _ if payload_len == 0 => true,
@@ -153,7 +153,7 @@ impl<'a> Packet<'a> {
         packet.ok_or_else(|| violation("a malformed message"))
     }
 
-    #[inline]
+    #[inline(always)]
     fn parse_header(bytes: &'a [u8]) -> Option<Self> {
         match *bytes.first()? {
             kind @ (kind::EAGER | kind::OFFER) => {

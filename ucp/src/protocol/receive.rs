@@ -2,10 +2,8 @@
 
 use std::sync::Arc;
 
-use slab::Slab;
-
 use super::{
-    Bytes, Carried, Space, Then,
+    Carried, Space, Then,
     handlers::Handlers,
     inbox::Landing,
     matcher::{Matcher, Pattern, PostedId},
@@ -19,15 +17,19 @@ use crate::{
     engine::{ConnId, Engine, Link, Outcome, RequestId, Subject},
     select::Purpose,
     storage::{Held, Storage},
-    uct::{HostSpan, Layout, Span},
+    uct::{HostSpan, Layout, Span, copy_short},
 };
+
+/// How many arrivals are kept for reuse, and the most bytes that one of them may hold on to.
+const SPARE_ARRIVALS: usize = 64;
+const SPARE_BYTES: usize = 16 << 10;
 
 /// A message that has come and has not been received.
 pub(crate) struct Arrival {
     pub link: Arc<Link>,
     pub tag: u64,
     /// The user's header, and then the data of an eager message.
-    bytes: Bytes,
+    bytes: Vec<u8>,
     header_len: u16,
     space: Space,
     /// The send that waits for our word, or [`NO_ID`].
@@ -52,7 +54,7 @@ impl Arrival {
         Received { peer: self.link.peer, tag: self.tag, len }
     }
 
-    pub(crate) fn sender_waits(&self) -> bool {
+    fn sender_waits(&self) -> bool {
         self.send != NO_ID
     }
 }
@@ -80,17 +82,21 @@ pub(crate) struct Receipt {
 
 #[derive(Default)]
 pub(crate) struct Mailboxes {
-    tagged: Matcher<Posted, Arrival>,
+    tagged: Matcher<Posted, Box<Arrival>>,
     /// Its receives have no buffer: they end with the message itself.
-    pub(super) active: Matcher<Posted, Arrival>,
-    /// Messages in requests that have ended.
-    delivered: Slab<Arrival>,
+    pub(super) active: Matcher<Posted, Box<Arrival>>,
+    /// Those that have been received, for the next ones to reuse.
+    #[expect(clippy::vec_box, reason = "the boxes are what is reused")]
+    spare: Vec<Box<Arrival>>,
+    /// The host buffer of the last receive. The next one often has the same, and then needs no
+    /// counting of references. Housekeeping lets go of it.
+    pub last_buffer: Option<Held>,
     pub(super) handlers: Handlers,
 }
 
 impl Mailboxes {
     #[inline]
-    fn of(&mut self, space: Space) -> &mut Matcher<Posted, Arrival> {
+    fn of(&mut self, space: Space) -> &mut Matcher<Posted, Box<Arrival>> {
         if space == Space::Tagged { &mut self.tagged } else { &mut self.active }
     }
 
@@ -99,7 +105,7 @@ impl Mailboxes {
     }
 
     pub(crate) fn probe(&self, pattern: &Pattern) -> Option<Received> {
-        self.tagged.peek_message(pattern).map(Arrival::summary)
+        self.tagged.peek_message(pattern).map(|arrival| arrival.summary())
     }
 
     #[inline]
@@ -110,7 +116,7 @@ impl Mailboxes {
 
 impl Engine {
     /// `from` is the connection whose end fails the receive, if it names a peer.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn post_receive(
         &mut self,
         space: Space,
@@ -126,7 +132,11 @@ impl Engine {
         {
             self.complete(request, Err(end.clone()));
         } else {
-            let posted = self.mailboxes.of(space).post(pattern, Posted::new(request, buffer));
+            let buffer = buffer.map(|Checked { storage, piece }| {
+                let reused = self.mailboxes.last_buffer.take_if(|last| Arc::ptr_eq(last, storage));
+                (reused.unwrap_or_else(|| Held::new(storage)), piece)
+            });
+            let posted = self.mailboxes.of(space).post(pattern, Posted { request, buffer });
             self.set_subject(request, Subject::Posted(space, posted));
         }
         request
@@ -143,27 +153,62 @@ impl Engine {
     }
 
     /// From here on the receive can no longer be cancelled.
-    #[inline]
+    #[inline(always)]
     fn match_receive(&mut self, space: Space, tag: u64, peer: PeerId) -> Option<Posted> {
         let posted = self.mailboxes.of(space).take_receive(tag, peer)?;
         self.set_subject(posted.request, Subject::Other);
+        self.inbox.outrun = self.mailboxes.of(space).has_no_receives();
         Some(posted)
     }
 
-    fn arrival(&self, id: ConnId, label: Label, header: &[u8], charge: usize) -> Arrival {
-        Arrival {
-            link: self.connections[id].link.clone(),
-            tag: label.tag,
-            bytes: Bytes::from_slice(header),
-            header_len: label.header_len,
-            space: if label.active == 0 { Space::Tagged } else { Space::Active },
-            send: label.send,
-            charge: charge as u32,
-            offer: None,
+    #[inline]
+    fn arrival(&mut self, id: ConnId, label: Label, header: &[u8], charge: usize) -> Box<Arrival> {
+        let link = &self.connections[id].link;
+        let Label { tag, header_len, send, .. } = label;
+        let (space, charge) =
+            (if label.active == 0 { Space::Tagged } else { Space::Active }, charge as u32);
+        let Some(mut arrival) = self.mailboxes.spare.pop() else {
+            let (link, bytes) = (link.clone(), header.into());
+            return Box::new(Arrival {
+                link,
+                tag,
+                bytes,
+                header_len,
+                space,
+                send,
+                charge,
+                offer: None,
+            });
+        };
+        if !Arc::ptr_eq(&arrival.link, link) {
+            arrival.link = link.clone();
         }
+        let mut bytes = arrival.bytes;
+        bytes.clear();
+        if !header.is_empty() {
+            bytes.extend_from_slice(header);
+        }
+        *arrival = Arrival {
+            link: arrival.link,
+            tag,
+            bytes,
+            header_len,
+            space,
+            send,
+            charge,
+            offer: None,
+        };
+        arrival
     }
 
     #[inline]
+    fn recycle(&mut self, arrival: Box<Arrival>) {
+        if self.mailboxes.spare.len() < SPARE_ARRIVALS && arrival.bytes.capacity() <= SPARE_BYTES {
+            self.mailboxes.spare.push(arrival);
+        }
+    }
+
+    #[inline(always)]
     pub(super) fn on_eager(
         &mut self,
         id: ConnId,
@@ -190,6 +235,8 @@ impl Engine {
                 let receipt = Receipt { request, received, conn: id, send: label.send };
                 if payload_len == 0 {
                     store(inline, &storage, piece);
+                    self.mailboxes.last_buffer = Some(storage);
+                    self.schedule_housekeeping();
                     self.end_receive(receipt, Ok(None));
                     return Ok(());
                 }
@@ -212,11 +259,7 @@ impl Engine {
             }
             return Ok(());
         }
-        // The bytes must be on the heap, where they stay put when the arrival moves.
-        let mut bytes = vec![0; (header.len() + len).max(arrival.bytes.inline_size() + 1)];
-        bytes.truncate(header.len() + len);
-        bytes[..header.len()].copy_from_slice(header);
-        arrival.bytes = Bytes::from_vec(bytes);
+        arrival.bytes.resize(header.len() + len, 0);
         let span = HostSpan { address: arrival.bytes.as_mut_ptr() as usize + header.len(), len };
         let spans = self.spares.spans.copy_of(&[span]);
         self.expect_payload(id, spans, Landing::Arrival(arrival, posted))
@@ -231,16 +274,15 @@ impl Engine {
     ) -> Result<()> {
         let charge = charge_for(header.len());
         self.charge(id, charge)?;
-        self.deliver(
-            Arrival { offer: Some(offer), ..self.arrival(id, label, header, charge) },
-            false,
-        );
+        let mut arrival = self.arrival(id, label, header, charge);
+        arrival.offer = Some(offer);
+        self.deliver(arrival, false);
         Ok(())
     }
 
     /// Gives a message to its handler or its receive, or else keeps it. `again` is for one that a
     /// dropped request had taken; it keeps its place.
-    pub(super) fn deliver(&mut self, arrival: Arrival, again: bool) {
+    pub(crate) fn deliver(&mut self, arrival: Box<Arrival>, again: bool) {
         let (space, tag, peer) = (arrival.space, arrival.tag, arrival.link.peer);
         if space == Space::Active && self.mailboxes.handlers.has(tag) {
             self.mailboxes.handlers.queue(arrival);
@@ -250,57 +292,54 @@ impl Engine {
             self.decline(arrival, Err(closed_unreceived()));
         } else {
             self.mailboxes.of(space).keep(tag, peer, arrival, again);
-            self.inbox.unexpected = true;
+            self.inbox.outrun = true;
             self.announce();
         }
     }
 
-    fn hand_to(&mut self, posted: Posted, arrival: Arrival) {
+    fn hand_to(&mut self, posted: Posted, arrival: Box<Arrival>) {
         if arrival.space == Space::Tagged {
             return self.consume(arrival, posted);
         }
-        let delivered = self.mailboxes.delivered.insert(arrival);
-        self.complete(posted.request, Ok(Outcome::Message(delivered)));
+        self.complete(posted.request, Ok(Outcome::Message(arrival)));
     }
 
     /// A message leaves the engine's keeping, and so its sender's account.
-    pub(super) fn hand_out(&mut self, mut arrival: Arrival) -> Arrival {
-        self.refund(arrival.link.id, std::mem::take(&mut arrival.charge) as usize);
-        arrival
+    #[inline]
+    pub(crate) fn hand_out(&mut self, arrival: &mut Arrival) {
+        if arrival.charge > 0 {
+            self.refund(arrival.link.id, std::mem::take(&mut arrival.charge) as usize);
+        }
     }
 
-    pub(crate) fn take_delivered(&mut self, delivered: usize) -> Arrival {
-        let arrival = self.mailboxes.delivered.remove(delivered);
-        self.hand_out(arrival)
-    }
-
-    pub(crate) fn redeliver(&mut self, delivered: usize) {
-        let arrival = self.mailboxes.delivered.remove(delivered);
-        self.deliver(arrival, true);
-    }
-
-    pub(crate) fn claim(&mut self, pattern: &Pattern) -> Option<Arrival> {
-        self.mailboxes.tagged.take_message(pattern).map(|arrival| self.hand_out(arrival))
+    pub(crate) fn claim(&mut self, pattern: &Pattern) -> Option<Box<Arrival>> {
+        let mut arrival = self.mailboxes.tagged.take_message(pattern)?;
+        self.hand_out(&mut arrival);
+        Some(arrival)
     }
 
     /// Ends a message without receiving it. Its sender gets `verdict`, if it waits.
-    pub(crate) fn decline(&mut self, arrival: Arrival, verdict: Result<()>) {
-        let arrival = self.hand_out(arrival);
-        self.send_finished(arrival.link.id, arrival.send, &verdict.map(|()| None));
+    #[inline]
+    pub(crate) fn decline(&mut self, mut arrival: Box<Arrival>, verdict: Result<()>) {
+        self.hand_out(&mut arrival);
+        if arrival.sender_waits() {
+            self.send_finished(arrival.link.id, arrival.send, &verdict.map(|()| None));
+        }
+        self.recycle(arrival);
     }
 
     /// We are closing, and the peer cannot finish while its sends wait for us.
     pub(crate) fn decline_unmatched(&mut self, id: ConnId) {
         for space in [Space::Tagged, Space::Active] {
             let waits = |arrival: &Arrival| arrival.link.id == id && arrival.sender_waits();
-            for arrival in self.mailboxes.of(space).extract_messages(waits) {
+            for arrival in self.mailboxes.of(space).extract_messages(|arrival| waits(arrival)) {
                 self.decline(arrival, Err(closed_unreceived()));
             }
         }
     }
 
     /// Moves a message's data into a receive's buffer.
-    pub(crate) fn consume(&mut self, arrival: Arrival, posted: Posted) {
+    pub(crate) fn consume(&mut self, mut arrival: Box<Arrival>, posted: Posted) {
         let (received, request) = (arrival.summary(), posted.request);
         let (conn, len) = (arrival.link.id, received.len);
         let room = posted.buffer.as_ref().map_or(0, |(_, piece)| piece.len);
@@ -310,11 +349,17 @@ impl Engine {
                 format!("a message of {len} bytes does not fit its receive buffer of {room}");
             return self.complete(request, Err(Error::new(ErrorKind::Truncated, message)));
         }
-        let arrival = self.hand_out(arrival);
+        self.hand_out(&mut arrival);
         let receipt = Receipt { request, received, conn, send: arrival.send };
-        let Some((storage, piece)) = posted.buffer.filter(|_| len > 0) else {
-            return self.end_receive(receipt, Ok(None));
-        };
+        match posted.buffer.filter(|_| len > 0) {
+            Some(buffer) => self.fill(buffer, &mut arrival, receipt),
+            None => self.end_receive(receipt, Ok(None)),
+        }
+        self.recycle(arrival);
+    }
+
+    fn fill(&mut self, (storage, piece): (Held, Piece), arrival: &mut Arrival, receipt: Receipt) {
+        let Receipt { request, conn, received: Received { len, .. }, .. } = receipt;
         let range = |local, remote| Layout::Range(Span { local, remote, len });
         match (arrival.offer, arrival.link.end.get()) {
             (None, _) if storage.is_host() => {
@@ -322,7 +367,8 @@ impl Engine {
                 self.end_receive(receipt, Ok(None));
             }
             (None, _) => {
-                let local = Held::from(Storage::adopt(&self.domains, arrival.bytes.into_vec()));
+                let local =
+                    Held::from(Storage::adopt(&self.domains, std::mem::take(&mut arrival.bytes)));
                 let layout = range(arrival.header_len.into(), piece.offset);
                 let errand = Errand::new(Target::Device(storage), Purpose::Put);
                 self.spawn(
@@ -346,9 +392,11 @@ impl Engine {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn end_receive(&mut self, receipt: Receipt, result: Result<Option<Carried>>) {
-        self.send_finished(receipt.conn, receipt.send, &result);
+        if receipt.send != NO_ID {
+            self.send_finished(receipt.conn, receipt.send, &result);
+        }
         self.complete(receipt.request, result.map(|_| Outcome::Received(receipt.received)));
     }
 }
@@ -358,11 +406,11 @@ fn closed_unreceived() -> Error {
 }
 
 /// Copies eager data into a receive buffer of host memory.
-#[inline]
+#[inline(always)]
 fn store(data: &[u8], storage: &Storage, piece: Piece) {
     assert!(storage.is_host() && data.len() <= piece.len);
     let into = storage.host_span(piece.offset, data.len()).address as *mut u8;
     // SAFETY: the piece was checked to be writable memory of this live storage, and the data,
     // which is the engine's own, fits.
-    unsafe { into.copy_from_nonoverlapping(data.as_ptr(), data.len()) };
+    unsafe { copy_short(data.as_ptr(), into, data.len()) };
 }

@@ -3,13 +3,13 @@
 //! An eager message carries its data. A rendezvous offers a lent buffer, and ends when the
 //! receiver says that it has finished with it.
 
-use std::collections::VecDeque;
+use std::{collections::VecDeque, mem::MaybeUninit};
 
 use slab::Slab;
 use zerocopy::IntoBytes;
 
 use super::{
-    Bytes, Carried, NOTIFICATION, Sent, Space, Then,
+    Bytes, Carried, MAX_INLINE, NOTIFICATION, Sent, Space, Then,
     packet::{Answer, Label, NO_ID, Offer, kind, violation},
 };
 use crate::{
@@ -18,7 +18,7 @@ use crate::{
     engine::{ConnId, Engine, LoanId, Outcome, RequestId, Subject},
     select::{Table, Way},
     storage::Held,
-    uct::HostSpan,
+    uct::{HostSpan, Posted, copy_short},
 };
 
 /// About what the receiver spends on keeping a message, beside its bytes.
@@ -41,6 +41,12 @@ pub(crate) struct Outgoing<'a> {
 }
 
 impl<'a> Outgoing<'a> {
+    #[inline(always)]
+    fn label(&self, kind: u8) -> Label {
+        let (active, header_len) = ((self.space == Space::Active).into(), self.header.len() as u16);
+        Label { kind, active, header_len, send: NO_ID, tag: self.tag }
+    }
+
     pub(crate) fn notification(bytes: &'a [u8]) -> Self {
         Self {
             space: Space::Active,
@@ -72,6 +78,8 @@ struct Unfinished {
 pub(crate) struct Sending {
     /// For host memory; device memory always goes by rendezvous.
     table: Table,
+    /// What the table says of the shortest messages: those below this length go inline.
+    inline_below: usize,
     peer_window: usize,
     credit: usize,
     backlog: VecDeque<Deferred>,
@@ -88,8 +96,14 @@ pub(crate) struct Sending {
 impl Sending {
     pub(crate) fn new(table: Table, peer_window: usize) -> Self {
         let (backlog, unfinished, charged, freed, waived, promised) = Default::default();
+        let first = table
+            .ranges()
+            .next()
+            .filter(|&(.., plan)| table.plans()[plan].route.way == Way::Inline);
+        let inline_below = first.map_or(0, |(_, to, _)| to.min(MAX_INLINE) + 1);
         Self {
             table,
+            inline_below,
             peer_window,
             credit: peer_window,
             backlog,
@@ -111,23 +125,64 @@ impl Sending {
         (lent == loan).then_some(piece)
     }
 
+    /// Half of the window is kept for offers, so that a receiver which wants a later message is
+    /// not shut out by the data of earlier ones.
+    #[inline]
+    fn affords_eager(&self, bytes: usize) -> bool {
+        self.credit.saturating_sub(self.peer_window / 2) >= charge_for(bytes)
+    }
+
     /// `Inline` or `Copied`, unless the data goes by rendezvous.
     #[inline]
     fn eager_way(&self, data: &Checked<'_>, header_len: usize) -> Option<Way> {
         let len = data.piece.len;
-        // Half of the window is kept for offers, so that a receiver which wants a later message
-        // is not shut out by the data of earlier ones.
-        let affordable =
-            self.credit.saturating_sub(self.peer_window / 2) >= charge_for(header_len + len);
+        let affordable = self.affords_eager(header_len + len);
         let plan = self.table.pick(len, 1).filter(|_| affordable && data.storage.is_host())?;
         Some(self.table.plans()[plan].route.way).filter(|way| way.is_eager())
     }
 }
 
 impl Engine {
+    /// The fast path, for short data with nothing queued before it. Says whether it has been sent.
+    #[inline(always)]
+    pub(crate) fn send_at_once(&mut self, id: ConnId, message: &Outgoing<'_>) -> bool {
+        let (Some(Checked { storage, piece }), Some(conn)) =
+            (message.data, self.connections.get_mut(id))
+        else {
+            return false;
+        };
+        let sending = &conn.sending;
+        let plain = message.header.is_empty() && !message.synchronous && storage.is_host();
+        let clear = conn.refusing.is_none() & conn.outbox.is_empty() & sending.backlog.is_empty();
+        if !(plain && clear && piece.len < sending.inline_below && sending.affords_eager(piece.len))
+        {
+            return false;
+        }
+        let mut packet = MaybeUninit::<(Label, [u8; MAX_INLINE])>::uninit();
+        let start = packet.as_mut_ptr().cast::<Label>();
+        // SAFETY: the label and then the data, which is checked host memory and no longer than
+        // `MAX_INLINE`, fit into the packet's bytes. The slice covers just what was written.
+        let header = unsafe {
+            start.write(message.label(kind::EAGER));
+            copy_short(
+                storage.host_span(piece.offset, piece.len).address as *const u8,
+                start.add(1).cast(),
+                piece.len,
+            );
+            std::slice::from_raw_parts(start.cast(), size_of::<Label>() + piece.len)
+        };
+        let sent = self.offer(id, header, &[]) == Posted::Done(());
+        if sent {
+            let conn = &mut self.connections[id];
+            conn.sending.credit -= charge_for(piece.len);
+            let carried = Carried { lane: conn.topology.carrier as u8, protocol: Protocol::Inline };
+            conn.tally.count(Some(carried), piece.len);
+        }
+        sent
+    }
+
     /// Sends on an open connection. `request` is filled in, if it is empty, unless the send is
     /// complete at once.
-    #[inline]
     pub(crate) fn post_send(
         &mut self,
         id: ConnId,
@@ -166,7 +221,6 @@ impl Engine {
     }
 
     /// Says whether there was credit for the message.
-    #[inline]
     fn emit(&mut self, id: ConnId, message: Outgoing<'_>, request: &mut Option<RequestId>) -> bool {
         let conn = &mut self.connections[id];
         let data = message.data.filter(|data| data.piece.len > 0);
@@ -187,13 +241,7 @@ impl Engine {
         }
 
         let offered = data.filter(|_| way.is_none());
-        let mut label = Label {
-            kind: if offered.is_some() { kind::OFFER } else { kind::EAGER },
-            active: (message.space == Space::Active).into(),
-            header_len: header_len as u16,
-            send: NO_ID,
-            tag: message.tag,
-        };
+        let mut label = message.label(if offered.is_some() { kind::OFFER } else { kind::EAGER });
         if offered.is_some() || message.synchronous {
             let offered = offered.map(|data| (data.storage.id(), data.piece));
             let unfinished = Unfinished { request: self.require_request(request), offered };
@@ -201,9 +249,7 @@ impl Engine {
         }
         let mut header = self.spares.bytes.take();
         header.extend_from_slice(label.as_bytes());
-        if header_len > 0 {
-            header.extend_from_slice(message.header);
-        }
+        header.extend_from_slice(message.header);
         let mut payload = None;
         match (data, way) {
             (None, _) => {}
@@ -259,16 +305,12 @@ impl Engine {
     }
 
     /// Tells a sender that waits for it how its message ended.
-    #[inline]
     pub(super) fn send_finished(
         &mut self,
         id: ConnId,
         send: u32,
         result: &Result<Option<Carried>>,
     ) {
-        if send == NO_ID {
-            return;
-        }
         let mut answer = Answer { kind: kind::FINISHED, id: send, ..Answer::default() };
         if let Ok(Some(Carried { lane, protocol })) = *result {
             (answer.lane, answer.protocol) = (lane.into(), protocol as u8 + 1);
@@ -280,7 +322,7 @@ impl Engine {
     }
 
     /// Books a message that has come against the peer's credit.
-    #[inline]
+    #[inline(always)]
     pub(super) fn charge(&mut self, id: ConnId, charge: usize) -> Result<()> {
         let sending = &mut self.connections[id].sending;
         sending.charged += charge;
@@ -294,7 +336,7 @@ impl Engine {
     }
 
     /// A message takes no more memory here.
-    #[inline]
+    #[inline(always)]
     pub(super) fn refund(&mut self, id: ConnId, charge: usize) {
         let Some(conn) = self.connections.get_mut(id).filter(|conn| !conn.sending.waived) else {
             return;

@@ -9,7 +9,6 @@ use slab::Slab;
 
 use super::{
     Carried, Done, Then,
-    outbox::sent_id,
     packet::NO_ID,
     shape::{Cursor, KeptLayout},
     staged::Fragment,
@@ -20,7 +19,7 @@ use crate::{
     engine::{Engine, LeaseId, Reach, Stop},
     select::{Purpose, Route, Way},
     storage::{Held, Storage},
-    uct::{Atomic, Backing, Layout, Token},
+    uct::{Atomic, Backing, Layout},
 };
 
 pub(crate) type TaskId = usize;
@@ -38,13 +37,13 @@ pub(crate) enum Operand<'a> {
 }
 
 impl<'a> Operand<'a> {
-    #[inline]
+    #[inline(always)]
     pub(super) fn local(&self) -> Option<&'a Arc<Storage>> {
         if let Self::Move { local, .. } = self { Some(local) } else { None }
     }
 
     /// Its bytes and its pieces.
-    #[inline]
+    #[inline(always)]
     pub(super) fn size(&self) -> (usize, usize) {
         match self {
             Self::Move { layout, bytes, .. } => (*bytes, layout.count()),
@@ -60,10 +59,8 @@ pub(super) enum Work {
         layout: KeptLayout,
     },
     Atomic(Atomic),
-    /// A transport has the whole operation; this only keeps the memory alive.
-    Posted {
-        _local: Option<Held>,
-    },
+    /// While the task is taking a step.
+    Lent,
 }
 
 /// The other end of a task.
@@ -230,22 +227,10 @@ impl Engine {
         }
     }
 
-    pub(crate) fn on_completed(&mut self, token: Token, result: Result<u64>) {
-        let id = token.0 as usize;
-        match sent_id(token) {
-            Some(sent) => self.on_sent(sent, result),
-            None if self.tasks.all.get(id).is_some_and(|task| task.in_flight > 0) => {
-                self.end_part(id, result);
-                self.advance(id);
-            }
-            None => debug_assert!(false, "a transport completed {token:?}, which is not pending"),
-        }
-    }
-
     pub(super) fn advance(&mut self, id: TaskId) {
         let Some(task) = self.tasks.all.get_mut(id) else { return };
         if task.error.is_none() && task.cursor.bytes < task.bytes {
-            let work = std::mem::replace(&mut task.work, Work::Posted { _local: None });
+            let work = std::mem::replace(&mut task.work, Work::Lent);
             let stepped = self.step(id, &work);
             let task = &mut self.tasks.all[id];
             task.work = work;
@@ -270,7 +255,7 @@ impl Engine {
                 Operand::Move { local, layout: layout.view(), bytes: task.bytes }
             }
             Work::Atomic(atomic) => Operand::Atomic(atomic),
-            Work::Posted { .. } => return Ok(()),
+            Work::Lent => return Ok(()),
         };
         let lease = match &task.errand.target {
             Target::Lease(lease) => *lease,
@@ -384,7 +369,7 @@ impl Engine {
         let local = match &task.work {
             Work::Move { local, .. } => Some(local.clone()),
             Work::Atomic(_) => None,
-            Work::Posted { .. } => return false,
+            Work::Lent => return false,
         };
         (task.chosen, task.cursor, task.error) = Default::default();
         self.refuse_route(lease, purpose, local.as_deref(), (route, refusal));

@@ -37,7 +37,7 @@ impl Table {
     }
 
     /// The index of the plan for `bytes` in this many pieces.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn pick(&self, bytes: usize, pieces: usize) -> Option<usize> {
         if pieces > 1 {
             return self.cheapest(bytes, pieces);

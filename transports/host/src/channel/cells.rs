@@ -1,7 +1,9 @@
 //! What a ring is made of, and its sizes. The `loom` tests put their own in place of this file.
 
+use std::cell::UnsafeCell;
 pub(crate) use std::sync::atomic::{AtomicU64, fence};
-use std::{cell::UnsafeCell, ptr};
+
+use ferrolane_uct::copy_short;
 
 /// The most messages in a ring.
 pub(crate) const SLOTS: usize = 256;
@@ -30,7 +32,7 @@ impl<const N: usize> Bytes<N> {
     #[inline]
     pub(crate) unsafe fn write(&self, at: usize, from: *const u8, len: usize) {
         // SAFETY: the caller vouches for both ranges, and no user's memory lies in a ring.
-        unsafe { copy(from, self.0.get().cast::<u8>().add(at), len) }
+        unsafe { copy_short(from, self.0.get().cast::<u8>().add(at), len) }
     }
 
     /// # Safety
@@ -38,26 +40,6 @@ impl<const N: usize> Bytes<N> {
     #[inline]
     pub(crate) unsafe fn read(&self, at: usize, into: *mut u8, len: usize) {
         // SAFETY: as in `write`.
-        unsafe { copy(self.0.get().cast::<u8>().add(at), into, len) }
-    }
-}
-
-/// Copies short ranges without a call.
-///
-/// # Safety
-/// As for [`ptr::copy_nonoverlapping`].
-#[inline(always)]
-unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
-    // SAFETY: `size` is at most `len`, so both copies stay inside the ranges.
-    let both_ends = |size: usize| unsafe {
-        ptr::copy_nonoverlapping(from, to, size);
-        ptr::copy_nonoverlapping(from.add(len - size), to.add(len - size), size);
-    };
-    match len {
-        8..16 => both_ends(8),
-        16..32 => both_ends(16),
-        32..=64 => both_ends(32),
-        // SAFETY: the caller vouches for the ranges.
-        _ => unsafe { ptr::copy_nonoverlapping(from, to, len) },
+        unsafe { copy_short(self.0.get().cast::<u8>().add(at), into, len) }
     }
 }

@@ -85,7 +85,8 @@ pub trait Channel: Send {
     /// Sends a message. The header and the list of spans are copied before this returns.
     ///
     /// It is complete once the payload's memory may be reused, so a message with no payload is
-    /// never pending. After [`Posted::Full`], an armed iface wakes when there is room.
+    /// never pending. After [`Posted::Full`], an armed iface wakes when there is room. An iface that
+    /// is not armed may need its next progress or arming to get the message all the way there.
     ///
     /// # Safety
     /// `header` holds 1 to [`MAX_HEADER`] bytes. `payload` has at most 1,024 spans, is within the

@@ -19,7 +19,7 @@ pub(crate) struct Wire<'a> {
 
 impl Wire<'_> {
     /// Polls until `poll` has an outcome. It never sleeps, as ucx_perftest does not.
-    #[inline]
+    #[inline(always)]
     pub(super) fn spin<T>(&self, mut poll: impl FnMut() -> Option<Result<T>>) -> Result<T> {
         loop {
             for _ in 0..PATIENCE {
@@ -32,12 +32,9 @@ impl Wire<'_> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn complete<T>(&self, mut request: Request<T>) -> Result<T> {
-        match request.test() {
-            Some(outcome) => outcome,
-            None => self.spin(|| request.test()),
-        }
+        self.spin(|| request.test())
     }
 }
 
@@ -62,20 +59,22 @@ impl<'a, T> Window<'a, T> {
 
     /// Takes the operation that was started on the free slot, and frees the next slot. `done` is
     /// given the results in the order of posting.
-    #[inline]
+    #[inline(always)]
     pub(super) fn push(&mut self, request: Request<T>, done: impl FnOnce(T)) -> Result<()> {
         self.slots[self.next] = Some(request);
         self.advance(done)
     }
 
     /// Moves on to the next slot, and waits until it is free.
-    #[inline]
+    #[inline(always)]
     pub(super) fn advance(&mut self, done: impl FnOnce(T)) -> Result<()> {
         self.next = if self.next + 1 == self.slots.len() { 0 } else { self.next + 1 };
-        match self.slots[self.next].take() {
-            Some(request) => self.wire.complete(request).map(done),
-            None => Ok(()),
+        let slot = &mut self.slots[self.next];
+        if let Some(request) = slot {
+            done(self.wire.spin(|| request.test())?);
+            *slot = None;
         }
+        Ok(())
     }
 
     pub(super) fn drain(&mut self, mut done: impl FnMut(T)) -> Result<()> {
@@ -83,7 +82,7 @@ impl<'a, T> Window<'a, T> {
     }
 
     /// Like [`Self::push`], for an operation whose result is of no interest.
-    #[inline]
+    #[inline(always)]
     pub(super) fn post(&mut self, request: Request<T>) -> Result<()> {
         self.push(request, drop)
     }

@@ -84,23 +84,32 @@ struct Shared {
 fn write_all(shared: &Shared, payload_lens: &[usize], arms_first: bool) {
     let (watch, mut writer) = (Watch::default(), Writer::default());
     let port = Port { ring: &shared.forth, watch: &watch, bell: || shared.reader_bell.ring() };
+    let poll = || {
+        if watch.must_ring(&shared.forth) {
+            shared.reader_bell.ring();
+        }
+    };
+    let arm = || {
+        poll();
+        watch.arm(&shared.back, &shared.forth)
+    };
     for (number, &len) in (1..).zip(payload_lens) {
         let payload = [number + 10, number + 20];
         let span = HostSpan { address: payload.as_ptr() as usize, len };
         loop {
-            let busy_before = arms_first && watch.arm(&shared.back, &shared.forth);
+            let busy_before = arms_first && arm();
             // SAFETY: the message is within the limits, and the span lies in `payload`.
             if unsafe { writer.send(port, &[number], &[span]) }.unwrap() {
                 break;
             }
-            let busy =
-                if arms_first { busy_before } else { watch.arm(&shared.back, &shared.forth) };
+            let busy = if arms_first { busy_before } else { arm() };
             if !busy {
                 shared.writer_bell.wait();
             }
             watch.disarm(&shared.back, &shared.forth);
         }
     }
+    poll();
 }
 
 fn read_all(shared: &Shared, payload_lens: &[usize]) {

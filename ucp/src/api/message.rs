@@ -106,11 +106,13 @@ impl Message {
         }
     }
 
+    #[inline]
     fn arrival(&self) -> &Arrival {
         self.arrival.as_ref().expect("it is taken only by calls that consume the message")
     }
 
     /// Who sent it.
+    #[inline]
     pub fn peer(&self) -> PeerId {
         self.arrival().link.peer
     }
@@ -142,6 +144,7 @@ impl Message {
 
     /// Its data, if that came with it. Otherwise the data is still with the sender, and only
     /// [`recv`](Self::recv), which always works, gets it.
+    #[inline]
     pub fn data(&self) -> Option<&[u8]> {
         self.arrival().eager_data()
     }

@@ -85,7 +85,7 @@ impl<T> Request<T> {
     }
 
     /// The result, if it has ended. If it has not, this polls the worker once first.
-    #[inline]
+    #[inline(always)]
     pub fn test(&mut self) -> Option<Result<T>> {
         self.resolve(test)
     }
@@ -147,11 +147,18 @@ impl<T> Request<T> {
     }
 }
 
+#[inline]
 fn test(shared: &Arc<Shared>, id: RequestId) -> Option<Result<Outcome>> {
-    match shared.test(|engine| engine.take_result(id)) {
-        Ok(result) => result,
-        Err(error) => Some(Err(error)),
+    let mut engine = match shared.lock() {
+        Ok(engine) => engine,
+        Err(error) => return Some(Err(error)),
+    };
+    if !engine.is_complete(id) {
+        engine.poll();
     }
+    let result = engine.take_result(id);
+    shared.unlock(engine);
+    result
 }
 
 #[cold]
@@ -170,7 +177,10 @@ impl<T> Future for Request<T> {
                 // The waker that this replaces is dropped after the lock.
                 let (_replaced, result) = shared.tidy(|engine| {
                     engine.hand_over();
-                    (engine.wake_when_complete(id, Some(context.waker())), engine.take_result(id))
+                    match engine.take_result(id) {
+                        None => (engine.wake_when_complete(id, Some(context.waker())), None),
+                        result => (None, result),
+                    }
                 })?;
                 result
             })

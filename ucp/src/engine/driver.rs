@@ -17,6 +17,7 @@ use crate::{
 const TAKEOVER: Duration = Duration::from_millis(1);
 /// A caller looks at the clock once in this many polls.
 const POLLS_PER_CLOCK_READ: u64 = 256;
+const SENDS_PER_POLL: u64 = 64;
 /// How soon work that no descriptor reports is looked at again.
 const RETRY: Duration = Duration::from_micros(50);
 const AT_ONCE: Duration = Duration::from_nanos(1);
@@ -53,6 +54,8 @@ impl Timer {
 pub(super) struct Driver {
     mode: Mode,
     polls: u64,
+    /// The sends since the last poll.
+    sends: u64,
     /// The count of polls, and the time, when the timer was last pushed.
     pushed: (u64, Instant),
     takeover: Timer,
@@ -67,6 +70,7 @@ impl Driver {
         Ok(Self {
             mode: Mode::Asleep,
             polls: 0,
+            sends: 0,
             pushed: (0, Instant::now()),
             takeover: Timer::new(watcher, Source::Takeover)?,
             housekeeping: Timer::new(watcher, Source::Housekeeping)?,
@@ -83,7 +87,7 @@ impl Driver {
 
 impl Engine {
     /// A caller's progress.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn poll(&mut self) -> bool {
         let driver = &mut self.driver;
         if driver.mode != Mode::Caller {
@@ -93,8 +97,24 @@ impl Engine {
         {
             driver.push_takeover();
         }
-        self.driver.polls += 1;
+        (self.driver.polls, self.driver.sends) = (self.driver.polls + 1, 0);
         self.progress()
+    }
+
+    /// A caller that only sends drives the engine too: its credit comes back without the service
+    /// thread, and the transports stay disarmed.
+    #[inline(always)]
+    pub(crate) fn count_send(&mut self) {
+        self.driver.sends += 1;
+        if self.driver.sends >= SENDS_PER_POLL {
+            self.poll_for_sender();
+        }
+    }
+
+    #[inline(never)]
+    fn poll_for_sender(&mut self) {
+        self.driver.polls = self.driver.polls.next_multiple_of(SENDS_PER_POLL);
+        self.poll();
     }
 
     /// Notes that something has been started which needs progress.

@@ -103,8 +103,7 @@ pub(crate) struct Engine {
     /// Staging for eager messages on their way to device memory.
     pub unpacking_pool: Pool,
 
-    requests: Slab<requests::State>,
-    followers: Slab<Follower>,
+    requests: requests::Requests,
     pub tasks: Tasks,
     /// Sends whose payload a channel is still reading.
     pub sent: Slab<Sent>,
@@ -156,8 +155,7 @@ impl Engine {
             registering: Vec::new(),
             serving_pool: Pool::default(),
             unpacking_pool: Pool::default(),
-            requests: Slab::new(),
-            followers: Slab::new(),
+            requests: Default::default(),
             tasks: Tasks::default(),
             sent: Slab::new(),
             inbox: Inbox::default(),
@@ -175,7 +173,7 @@ impl Engine {
     }
 
     /// Polls the transports once, and says whether anything happened.
-    #[inline]
+    #[inline(always)]
     fn progress(&mut self) -> bool {
         for &lane in &self.active_lanes {
             if let Ok(iface) = &mut self.lanes[lane].iface {
@@ -189,7 +187,9 @@ impl Engine {
     fn work_off(&mut self) -> bool {
         let mut worked = false;
         // They are popped in the order of their coming.
-        self.events.reverse();
+        if self.events.len() > 1 {
+            self.events.reverse();
+        }
         while let Some(event) = self.events.pop() {
             worked |= match event {
                 Event::Completed(token, result) => {
@@ -223,7 +223,7 @@ impl Engine {
     }
 
     /// Runs queued steps until none is left.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn settle(&mut self) {
         while !self.is_settled() {
             self.settle_one();
@@ -248,7 +248,7 @@ impl Engine {
     }
 
     /// Tells whoever sleeps on the worker's event descriptor.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn announce(&mut self) {
         self.news = true;
         if let Some(alarm) = self.alarm.take() {

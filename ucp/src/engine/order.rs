@@ -142,7 +142,7 @@ impl Engine {
     }
 
     /// A user's put, get or atomic has ended. Its connection outlives it.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn end_operation(
         &mut self,
         id: ConnId,

@@ -25,7 +25,9 @@ impl Outcome {
 }
 
 /// What a request is waiting for, as far as cancelling or a time-out must know.
+#[derive(Default)]
 pub(crate) enum Subject {
+    #[default]
     Other,
     Task(TaskId),
     /// A transport has the whole operation, under this request's id.
@@ -46,15 +48,22 @@ pub(crate) enum Follower {
     Group(RequestId),
 }
 
-pub(super) struct State {
+#[derive(Default)]
+struct State {
     result: Option<Result<Outcome>>,
     subject: Subject,
     /// The connection whose flushes report this request's error, unless it is read first.
     ordered_by: Option<ConnId>,
     waker: Option<Waker>,
-    /// An index into the followers, which are too large to be in every request.
-    follower: Option<u32>,
     abandoned: bool,
+    follower: Option<Follower>,
+}
+
+/// A slab whose entries are reset in place, since moving them in and out costs as much as a send.
+#[derive(Default)]
+pub(super) struct Requests {
+    states: Vec<State>,
+    free: Vec<RequestId>,
 }
 
 fn cancelled() -> Error {
@@ -64,32 +73,30 @@ fn cancelled() -> Error {
 impl Engine {
     #[inline(always)]
     pub(crate) fn open_request(&mut self, subject: Subject) -> RequestId {
-        let (result, ordered_by, waker, follower) = (None, None, None, None);
-        self.requests.insert(State {
-            result,
-            subject,
-            ordered_by,
-            waker,
-            follower,
-            abandoned: false,
-        })
+        let Requests { states, free } = &mut self.requests;
+        let id = free.pop().unwrap_or_else(|| {
+            states.push(State::default());
+            states.len() - 1
+        });
+        states[id].subject = subject;
+        id
     }
 
     #[inline(always)]
     pub(crate) fn next_request(&self) -> RequestId {
-        self.requests.vacant_key()
+        self.requests.free.last().copied().unwrap_or(self.requests.states.len())
     }
 
     /// Returns the one that it had.
     #[inline(always)]
     pub(crate) fn set_subject(&mut self, id: RequestId, subject: Subject) -> Subject {
-        std::mem::replace(&mut self.requests[id].subject, subject)
+        std::mem::replace(&mut self.requests.states[id].subject, subject)
     }
 
     /// Ends a request. Each one ends exactly once.
     #[inline(always)]
     pub(crate) fn complete(&mut self, id: RequestId, result: Result<Outcome>) {
-        let state = &mut self.requests[id];
+        let state = &mut self.requests.states[id];
         if state.abandoned {
             return self.complete_abandoned(id, result);
         }
@@ -102,7 +109,7 @@ impl Engine {
 
     /// Ends a request whose error a flush must report if nobody reads it. Says whether one may.
     pub(super) fn complete_ordered(&mut self, id: RequestId, conn: ConnId, error: Error) -> bool {
-        let state = &mut self.requests[id];
+        let state = &mut self.requests.states[id];
         state.ordered_by = Some(conn);
         let readable = !state.abandoned;
         self.complete(id, Err(error));
@@ -111,8 +118,8 @@ impl Engine {
 
     #[inline(never)]
     fn complete_abandoned(&mut self, id: RequestId, result: Result<Outcome>) {
-        let follower =
-            self.requests.remove(id).follower.map(|at| self.followers.remove(at as usize));
+        let follower = std::mem::take(&mut self.requests.states[id]).follower;
+        self.requests.free.push(id);
         match (follower, result) {
             (Some(Follower::Notification { conn, bytes, request }), result) => {
                 self.set_subject(request, Subject::Other);
@@ -136,7 +143,9 @@ impl Engine {
     }
 
     fn leave_group(&mut self, group: RequestId, error: Option<Error>) {
-        let Subject::Group(left, first_error) = &mut self.requests[group].subject else { return };
+        let Subject::Group(left, first_error) = &mut self.requests.states[group].subject else {
+            return;
+        };
         *left -= 1;
         *first_error = first_error.take().or(error);
         if *left == 0 {
@@ -147,29 +156,34 @@ impl Engine {
 
     #[inline]
     pub(crate) fn is_complete(&self, id: RequestId) -> bool {
-        self.requests[id].result.is_some()
+        self.requests.states[id].result.is_some()
     }
 
     /// Whether it has a result whose loss harms nobody. An error may have to be reported by a
     /// flush, and a message or a connection must go back into its queue.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn can_be_dropped(&self, id: RequestId) -> bool {
-        matches!(self.requests[id].result, Some(Ok(Outcome::Word(_) | Outcome::Received(_))))
+        matches!(self.requests.states[id].result, Some(Ok(Outcome::Word(_) | Outcome::Received(_))))
     }
 
     /// The result, if there is one. The id is then free.
     #[inline(always)]
     pub(crate) fn take_result(&mut self, id: RequestId) -> Option<Result<Outcome>> {
-        if !self.is_complete(id) {
-            return None;
+        let state = &mut self.requests.states[id];
+        let mut result = state.result.take()?;
+        self.requests.free.push(id);
+        match &mut result {
+            Ok(Outcome::Message(arrival)) => self.hand_out(arrival),
+            Ok(_) => {}
+            Err(_) => {
+                if let Some(conn) =
+                    state.ordered_by.take().and_then(|conn| self.connections.get_mut(conn))
+                {
+                    conn.order.forget_error(id);
+                }
+            }
         }
-        let State { mut result, ordered_by, .. } = self.requests.remove(id);
-        if let Some(Ok(Outcome::Message(arrival))) = &mut result {
-            self.hand_out(arrival);
-        } else if let Some(conn) = ordered_by.and_then(|conn| self.connections.get_mut(conn)) {
-            conn.order.forget_error(id);
-        }
-        result
+        Some(result)
     }
 
     /// Returns the waker that it replaces, to be dropped outside the lock.
@@ -178,15 +192,14 @@ impl Engine {
         id: RequestId,
         waker: Option<&Waker>,
     ) -> Option<Waker> {
-        std::mem::replace(&mut self.requests[id].waker, waker.cloned())
+        std::mem::replace(&mut self.requests.states[id].waker, waker.cloned())
     }
 
     /// The user's handle is gone. The operation goes on, but for a wait that only hands something
     /// over, which would then be lost.
     pub(crate) fn abandon(&mut self, id: RequestId, follower: Option<Follower>) {
-        let state = &mut self.requests[id];
-        (state.abandoned, state.follower) =
-            (true, follower.map(|it| self.followers.insert(it) as u32));
+        let state = &mut self.requests.states[id];
+        (state.abandoned, state.follower) = (true, follower);
         if let Some(result) = state.result.take() {
             match (state.ordered_by.map(|conn| self.connections.get_mut(conn)), &result) {
                 (Some(Some(conn)), _) => conn.order.orphan_error(id),
@@ -200,7 +213,7 @@ impl Engine {
     }
 
     pub(crate) fn cancel(&mut self, id: RequestId) {
-        match self.requests[id].subject {
+        match self.requests.states[id].subject {
             _ if self.is_complete(id) => return,
             Subject::Task(task) => return self.stop_task(task, cancelled()),
             Subject::After(earlier) => return self.cancel(earlier),
@@ -213,7 +226,7 @@ impl Engine {
 
     /// What a request that has timed out is still waiting for.
     pub(crate) fn describe_wait(&self, id: RequestId) -> String {
-        match self.requests[id].subject {
+        match self.requests.states[id].subject {
             Subject::Revocation(region) => {
                 format!("the region is still held by {}", self.holders_of(region))
             }

@@ -1,7 +1,7 @@
 //! The way in from a connection's channel: headers go to their protocols, payloads to their places.
 
 use super::{
-    packet::Packet,
+    packet::{Label, Packet, kind},
     receive::{Arrival, Posted, Receipt},
     serve::IncomingPut,
 };
@@ -101,8 +101,22 @@ impl Engine {
         if conn.has_ended() {
             return Ok(true);
         }
-        let payload_len = envelope.payload_len;
-        match Packet::parse(&header[..envelope.header_len], payload_len)? {
+        let header = &header[..envelope.header_len];
+        match Label::split(header) {
+            // Short messages come by the million, and skip the general parser.
+            Some((label @ Label { kind: kind::EAGER, .. }, header, inline))
+                if envelope.payload_len == 0 =>
+            {
+                self.on_eager(id, label, header, inline, 0)?;
+            }
+            _ => self.on_packet(id, header, envelope.payload_len)?,
+        }
+        Ok(true)
+    }
+
+    #[inline(never)]
+    fn on_packet(&mut self, id: ConnId, header: &[u8], payload_len: usize) -> Result<()> {
+        match Packet::parse(header, payload_len)? {
             Packet::Eager { label, header, inline } => {
                 self.on_eager(id, label, header, inline, payload_len)?
             }
@@ -117,7 +131,7 @@ impl Engine {
             Packet::Lend(grant) => self.on_lend(id, *grant, Vec::new())?,
             Packet::Bye => self.on_bye(id),
         }
-        Ok(true)
+        Ok(())
     }
 
     /// Reads the current message's payload into `spans`, which are exactly as long, and which

@@ -142,7 +142,6 @@ pub(super) fn violation(what: &str) -> Error {
 }
 
 impl<'a> Packet<'a> {
-    #[inline(always)]
     pub(crate) fn parse(bytes: &'a [u8], payload_len: usize) -> Result<Self> {
         let packet = Self::parse_header(bytes).filter(|packet| match packet {
             _ if payload_len == 0 => true,
@@ -153,18 +152,15 @@ impl<'a> Packet<'a> {
         packet.ok_or_else(|| violation("a malformed message"))
     }
 
-    #[inline(always)]
     fn parse_header(bytes: &'a [u8]) -> Option<Self> {
         match *bytes.first()? {
-            kind @ (kind::EAGER | kind::OFFER) => {
-                let (label, rest) = Label::read_from_prefix(bytes).ok()?;
-                let (header, rest) = rest.split_at_checked(label.header_len.into())?;
-                if label.active > 1 || header.len() > MAX_HEADER {
-                    return None;
-                }
-                if kind == kind::EAGER {
-                    return Some(Self::Eager { label, header, inline: rest });
-                }
+            kind::EAGER => Label::split(bytes).map(|(label, header, inline)| Self::Eager {
+                label,
+                header,
+                inline,
+            }),
+            kind::OFFER => {
+                let (label, header, rest) = Label::split(bytes)?;
                 let offer = Offer::read_from_bytes(rest).ok().filter(|_| label.send != NO_ID)?;
                 Some(Self::Offer { label, header, offer })
             }
@@ -210,6 +206,16 @@ impl<'a> Packet<'a> {
                 Self::Atomic(ask, Atomic { op, width, offset, operand, expected })
             }
         })
+    }
+}
+
+impl Label {
+    /// The label, the user's header, and what follows that.
+    #[inline(always)]
+    pub(super) fn split(bytes: &[u8]) -> Option<(Self, &[u8], &[u8])> {
+        let (label, rest) = Self::read_from_prefix(bytes).ok()?;
+        let (header, rest) = rest.split_at_checked(label.header_len.into())?;
+        (label.active <= 1 && header.len() <= MAX_HEADER).then_some((label, header, rest))
     }
 }
 

@@ -8,7 +8,7 @@ use super::{
     inbox::Landing,
     matcher::{Matcher, Pattern, PostedId},
     packet::{Label, NO_ID, Offer},
-    send::charge_for,
+    send::{append, charge_for},
     task::{Errand, Operand, Target},
 };
 use crate::{
@@ -44,6 +44,7 @@ impl Arrival {
         &self.bytes[..self.header_len.into()]
     }
 
+    #[inline]
     pub(crate) fn eager_data(&self) -> Option<&[u8]> {
         self.offer.is_none().then(|| &self.bytes[self.header_len.into()..])
     }
@@ -161,7 +162,7 @@ impl Engine {
         Some(posted)
     }
 
-    #[inline]
+    #[inline(always)]
     fn arrival(&mut self, id: ConnId, label: Label, header: &[u8], charge: usize) -> Box<Arrival> {
         let link = &self.connections[id].link;
         let Label { tag, header_len, send, .. } = label;
@@ -183,21 +184,12 @@ impl Engine {
         if !Arc::ptr_eq(&arrival.link, link) {
             arrival.link = link.clone();
         }
-        let mut bytes = arrival.bytes;
-        bytes.clear();
+        arrival.bytes.clear();
         if !header.is_empty() {
-            bytes.extend_from_slice(header);
+            arrival.bytes.extend_from_slice(header);
         }
-        *arrival = Arrival {
-            link: arrival.link,
-            tag,
-            bytes,
-            header_len,
-            space,
-            send,
-            charge,
-            offer: None,
-        };
+        (arrival.tag, arrival.header_len, arrival.space) = (tag, header_len, space);
+        (arrival.send, arrival.charge, arrival.offer) = (send, charge, None);
         arrival
     }
 
@@ -252,7 +244,13 @@ impl Engine {
 
         let mut arrival = self.arrival(id, label, header, charge);
         if payload_len == 0 {
-            arrival.bytes.extend_from_slice(inline);
+            // SAFETY: it is a live slice.
+            unsafe {
+                append(
+                    &mut arrival.bytes,
+                    HostSpan { address: inline.as_ptr() as usize, len: inline.len() },
+                )
+            };
             match posted {
                 Some(posted) => self.consume(arrival, posted),
                 None => self.deliver(arrival, false),
@@ -282,6 +280,7 @@ impl Engine {
 
     /// Gives a message to its handler or its receive, or else keeps it. `again` is for one that a
     /// dropped request had taken; it keeps its place.
+    #[inline]
     pub(crate) fn deliver(&mut self, arrival: Box<Arrival>, again: bool) {
         let (space, tag, peer) = (arrival.space, arrival.tag, arrival.link.peer);
         if space == Space::Active && self.mailboxes.handlers.has(tag) {
@@ -297,6 +296,7 @@ impl Engine {
         }
     }
 
+    #[inline(always)]
     fn hand_to(&mut self, posted: Posted, arrival: Box<Arrival>) {
         if arrival.space == Space::Tagged {
             return self.consume(arrival, posted);

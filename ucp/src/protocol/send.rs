@@ -177,6 +177,7 @@ impl Engine {
             conn.sending.credit -= charge_for(piece.len);
             let carried = Carried { lane: conn.topology.carrier as u8, protocol: Protocol::Inline };
             conn.tally.count(Some(carried), piece.len);
+            self.count_send();
         }
         sent
     }
@@ -407,15 +408,12 @@ impl Engine {
 ///
 /// # Safety
 /// `from` is readable.
-#[inline]
-unsafe fn append(bytes: &mut Vec<u8>, from: HostSpan) {
+#[inline(always)]
+pub(super) unsafe fn append(bytes: &mut Vec<u8>, from: HostSpan) {
     bytes.reserve(from.len);
     // SAFETY: the caller vouches for the source, and the room for it was just reserved.
     unsafe {
-        bytes
-            .as_mut_ptr()
-            .add(bytes.len())
-            .copy_from_nonoverlapping(from.address as *const u8, from.len);
+        copy_short(from.address as *const u8, bytes.as_mut_ptr().add(bytes.len()), from.len);
         bytes.set_len(bytes.len() + from.len);
     }
 }

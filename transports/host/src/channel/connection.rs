@@ -30,6 +30,7 @@ pub(super) struct Connection {
     /// The index of the ring that we write: 0 for the side that offered.
     side: usize,
     watch: Watch,
+    peer_bell: Doorbell,
     closed: AtomicBool,
 }
 
@@ -52,12 +53,22 @@ impl Connection {
     }
 
     #[inline]
+    fn ring_if_owed(&self) {
+        if self.watch.must_ring(self.outgoing()) {
+            self.peer_bell.ring();
+        }
+    }
+
+    /// One poll.
+    #[inline]
     pub(super) fn readable(&self) -> bool {
+        self.ring_if_owed();
         self.watch.readable(self.incoming())
     }
 
     /// Returns whether there is work already.
     pub(super) fn arm(&self) -> bool {
+        self.ring_if_owed();
         self.watch.arm(self.incoming(), self.outgoing())
     }
 
@@ -73,7 +84,6 @@ impl Connection {
 pub(super) struct RingChannel {
     pub(super) connection: Arc<Connection>,
     pub(super) own_bell: Doorbell,
-    peer_bell: Doorbell,
     sleeper: Arc<Sleeper>,
     writer: Writer,
     reader: Reader,
@@ -108,11 +118,10 @@ impl RingChannel {
             .add(&own_bell.0, event)
             .map_err(|cause| Error::os("watch a doorbell", cause))?;
         let connection =
-            Connection { mapping, side, watch: Watch::default(), closed: false.into() };
+            Connection { mapping, side, watch: Watch::default(), peer_bell, closed: false.into() };
         Ok(Self {
             connection: Arc::new(connection),
             own_bell,
-            peer_bell,
             sleeper: sleeper.clone(),
             writer: Writer::default(),
             reader: Reader::default(),
@@ -127,19 +136,22 @@ fn port<'a>(ring: &'a Ring, watch: &'a Watch, bell: &'a Doorbell) -> Port<'a, im
 
 impl Channel for RingChannel {
     unsafe fn send(&mut self, header: &[u8], payload: &[HostSpan], _: Token) -> Result<Posted> {
-        let port = port(self.connection.outgoing(), &self.connection.watch, &self.peer_bell);
+        let port =
+            port(self.connection.outgoing(), &self.connection.watch, &self.connection.peer_bell);
         // SAFETY: the caller keeps to the limits, and vouches for the payload.
         let sent = unsafe { self.writer.send(port, header, payload) }?;
         Ok(if sent { Posted::Done(()) } else { Posted::Full })
     }
 
     fn receive(&mut self, header: &mut [u8; MAX_HEADER]) -> Result<Option<Envelope>> {
-        let port = port(self.connection.incoming(), &self.connection.watch, &self.peer_bell);
+        let port =
+            port(self.connection.incoming(), &self.connection.watch, &self.connection.peer_bell);
         self.reader.receive(port, header)
     }
 
     unsafe fn read(&mut self, into: &[HostSpan]) -> Result<usize> {
-        let port = port(self.connection.incoming(), &self.connection.watch, &self.peer_bell);
+        let port =
+            port(self.connection.incoming(), &self.connection.watch, &self.connection.peer_bell);
         // SAFETY: the caller vouches for `into`.
         Ok(unsafe { self.reader.read(port, into) })
     }
@@ -147,6 +159,7 @@ impl Channel for RingChannel {
 
 impl Drop for RingChannel {
     fn drop(&mut self) {
+        self.connection.ring_if_owed();
         // The peer holds the same eventfd, so closing ours would leave it in the set.
         let _ = self.sleeper.epoll.delete(&self.own_bell.0);
         self.connection.closed.store(true, Relaxed);

@@ -10,7 +10,8 @@
 //!
 //! A side that wants to sleep raises its flag and then looks for work; the other side publishes
 //! work and then looks at the flag. With a full fence between the two steps on each side, at
-//! least one of them sees the other.
+//! least one of them sees the other. The writer's fence waits for the slot's cache line, so a writer
+//! that is being polled only glances at the flag, and makes the real check at the next poll.
 //!
 //! The peer may write anything anywhere. Each word is loaded once and checked before it is used.
 
@@ -27,6 +28,8 @@ use crate::prefetch;
 
 /// How many slots past the next one the writer prefetches. The reader may be polling the next.
 const LOOK_AHEAD: u32 = 3;
+/// How many slots ahead the reader prefetches: beyond those that the writer has claimed.
+const READ_AHEAD: u32 = 6;
 
 /// The reader reports its position when it has freed this many slots, or this many bulk bytes.
 const REPORT_SLOTS: u32 = SLOTS as u32 / 4;
@@ -90,6 +93,12 @@ impl Flag {
     #[inline]
     fn take(&self) -> bool {
         fence(SeqCst);
+        self.take_if_seen()
+    }
+
+    /// It may miss a flag that is being raised just now.
+    #[inline]
+    fn take_if_seen(&self) -> bool {
         self.0.load(Relaxed) != 0 && self.0.swap(0, Relaxed) != 0
     }
 }
@@ -191,9 +200,21 @@ pub(crate) struct Watch {
     blocked: AtomicBool,
     blocked_at: atomic::AtomicU64,
     armed: AtomicBool,
+    /// Whether the writer has sent without making sure that the reader is awake.
+    owes_check: AtomicBool,
 }
 
 impl Watch {
+    /// Whether to ring for the messages sent so far. Each poll and each arming must ask this.
+    #[inline]
+    pub(crate) fn must_ring(&self, outgoing: &Ring) -> bool {
+        if !self.owes_check.load(Relaxed) {
+            return false;
+        }
+        self.owes_check.store(false, Relaxed);
+        outgoing.reader_sleeps.take()
+    }
+
     /// Whether the reader has a message, or an error, to get.
     #[inline]
     pub(crate) fn readable(&self, incoming: &Ring) -> bool {
@@ -285,14 +306,16 @@ impl Writer {
         let lengths = (header.len() << PAYLOAD_BITS | payload_len) as u64;
         slot.stamp.store(laps_with(self.next.slots) << 32 | lengths, Release);
         self.next = end;
-        if ring.reader_sleeps.take() {
+        let is_polled = !watch.armed.load(Relaxed);
+        watch.owes_check.store(is_polled, Relaxed);
+        if if is_polled { ring.reader_sleeps.take_if_seen() } else { ring.reader_sleeps.take() } {
             bell();
         }
         self.look_ahead(ring, watch);
         Ok(true)
     }
 
-    /// The fence of a send waits until the slot's line is ours, so a stream claims lines early. A
+    /// Stores wait until the slot's line is ours, so a stream claims lines early. A
     /// dialogue does not: the reader would miss on the next slot just before it answers.
     #[inline]
     fn look_ahead(&mut self, ring: &Ring, watch: &Watch) {
@@ -369,6 +392,10 @@ impl Reader {
             return Err(corrupt("a message has an impossible length"));
         }
         self.len = header_len + payload_len;
+        // A reader that lags would miss on every slot. For one that does not, this is in its cache.
+        prefetch::for_read(
+            std::ptr::from_ref(port.ring.slot(self.next.slots.wrapping_add(READ_AHEAD))).cast(),
+        );
         // SAFETY: `header_len` fits both the message and `header`.
         unsafe { self.take(&port, header.as_mut_ptr(), header_len) };
         Ok(Some(Envelope { header_len, payload_len }))

@@ -103,8 +103,8 @@ impl<T> Request<T> {
         let result = self.resolve(|shared, id| {
             let subscribe =
                 |engine: &mut Engine, waker: &_| engine.wake_when_complete(id, Some(waker));
-            let ready = |engine: &mut Engine| engine.take_result(id);
-            shared.wait(timeout, ready, subscribe).unwrap_or_else(|error| Some(Err(error)))
+            let sleep = |left| shared.sleep(left, |engine| engine.take_result(id), subscribe);
+            shared.wait(timeout, || test(shared, id), sleep)
         });
         result.unwrap_or_else(|| Err(self.timed_out(timeout)))
     }
@@ -153,10 +153,8 @@ fn test(shared: &Arc<Shared>, id: RequestId) -> Option<Result<Outcome>> {
         Ok(engine) => engine,
         Err(error) => return Some(Err(error)),
     };
-    if !engine.is_complete(id) {
-        engine.poll();
-    }
-    let result = engine.take_result(id);
+    let outcome = if engine.is_complete(id) { None } else { engine.poll_for(id) };
+    let result = outcome.map(Ok).or_else(|| engine.take_result(id));
     shared.unlock(engine);
     result
 }

@@ -102,28 +102,27 @@ impl Shared {
         Ok(value)
     }
 
-    /// Polls for a while and then sleeps, until `ready` has a value or the time is up.
-    /// `subscribe` sees to it that the waker is woken when that may have changed.
+    /// Calls `test` for a while and then `sleep`, until one has a value or the time is up.
     #[inline]
     pub(super) fn wait<T>(
-        self: &Arc<Self>,
+        &self,
         timeout: Duration,
-        mut ready: impl FnMut(&mut Engine) -> Option<T>,
-        subscribe: impl FnMut(&mut Engine, &Waker) -> Option<Waker>,
-    ) -> Result<Option<T>> {
+        mut test: impl FnMut() -> Option<T>,
+        sleep: impl FnOnce(Duration) -> Option<T>,
+    ) -> Option<T> {
         let spin = self.domains().config.spin.min(timeout);
         let mut started = None;
         loop {
             for _ in 0..if spin.is_zero() { 1 } else { POLLS_PER_CLOCK_READ } {
-                if let Some(value) = self.test(&mut ready)? {
-                    return Ok(Some(value));
+                if let Some(value) = test() {
+                    return Some(value);
                 }
             }
             let waited = started.get_or_insert_with(Instant::now).elapsed();
             if waited >= timeout {
-                return Ok(None);
+                return None;
             } else if waited >= spin {
-                return Ok(self.sleep(timeout - waited, ready, subscribe));
+                return sleep(timeout - waited);
             } else if waited >= YIELD_AFTER {
                 thread::yield_now();
             }
@@ -131,7 +130,8 @@ impl Shared {
     }
 
     /// Leaves the engine to the service thread, which the caller has made sure is in this process.
-    fn sleep<T>(
+    /// `subscribe` sees to it that the waker is woken when `ready` may have changed.
+    pub(super) fn sleep<T>(
         &self,
         timeout: Duration,
         mut ready: impl FnMut(&mut Engine) -> Option<T>,

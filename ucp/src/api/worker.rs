@@ -16,7 +16,7 @@ use crate::{
     Access, Address, Context, Endpoint, Error, Listener, Match, Message, PeerId, Received, Region,
     Request, Result, Slice, WorkerCounters,
     connect::{dial::dial, sockets::Place},
-    engine::{DoorId, Engine},
+    engine::{DoorId, Engine, Outcome},
     protocol::{Handler, NOTIFICATION, Pattern, Space},
     uct::Uuid,
 };
@@ -151,6 +151,11 @@ impl Worker {
         let (pattern, from) = which.into().resolve(&self.shared)?;
         let buffer = buffer.into().check(self.shared.domains(), true)?;
         let mut engine = self.shared.lock()?;
+        if let Some(Outcome::Received(received)) =
+            engine.receive_at_once(Space::Tagged, &pattern, buffer)
+        {
+            return Ok(Request::ready(Ok(received)));
+        }
         let id = engine.post_receive(Space::Tagged, pattern, from, buffer);
         Ok(Request::new(&self.shared, &mut engine, id, received))
     }

@@ -17,7 +17,8 @@ use crate::{
 const TAKEOVER: Duration = Duration::from_millis(1);
 /// A caller looks at the clock once in this many polls.
 const POLLS_PER_CLOCK_READ: u64 = 256;
-const SENDS_PER_POLL: u64 = 64;
+/// A caller whose calls all take fast paths polls once in this many.
+pub(crate) const SHORTCUTS_PER_POLL: u64 = 64;
 /// How soon work that no descriptor reports is looked at again.
 const RETRY: Duration = Duration::from_micros(50);
 const AT_ONCE: Duration = Duration::from_nanos(1);
@@ -54,8 +55,8 @@ impl Timer {
 pub(super) struct Driver {
     mode: Mode,
     polls: u64,
-    /// The sends since the last poll.
-    sends: u64,
+    /// Those since the last poll.
+    shortcuts: u64,
     /// The count of polls, and the time, when the timer was last pushed.
     pushed: (u64, Instant),
     takeover: Timer,
@@ -70,7 +71,7 @@ impl Driver {
         Ok(Self {
             mode: Mode::Asleep,
             polls: 0,
-            sends: 0,
+            shortcuts: 0,
             pushed: (0, Instant::now()),
             takeover: Timer::new(watcher, Source::Takeover)?,
             housekeeping: Timer::new(watcher, Source::Housekeeping)?,
@@ -97,24 +98,30 @@ impl Engine {
         {
             driver.push_takeover();
         }
-        (self.driver.polls, self.driver.sends) = (self.driver.polls + 1, 0);
+        (self.driver.polls, self.driver.shortcuts) = (self.driver.polls + 1, 0);
         self.progress()
     }
 
-    /// A caller that only sends drives the engine too: its credit comes back without the service
-    /// thread, and the transports stay disarmed.
+    /// A caller that only takes fast paths drives the engine too: other peers get their turns, and
+    /// the transports stay disarmed.
     #[inline(always)]
-    pub(crate) fn count_send(&mut self) {
-        self.driver.sends += 1;
-        if self.driver.sends >= SENDS_PER_POLL {
-            self.poll_for_sender();
+    pub(crate) fn count_shortcuts(&mut self, count: u64) {
+        self.driver.shortcuts += count;
+        if self.driver.shortcuts >= SHORTCUTS_PER_POLL {
+            self.poll_in_passing();
         }
     }
 
     #[inline(never)]
-    fn poll_for_sender(&mut self) {
-        self.driver.polls = self.driver.polls.next_multiple_of(SENDS_PER_POLL);
+    fn poll_in_passing(&mut self) {
+        self.driver.polls = self.driver.polls.next_multiple_of(SHORTCUTS_PER_POLL);
         self.poll();
+    }
+
+    /// Whether a caller is driving, so that a poll which is left out wakes nobody.
+    #[inline(always)]
+    pub(crate) fn is_polled(&self) -> bool {
+        self.driver.mode == Mode::Caller
     }
 
     /// Notes that something has been started which needs progress.

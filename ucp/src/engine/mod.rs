@@ -28,6 +28,7 @@ use std::{
 
 pub(crate) use connection::{ConnId, Connections, Link};
 pub(crate) use doors::DoorId;
+pub(crate) use driver::SHORTCUTS_PER_POLL;
 pub(crate) use introduction::Introduction;
 pub(crate) use leases::LeaseId;
 pub(crate) use loans::LoanId;

@@ -159,6 +159,21 @@ impl Engine {
         self.requests.states[id].result.is_some()
     }
 
+    /// The space of a receive that no message has matched, and that nobody sleeps on.
+    #[inline(always)]
+    pub(crate) fn posted_space(&self, id: RequestId) -> Option<Space> {
+        match self.requests.states[id] {
+            State { subject: Subject::Posted(space, _), waker: None, .. } => Some(space),
+            _ => None,
+        }
+    }
+
+    /// For one whose outcome goes straight to its caller.
+    #[inline(always)]
+    pub(crate) fn free_request(&mut self, id: RequestId) {
+        self.requests.free.push(id);
+    }
+
     /// Whether it has a result whose loss harms nobody. An error may have to be reported by a
     /// flush, and a message or a connection must go back into its queue.
     #[inline(always)]

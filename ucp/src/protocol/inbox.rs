@@ -42,7 +42,9 @@ pub(crate) struct Inbound {
 #[derive(Default)]
 pub(crate) struct Inbox {
     /// Taken while a header is being handled.
-    header: Option<Box<[u8; MAX_HEADER]>>,
+    pub(super) header: Option<Box<[u8; MAX_HEADER]>>,
+    /// The connection that brought the last short message, if its channel is cheap to poll.
+    pub(super) hot: Option<ConnId>,
     /// The last message found no receive, or took the last one.
     pub(super) outrun: bool,
 }
@@ -74,9 +76,7 @@ impl Engine {
                 Ok(true) => worked = true,
                 Ok(false) => break,
                 Err(error) => {
-                    self.break_channel(id, error);
-                    // Whatever else it holds cannot be trusted, or read.
-                    self.connections[id].channel = None;
+                    self.fail_channel(id, error);
                     worked = true;
                     break;
                 }
@@ -87,6 +87,13 @@ impl Engine {
         }
         self.inbox.header = Some(header);
         worked
+    }
+
+    #[cold]
+    pub(super) fn fail_channel(&mut self, id: ConnId, error: Error) {
+        self.break_channel(id, error);
+        // Whatever else it holds cannot be trusted, or read.
+        self.connections[id].channel = None;
     }
 
     /// Says whether it got any further.
@@ -107,6 +114,7 @@ impl Engine {
             Some((label @ Label { kind: kind::EAGER, .. }, header, inline))
                 if envelope.payload_len == 0 =>
             {
+                self.inbox.hot = (!conn.topology.messages.needs_socket).then_some(id);
                 self.on_eager(id, label, header, inline, 0)?;
             }
             _ => self.on_packet(id, header, envelope.payload_len)?,
@@ -115,7 +123,12 @@ impl Engine {
     }
 
     #[inline(never)]
-    fn on_packet(&mut self, id: ConnId, header: &[u8], payload_len: usize) -> Result<()> {
+    pub(super) fn on_packet(
+        &mut self,
+        id: ConnId,
+        header: &[u8],
+        payload_len: usize,
+    ) -> Result<()> {
         match Packet::parse(header, payload_len)? {
             Packet::Eager { label, header, inline } => {
                 self.on_eager(id, label, header, inline, payload_len)?

@@ -37,8 +37,8 @@ impl Pattern {
         Self::new(tag, u64::MAX)
     }
 
-    #[inline]
-    fn matches(&self, tag: u64, peer: PeerId) -> bool {
+    #[inline(always)]
+    pub(super) fn matches(&self, tag: u64, peer: PeerId) -> bool {
         tag & self.mask == self.tag && self.peer.is_none_or(|named| named == peer)
     }
 }
@@ -147,7 +147,7 @@ const BY_TAG: usize = 1;
 
 pub(super) struct Matcher<R, M> {
     /// One that was posted when there was no other is not hashed, and is the earliest. Its id is [`END`].
-    lone: Option<(Pattern, R)>,
+    pub lone: Option<(Pattern, R)>,
     receives: Nodes<Receive<R>, 1>,
     by_pattern: HashMap<Pattern, Links>,
     families: Vec<Family>,
@@ -184,6 +184,17 @@ impl<R, M> Matcher<R, M> {
     #[inline(always)]
     pub(super) fn has_no_receives(&self) -> bool {
         self.lone.is_none() && self.receives.is_empty()
+    }
+
+    #[inline(always)]
+    pub(super) fn is_empty(&self) -> bool {
+        self.has_no_receives() && self.messages.is_empty()
+    }
+
+    /// No message that is kept matches a posted receive, so those do not matter here.
+    #[inline(always)]
+    pub(super) fn has_only_lone(&self) -> bool {
+        self.lone.is_some() && self.receives.is_empty()
     }
 
     fn post_hashed(&mut self, pattern: Pattern, receive: R) -> PostedId {

@@ -19,6 +19,7 @@ mod receive;
 mod send;
 mod serve;
 mod shape;
+mod shortcut;
 mod staged;
 mod task;
 mod token;

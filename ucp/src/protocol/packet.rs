@@ -4,7 +4,7 @@
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-use super::{FRAGMENT, MAX_HEADER};
+use super::{FRAGMENT, MAX_HEADER, Space};
 use crate::{
     Error, ErrorKind, Piece, Protocol, Result,
     connect::frames::{Grant, RegionId},
@@ -210,6 +210,11 @@ impl<'a> Packet<'a> {
 }
 
 impl Label {
+    #[inline(always)]
+    pub(super) fn space(&self) -> Space {
+        if self.active == 0 { Space::Tagged } else { Space::Active }
+    }
+
     /// The label, the user's header, and what follows that.
     #[inline(always)]
     pub(super) fn split(bytes: &[u8]) -> Option<(Self, &[u8], &[u8])> {

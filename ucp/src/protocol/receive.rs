@@ -55,6 +55,14 @@ impl Arrival {
         Received { peer: self.link.peer, tag: self.tag, len }
     }
 
+    #[inline(always)]
+    pub(super) fn append(&mut self, data: &[u8]) {
+        // SAFETY: it is a live slice.
+        unsafe {
+            append(&mut self.bytes, HostSpan { address: data.as_ptr() as usize, len: data.len() })
+        };
+    }
+
     fn sender_waits(&self) -> bool {
         self.send != NO_ID
     }
@@ -63,7 +71,7 @@ impl Arrival {
 /// A receive that waits for a message.
 pub(crate) struct Posted {
     pub request: RequestId,
-    buffer: Option<(Held, Piece)>,
+    pub(super) buffer: Option<(Held, Piece)>,
 }
 
 impl Posted {
@@ -96,8 +104,8 @@ pub(crate) struct Mailboxes {
 }
 
 impl Mailboxes {
-    #[inline]
-    fn of(&mut self, space: Space) -> &mut Matcher<Posted, Box<Arrival>> {
+    #[inline(always)]
+    pub(super) fn of(&mut self, space: Space) -> &mut Matcher<Posted, Box<Arrival>> {
         if space == Space::Tagged { &mut self.tagged } else { &mut self.active }
     }
 
@@ -143,6 +151,12 @@ impl Engine {
         request
     }
 
+    #[inline(always)]
+    pub(super) fn keep_last_buffer(&mut self, storage: Held) {
+        self.mailboxes.last_buffer = Some(storage);
+        self.schedule_housekeeping();
+    }
+
     pub(super) fn is_connected_to(&self, peer: PeerId) -> bool {
         self.connections.iter().any(|conn| conn.link.peer == peer && !conn.has_ended())
     }
@@ -163,11 +177,16 @@ impl Engine {
     }
 
     #[inline(always)]
-    fn arrival(&mut self, id: ConnId, label: Label, header: &[u8], charge: usize) -> Box<Arrival> {
+    pub(super) fn arrival(
+        &mut self,
+        id: ConnId,
+        label: Label,
+        header: &[u8],
+        charge: usize,
+    ) -> Box<Arrival> {
         let link = &self.connections[id].link;
         let Label { tag, header_len, send, .. } = label;
-        let (space, charge) =
-            (if label.active == 0 { Space::Tagged } else { Space::Active }, charge as u32);
+        let (space, charge) = (label.space(), charge as u32);
         let Some(mut arrival) = self.mailboxes.spare.pop() else {
             let (link, bytes) = (link.clone(), header.into());
             return Box::new(Arrival {
@@ -227,8 +246,7 @@ impl Engine {
                 let receipt = Receipt { request, received, conn: id, send: label.send };
                 if payload_len == 0 {
                     store(inline, &storage, piece);
-                    self.mailboxes.last_buffer = Some(storage);
-                    self.schedule_housekeeping();
+                    self.keep_last_buffer(storage);
                     self.end_receive(receipt, Ok(None));
                     return Ok(());
                 }
@@ -244,13 +262,7 @@ impl Engine {
 
         let mut arrival = self.arrival(id, label, header, charge);
         if payload_len == 0 {
-            // SAFETY: it is a live slice.
-            unsafe {
-                append(
-                    &mut arrival.bytes,
-                    HostSpan { address: inline.as_ptr() as usize, len: inline.len() },
-                )
-            };
+            arrival.append(inline);
             match posted {
                 Some(posted) => self.consume(arrival, posted),
                 None => self.deliver(arrival, false),
@@ -407,7 +419,7 @@ fn closed_unreceived() -> Error {
 
 /// Copies eager data into a receive buffer of host memory.
 #[inline(always)]
-fn store(data: &[u8], storage: &Storage, piece: Piece) {
+pub(super) fn store(data: &[u8], storage: &Storage, piece: Piece) {
     assert!(storage.is_host() && data.len() <= piece.len);
     let into = storage.host_span(piece.offset, data.len()).address as *mut u8;
     // SAFETY: the piece was checked to be writable memory of this live storage, and the data,

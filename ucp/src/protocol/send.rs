@@ -177,7 +177,7 @@ impl Engine {
             conn.sending.credit -= charge_for(piece.len);
             let carried = Carried { lane: conn.topology.carrier as u8, protocol: Protocol::Inline };
             conn.tally.count(Some(carried), piece.len);
-            self.count_send();
+            self.count_shortcuts(1);
         }
         sent
     }
@@ -346,6 +346,13 @@ impl Engine {
         if conn.sending.freed >= self.domains.config.message_window / 8 {
             self.return_credit(id);
         }
+    }
+
+    /// For a message that is received as it comes, on a connection that is not closing.
+    #[inline(always)]
+    pub(super) fn charge_and_refund(&mut self, id: ConnId, charge: usize) {
+        self.connections[id].sending.charged += charge;
+        self.refund(id, charge);
     }
 
     /// We are closing, and the peer cannot finish while its messages wait for credit.

@@ -13,8 +13,8 @@ use parking_lot::Mutex;
 
 use super::{listener, message::received, names::AddressFields, request::UNIT, shared::Shared};
 use crate::{
-    Access, Address, Context, Endpoint, Error, Listener, Match, Message, PeerId, Received, Region,
-    Request, Result, Slice, WorkerCounters,
+    Access, Address, Context, Endpoint, Error, ErrorKind, Listener, Match, Message, PeerId,
+    Received, Region, Request, Result, Slice, WorkerCounters,
     connect::{dial::dial, sockets::Place},
     engine::{DoorId, Engine, Outcome},
     protocol::{Handler, NOTIFICATION, Pattern, Space},
@@ -86,7 +86,7 @@ impl Worker {
         let places =
             [Place::Abstract(worker.0)].into_iter().chain(network.iter().copied().map(Place::Tcp));
         let link = dial(&self.shared, &places.collect::<Vec<_>>(), &secret.0).map_err(|error| {
-            let hint = match network.is_empty() {
+            let hint = match network.is_empty() && error.kind() == ErrorKind::Unreachable {
                 true => ", whose address works only in its own network namespace, as FERROLANE_NET_DEVICES is not set there",
                 false => "",
             };

@@ -336,12 +336,13 @@ impl Engine {
         if self.tasks.all[id].error.is_some() && self.try_next_path(id) {
             return;
         }
-        let Task { errand, work, then, bytes, chosen, value, error, .. } =
+        let Task { errand, work, then, bytes, chosen, value, mut error, .. } =
             self.tasks.all.remove(id);
         if let Work::Move { layout, .. } = work {
             layout.recycle(&mut self.spares);
         }
         if let Target::Lease(lease) = errand.target {
+            error = error.map(|error| self.name_owner(lease, error));
             self.stop_using_lease(lease);
         }
         let result = error.map_or(Ok(Done { value, bytes, path: chosen.map(|it| it.1) }), Err);
@@ -351,6 +352,16 @@ impl Engine {
                 self.end_operation(conn, epoch, request, result)
             }
             then => self.finish(then, result),
+        }
+    }
+
+    /// A transport's errors do not say which peer they concern.
+    #[cold]
+    fn name_owner(&self, lease: LeaseId, error: Error) -> Error {
+        let name = self.connections.get(self.leases[lease].conn).map(|conn| &*conn.link.name);
+        match name.filter(|name| !error.to_string().contains(name)) {
+            Some(name) => error.context(name),
+            None => error,
         }
     }
 

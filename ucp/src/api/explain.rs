@@ -133,6 +133,9 @@ impl Endpoint {
 impl RemoteRegion {
     /// The paths between this region and `local`. It imports and registers what a transfer would,
     /// so it shows the refusals that a transfer would meet, and makes the first one quick.
+    ///
+    /// What only the peer can find out, such as that it cannot pin its memory for a copy, shows
+    /// once a transfer has met it.
     pub fn explain(&self, local: &Buffer) -> Result<Explanation> {
         let domains = self.shared().domains();
         let storage = local.usable(domains, false)?;

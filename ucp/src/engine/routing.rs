@@ -52,6 +52,7 @@ pub(crate) struct Picked {
     pub route: Route,
     pub protocol: Protocol,
     pub reach: Option<Reach>,
+    pub is_fallback: bool,
     routing: usize,
     plan: usize,
 }
@@ -124,7 +125,7 @@ impl Engine {
         if let Some(reach) = reach.filter(|_| ready.iter().all(|known| known.plan != plan)) {
             ready.push(Ready { plan, reach, carried: Carried { lane: route.lane, protocol } });
         }
-        Ok(Picked { route, protocol, reach, routing, plan })
+        Ok(Picked { route, protocol, reach, is_fallback: false, routing, plan })
     }
 
     /// The cheapest plan that is not refused; `None` if all are.
@@ -158,8 +159,7 @@ impl Engine {
         let routing = self.routing(lease, purpose, local)?;
         match self.ready_cheapest(lease, routing, local, size)? {
             Some(picked) => {
-                self.report_fallback(lease, &picked)?;
-                Ok(picked)
+                Ok(Picked { is_fallback: self.report_fallback(lease, &picked)?, ..picked })
             }
             None => Err(self.no_path(lease, routing, size.0).into()),
         }
@@ -197,11 +197,12 @@ impl Engine {
         }
     }
 
-    fn report_fallback(&mut self, lease: LeaseId, picked: &Picked) -> Result<()> {
+    /// Says whether it is one.
+    fn report_fallback(&mut self, lease: LeaseId, picked: &Picked) -> Result<bool> {
         let lease = &self.leases[lease];
         let Routing { job, table, .. } = &lease.routings[picked.routing];
-        let Some((lost, refusal)) = table.fallback(picked.plan) else { return Ok(()) };
-        let conn = &mut self.connections[lease.conn];
+        let Some((lost, refusal)) = table.fallback(picked.plan) else { return Ok(false) };
+        let conn = &self.connections[lease.conn];
         let name = |route: Route| &self.domains.lanes[usize::from(route.lane)].name;
         let describe = |verb: &str| {
             let (peer, protocol) = (&conn.link.name, picked.protocol);
@@ -218,8 +219,7 @@ impl Engine {
         if self.domains.fallbacks.lock().insert((lost.route.lane, refusal.reason)) {
             self.warnings.push(describe("falls back to"));
         }
-        conn.tally.fallbacks += 1;
-        Ok(())
+        Ok(true)
     }
 
     fn no_path(&mut self, lease: LeaseId, routing: usize, bytes: usize) -> Error {

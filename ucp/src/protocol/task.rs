@@ -114,6 +114,8 @@ pub(super) struct Task {
     pub in_flight: u32,
     pub value: u64,
     pub error: Option<Error>,
+    /// It has been counted as a fallback, which must happen once however many paths it tries.
+    fell_back: bool,
     queues: u8,
 }
 
@@ -121,7 +123,20 @@ impl Task {
     #[inline]
     pub(super) fn new(errand: Errand, work: Work, bytes: usize, then: Then) -> Self {
         let (gate, chosen, cursor, in_flight, value, error, queues) = Default::default();
-        Self { errand, work, then, bytes, gate, chosen, cursor, in_flight, value, error, queues }
+        Self {
+            errand,
+            work,
+            then,
+            bytes,
+            gate,
+            chosen,
+            cursor,
+            in_flight,
+            value,
+            error,
+            fell_back: false,
+            queues,
+        }
     }
 
     /// Says whether the caller must now put its id into the queue.
@@ -306,7 +321,11 @@ impl Engine {
             None => self.pick_cheapest(lease, purpose, operand.local(), operand.size())?,
         };
         let carried = Carried { lane: picked.route.lane, protocol: picked.protocol };
-        self.tasks.all[id].chosen = Some((picked.route, carried));
+        let task = &mut self.tasks.all[id];
+        task.chosen = Some((picked.route, carried));
+        if picked.is_fallback && !std::mem::replace(&mut task.fell_back, true) {
+            self.connections[self.leases[lease].conn].tally.fallbacks += 1;
+        }
         Ok((picked.route, picked.reach))
     }
 

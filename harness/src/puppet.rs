@@ -5,7 +5,9 @@ use std::{
     ops::{Deref, DerefMut},
 };
 
-use ferrolane::{Access, Address, Buffer, Context, Endpoint, Key, Region, RemoteRegion, Worker};
+use ferrolane::{
+    Access, Address, Buffer, Context, Endpoint, Key, Listener, Region, RemoteRegion, Worker,
+};
 
 use crate::{ByteBuf, GUARD, Kind, Launch, Outcome, PATIENCE, Peer, Shadow};
 
@@ -19,6 +21,8 @@ pub struct Node {
     pub imports: Vec<RemoteRegion>,
     /// For the case's own use.
     pub endpoints: Vec<Endpoint>,
+    /// For the case's own use.
+    pub listeners: Vec<Listener>,
     /// Its worker.
     pub worker: Worker,
     /// Its context.
@@ -33,8 +37,16 @@ impl Node {
 
     /// A node of this context.
     pub fn of(context: Context) -> Outcome<Self> {
-        let (regions, buffers, imports, endpoints) = Default::default();
-        Ok(Self { regions, buffers, imports, endpoints, worker: context.worker()?, context })
+        let (regions, buffers, imports, endpoints, listeners) = Default::default();
+        Ok(Self {
+            regions,
+            buffers,
+            imports,
+            endpoints,
+            listeners,
+            worker: context.worker()?,
+            context,
+        })
     }
 }
 

@@ -4,6 +4,7 @@
 mod atomics;
 mod conformance;
 mod connections;
+mod faults;
 mod messages;
 mod model;
 mod rma;
@@ -27,6 +28,7 @@ fn main() -> ExitCode {
         suite.group("atomics", atomics::add);
         suite.group("connections", connections::add);
         suite.group("waiting", waiting::add);
+        suite.group("faults", faults::add);
         suite.group("model", model::add);
     })
 }

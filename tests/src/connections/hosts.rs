@@ -27,6 +27,7 @@ pub(super) fn add(suite: &mut Suite) {
             net_devices_picks_the_interfaces,
             dead_and_wrong_addresses_do_not_hold_up_the_good_one,
             a_host_that_falls_silent_counts_as_dead,
+            by_default_silence_ends_transfers_after_ten_seconds,
             containers_on_one_host_fall_back_to_tcp,
         ]
     );
@@ -269,6 +270,33 @@ fn a_host_that_falls_silent_counts_as_dead() -> Outcome {
     })
 }
 
+fn by_default_silence_ends_transfers_after_ten_seconds() -> Outcome {
+    let mut hosts = Hosts::new(1)?;
+    restart(&mut hosts.server, &[("net_devices", "s1")])?;
+    restart(&mut hosts.client, &[])?;
+    hosts.connect()??;
+    let key = hosts.server.lend(Kind::Host, MIB, Access::ReadWrite)?.key;
+    let started = Instant::now();
+    hosts.client.call(key, |node, key| {
+        node.imports.push(node.endpoints[0].import(&key)?);
+        Ok(())
+    })?;
+    ip(&mut hosts.server, "link set dev s1 down")?;
+    hosts.client.call((), |node, ()| {
+        let (endpoint, region) = (&node.endpoints[0], &node.imports[0]);
+        let (buffer, name) = (node.context.adopt(vec![0; MIB]), endpoint.peer().to_string());
+        let (put, get) = (endpoint.put(&buffer, region), endpoint.get(&buffer, region));
+        let (add, flush) = (endpoint.atomic(region, AtomicOp::Add(1u32)), endpoint.flush());
+        for result in [put.finish(), get.finish(), add.finish().map(drop), flush.finish()] {
+            assert_error(result, ErrorKind::PeerFailed, &[&name]);
+        }
+        Ok(())
+    })?;
+    println!("the silence was noticed after {:.1?}", started.elapsed());
+    assert!(started.elapsed() > Duration::from_secs(5), "a short outage ended the connection");
+    Ok(())
+}
+
 /// They have one host id, but no Unix socket leads from one to the other.
 fn containers_on_one_host_fall_back_to_tcp() -> Outcome {
     let mut hosts = Hosts::new(1)?;
@@ -278,7 +306,7 @@ fn containers_on_one_host_fall_back_to_tcp() -> Outcome {
     })?;
     hosts.connect()??;
     hosts.exercise(Kind::Host)?;
-    warnings::expect("falls back to")?;
+    warnings::expect("no_unix_socket")?;
     warnings::allow("falls back to");
     Ok(())
 }

@@ -1,0 +1,216 @@
+//! Unprivileged peers in namespaces of their own, which share nothing but a Unix socket's path.
+
+use std::{fs, process::Command};
+
+use ferrolane::{ErrorKind, Explanation, Key, Reason};
+use ferrolane_cuda::{Driver, VirtualMemory};
+use ferrolane_harness::{
+    ByteBuf, Kind, Launch, Outcome, Puppet, Suite, assert_error, cases, check_bytes,
+    driver_is_simulated, pattern, scratch, skip, warnings,
+};
+use nix::sys::prctl;
+
+use super::{TARGET, expose, keep_exposed};
+use crate::support::{Finish, MIB, assert_rejected, path, paths_used, put_path};
+
+/// A user other than root loses its capabilities when it starts a program.
+const UNPRIVILEGED: &str = "unshare --map-user=1000 --map-group=1000";
+const PID: &str = "--pid --fork --kill-child --mount-proc";
+const EVERYTHING: &str = "--pid --fork --kill-child --mount-proc --ipc --net";
+
+pub(super) fn add(suite: &mut Suite) {
+    let namespaces = [
+        ("user", ""),
+        ("pid", PID),
+        ("mount", "--mount"),
+        ("ipc", "--ipc"),
+        ("network", "--net"),
+        ("all", EVERYTHING),
+    ];
+    for (name, flags) in namespaces {
+        suite.case(format!("shm_crosses_{name}_namespaces"), move || host_memory(flags));
+    }
+    cases!(
+        suite,
+        [cuda_ipc_crosses_all_namespaces, legacy_handles_cross_pid_and_ipc_namespaces].gpu()
+    );
+    cases!(suite, [a_death_is_noticed_across_namespaces, cma_gives_way_when_it_is_denied_later]);
+}
+
+fn confined(command: &str) -> Outcome<Puppet> {
+    let words = Vec::from_iter(command.split_whitespace());
+    match Command::new(words[0]).args(&words[1..]).arg("true").output() {
+        Ok(output) if output.status.success() => {}
+        Ok(output) => {
+            return skip(format!("{command}: {}", String::from_utf8_lossy(&output.stderr).trim()));
+        }
+        Err(error) => return skip(format!("{command}: {error}")),
+    }
+    let mut puppet = Puppet::spawn(&Launch::new().through(words))?;
+    let status = puppet.call((), |_, ()| Ok(fs::read_to_string("/proc/self/status")?))?;
+    assert!(status.contains("CapEff:\t0000000000000000"), "it has privileges: {status}");
+    Ok(puppet)
+}
+
+/// The client has dialled the owner.
+struct Neighbours {
+    client: Puppet,
+    owner: Puppet,
+}
+
+/// The transport and the protocol of a put, and why a more direct path did not.
+type Route = (String, String, Option<Reason>);
+
+fn route(explanation: &Explanation) -> Route {
+    let path = path(explanation, "put", MIB);
+    (
+        path.transport.clone(),
+        path.protocol.to_string(),
+        path.fallback.as_ref().map(|lost| lost.reason),
+    )
+}
+
+impl Neighbours {
+    fn apart(flags: &str) -> Outcome<Self> {
+        let command = format!("{UNPRIVILEGED} {flags}");
+        Self::of(confined(&command)?, confined(&command)?)
+    }
+
+    fn of(mut owner: Puppet, mut client: Puppet) -> Outcome<Self> {
+        let place = format!("unix:{}", scratch().join("socket").display());
+        owner.call(place.clone(), |node, place| {
+            node.listeners.push(node.worker.listen(&place)?);
+            Ok(())
+        })?;
+        client.call(place, |node, place| {
+            node.endpoints.push(node.worker.dial(&place)?);
+            Ok(())
+        })?;
+        Ok(Self { client, owner })
+    }
+
+    fn import(&mut self, key: Key, kind: Kind) -> Outcome {
+        self.client.call((key, kind), |node, (key, kind)| {
+            node.imports = vec![node.endpoints[0].import(&key)?];
+            node.buffers.insert(TARGET, kind.allocate(&node.context, MIB)?);
+            Ok(())
+        })
+    }
+
+    /// Puts and gets through the last import, by the path that `explain` then shows.
+    fn exchange(&mut self) -> Outcome<Route> {
+        let (bytes, route) = self.client.call((), |node, ()| {
+            let (endpoint, region) = (&node.endpoints[0], &node.imports[0]);
+            let (buffer, bytes) = (&node.buffers[&TARGET], pattern(MIB));
+            buffer.write(0, &bytes)?;
+            endpoint.put(buffer, region).finish()?;
+            buffer.write(0, &vec![0; MIB])?;
+            endpoint.get(buffer, region).finish()?;
+            check_bytes("what came back", &buffer.to_vec()?, &bytes)?;
+            let explanation = region.explain(buffer)?;
+            let (transport, protocol) = put_path(&explanation);
+            assert!(paths_used(endpoint).contains(&(transport.to_owned(), protocol)));
+            Ok((ByteBuf::from(bytes), route(&explanation)))
+        })?;
+        self.owner.call(bytes, |node, bytes| {
+            check_bytes("the target", &node.buffers[&TARGET].to_vec()?, &bytes)
+        })?;
+        println!("{route:?}");
+        Ok(route)
+    }
+
+    fn transfer(&mut self, kind: Kind) -> Outcome<Route> {
+        let key = expose(&mut self.owner, kind, MIB)?;
+        self.import(key, kind)?;
+        self.exchange()
+    }
+}
+
+fn direct(transport: &str) -> Route {
+    (transport.to_owned(), "direct".to_owned(), None)
+}
+
+fn host_memory(flags: &str) -> Outcome {
+    let mut neighbours = Neighbours::apart(flags)?;
+    assert_eq!(neighbours.transfer(Kind::Host)?, direct("shm"));
+    assert!(warnings::take()?.is_empty());
+
+    // Neither may trace the other, so the heap is out of reach.
+    let (transport, _, lost) = neighbours.transfer(Kind::Heap)?;
+    assert_eq!(transport, "shm");
+    assert!(matches!(lost, Some(Reason::PermissionDenied | Reason::NotExportable)), "{lost:?}");
+    warnings::expect("Context::alloc")?;
+    warnings::allow("falls back to");
+    Ok(())
+}
+
+fn cuda_ipc_crosses_all_namespaces() -> Outcome {
+    let mut neighbours = Neighbours::apart(EVERYTHING)?;
+    let key = neighbours.owner.call((), |node, ()| {
+        let gpu = Driver::init()?.device(0)?.primary_context()?;
+        let memory = VirtualMemory::new(&gpu, MIB, MIB, true)?;
+        // SAFETY: the range is the allocation's, which is passed as its owner.
+        let buffer = unsafe { node.context.register(memory.address() as *mut u8, MIB, memory) }?;
+        keep_exposed(node, buffer)
+    })?;
+    neighbours.import(key, Kind::Cuda)?;
+    assert_eq!(neighbours.exchange()?, direct("cuda_ipc"));
+    assert!(warnings::take()?.is_empty());
+
+    let route = neighbours.transfer(Kind::Cuda)?;
+    if driver_is_simulated() {
+        // Its legacy handles do not open here, which makes this a refusal by the driver.
+        assert_eq!(route.2, Some(Reason::Failed), "{route:?}");
+        warnings::expect("cuIpcOpenMemHandle")?;
+        warnings::allow("falls back to");
+    } else {
+        assert_eq!(route, direct("cuda_ipc"));
+    }
+    Ok(())
+}
+
+fn legacy_handles_cross_pid_and_ipc_namespaces() -> Outcome {
+    let mut neighbours = Neighbours::apart(&format!("{PID} --ipc"))?;
+    for kind in [Kind::Cuda, Kind::UserCuda] {
+        assert_eq!(neighbours.transfer(kind)?, direct("cuda_ipc"));
+    }
+    Ok(())
+}
+
+fn a_death_is_noticed_across_namespaces() -> Outcome {
+    let mut neighbours = Neighbours::apart(EVERYTHING)?;
+    neighbours.transfer(Kind::Host)?;
+    neighbours.owner.kill()?;
+    neighbours.client.call((), |node, ()| {
+        let endpoint = &node.endpoints[0];
+        let name = endpoint.peer().to_string();
+        assert_error(endpoint.closed().finish(), ErrorKind::PeerFailed, &[&name]);
+        Ok(())
+    })
+}
+
+/// A process turns undumpable when it changes its user, or by asking, as here.
+fn cma_gives_way_when_it_is_denied_later() -> Outcome {
+    let owner = confined(UNPRIVILEGED)?;
+    let client = confined(&format!("nsenter -t {} -U --preserve-credentials", owner.pid()))?;
+    let mut neighbours = Neighbours::of(owner, client)?;
+    let first = neighbours.transfer(Kind::Heap)?;
+    warnings::allow("falls back to");
+    if first != direct("cma") {
+        return skip(format!("the kernel denies cma from the start: {first:?}"));
+    }
+
+    neighbours.owner.call((), |_, ()| Ok(prctl::set_dumpable(false)?))?;
+    let route = neighbours.exchange()?;
+    assert!(route.1 != "direct" && route.2.is_some(), "{route:?}");
+    // Now the owner cannot make the copy either.
+    neighbours.client.call((), |_, ()| Ok(prctl::set_dumpable(false)?))?;
+    assert_eq!(neighbours.exchange()?.0, "shm");
+    warnings::expect("falls back to")?;
+    neighbours.client.call((), |node, ()| {
+        let rejected = node.imports[0].explain(&node.buffers[&TARGET])?.rejected;
+        assert_rejected(&rejected, "cma", Reason::PermissionDenied);
+        assert_eq!(node.endpoints[0].counters().errors, 0);
+        Ok(())
+    })
+}

@@ -1,0 +1,55 @@
+//! What must hold when memory is taken back, peers are confined or die, and resources run out.
+
+mod containers;
+mod counters;
+mod deaths;
+mod drops;
+mod exhaustion;
+mod restarts;
+mod revocation;
+
+use std::time::Duration;
+
+use ferrolane::{Access, Buffer, Context, Key};
+use ferrolane_harness::{Faults, Kind, Node, Outcome, Puppet, Suite, TransportSet};
+
+/// The sets whose other side is a process, which can be stopped and killed.
+const BETWEEN_PROCESSES: [TransportSet; 4] =
+    [TransportSet::ALL, TransportSet::SHM, TransportSet::CMA, TransportSet::TCP];
+
+/// Where [`expose`] keeps its buffer and region in the puppet's node.
+const TARGET: usize = 0;
+
+pub(crate) fn add(suite: &mut Suite) {
+    suite.group("revocation", revocation::add);
+    suite.group("containers", containers::add);
+    suite.group("deaths", deaths::add);
+    suite.group("restarts", restarts::add);
+    suite.group("exhaustion", exhaustion::add);
+    suite.group("drops", drops::add);
+    suite.group("counters", counters::add);
+}
+
+/// Keeps every copy in flight for a while, also on transports that would finish it at once.
+fn slow(delay: Duration) -> Faults {
+    Faults { delays: 1.0, delay, ..Faults::default() }
+}
+
+fn filled(context: &Context, kind: Kind, byte: u8, len: usize) -> Outcome<Buffer> {
+    let buffer = kind.allocate(context, len)?;
+    buffer.write(0, &vec![byte; len])?;
+    Ok(buffer)
+}
+
+/// Has the puppet expose zeroes. Unlike [`Puppet::lend`], this sends no bytes to it.
+fn expose(puppet: &mut Puppet, kind: Kind, len: usize) -> Outcome<Key> {
+    puppet.call((kind, len), |node, (kind, len)| {
+        keep_exposed(node, filled(&node.context, kind, 0, len)?)
+    })
+}
+
+fn keep_exposed(node: &mut Node, buffer: Buffer) -> Outcome<Key> {
+    let region = node.worker.expose(&buffer, Access::ReadWrite)?;
+    node.buffers.insert(TARGET, buffer);
+    Ok(node.regions.entry(TARGET).insert_entry(region).get().key())
+}

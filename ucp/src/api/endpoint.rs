@@ -103,7 +103,7 @@ impl Endpoint {
         data: impl Into<Slice<'a>>,
     ) -> Result<Request> {
         check_header("a header", header)?;
-        self.send_message((Space::Active, id.into()), header, data.into(), false)
+        self.send_message((Space::Active(id), id.into()), header, data.into(), false)
     }
 
     /// Sends a notification of at most [`MAX_HEADER`] bytes now, whatever else is in flight.

@@ -99,6 +99,7 @@ impl Message {
         Self { shared, arrival: Some(arrival) }
     }
 
+    #[inline]
     pub(super) fn delivered(outcome: Outcome, shared: Cow<'_, Arc<Shared>>) -> Self {
         match outcome {
             Outcome::Message(arrival) => Self::new(shared.into_owned(), arrival),
@@ -122,7 +123,7 @@ impl Message {
         Endpoint::borrowing(&self.shared, self.arrival().link.clone())
     }
 
-    /// Its tag, or an active message's id.
+    /// Its tag, or an active message's id; 0 for a notification.
     pub fn tag(&self) -> u64 {
         self.arrival().tag
     }
@@ -165,6 +166,7 @@ impl Message {
         self.decline(Err(Error::new(ErrorKind::Rejected, "the receiver rejected the message")));
     }
 
+    #[inline(always)]
     fn decline(&mut self, verdict: Result<()>) {
         if let Some(arrival) = self.arrival.take() {
             self.shared.tidy(|engine| engine.decline(arrival, verdict));
@@ -173,6 +175,7 @@ impl Message {
 }
 
 impl Drop for Message {
+    #[inline]
     fn drop(&mut self) {
         self.decline(Ok(()));
     }

@@ -66,7 +66,7 @@ impl Shared {
     }
 
     /// For calls that have no error to give, and so do nothing in a forked child.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn tidy<T>(&self, work: impl FnOnce(&mut Engine) -> T) -> Option<T> {
         self.lock().ok().map(|mut engine| work(&mut engine))
     }

@@ -17,7 +17,7 @@ use crate::{
     Received, Region, Request, Result, Slice, WorkerCounters,
     connect::{dial::dial, sockets::Place},
     engine::{DoorId, Engine, Outcome},
-    protocol::{Handler, NOTIFICATION, Pattern, Space},
+    protocol::{Handler, Pattern, Space},
     uct::Uuid,
 };
 
@@ -176,19 +176,19 @@ impl Worker {
     /// The next notification, whose bytes are its [`header`](Message::header). If the request is
     /// dropped, none is lost.
     pub fn notification(&self) -> Request<Message> {
-        self.next_message(NOTIFICATION)
+        self.next_message(Space::Notifications, 0)
     }
 
     /// The next active message with this id, unless the id has a handler. If the request is
     /// dropped, none is lost.
     pub fn am_recv(&self, id: u16) -> Request<Message> {
-        self.next_message(id.into())
+        self.next_message(Space::Active(id), id.into())
     }
 
-    fn next_message(&self, tag: u64) -> Request<Message> {
-        let post = |engine: &mut Engine| {
-            engine.post_receive(Space::Active, Pattern::exact(tag), None, None)
-        };
+    #[inline]
+    fn next_message(&self, space: Space, tag: u64) -> Request<Message> {
+        let post =
+            |engine: &mut Engine| engine.post_receive(space, Pattern::exact(tag), None, None);
         Request::start(&self.shared, Message::delivered, post)
     }
 

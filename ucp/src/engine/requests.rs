@@ -222,7 +222,9 @@ impl Engine {
                 _ => {}
             }
             self.complete_abandoned(id, result);
-        } else if let Subject::Posted(Space::Active, _) | Subject::Accept(_) = state.subject {
+        } else if let Subject::Posted(Space::Active(_) | Space::Notifications, _)
+        | Subject::Accept(_) = state.subject
+        {
             self.cancel(id);
         }
     }

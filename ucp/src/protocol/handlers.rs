@@ -12,7 +12,7 @@ use std::{
 use foldhash::HashMap;
 use parking_lot::Mutex;
 
-use super::{Arrival, Pattern};
+use super::{Arrival, Pattern, Space};
 use crate::{Message, Result, api::shared::Shared, chores::Chores, engine::Engine};
 
 pub(crate) type Handler = Arc<Mutex<dyn FnMut(Message) + Send>>;
@@ -28,8 +28,8 @@ pub(super) struct Handlers {
 
 impl Handlers {
     #[inline]
-    pub(super) fn has(&self, id: u64) -> bool {
-        !self.by_id.is_empty() && self.by_id.contains_key(&id)
+    pub(super) fn has(&self, space: Space) -> bool {
+        matches!(space, Space::Active(id) if !self.by_id.is_empty() && self.by_id.contains_key(&id.into()))
     }
 
     pub(super) fn queue(&mut self, arrival: Box<Arrival>) {
@@ -49,7 +49,9 @@ impl Engine {
         if mailboxes.handlers.thread.is_none() {
             mailboxes.handlers.thread = Some(Chores::start("ferrolane-handlers")?);
         }
-        while let Some(arrival) = mailboxes.active.take_message(&Pattern::exact(id.into())) {
+        while let Some(arrival) =
+            mailboxes.of(Space::Active(id)).take_message(&Pattern::exact(id.into()))
+        {
             mailboxes.handlers.queue(arrival);
         }
         Ok(mailboxes.handlers.by_id.insert(id.into(), handler.clone()))

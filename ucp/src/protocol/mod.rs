@@ -52,17 +52,17 @@ pub(crate) const MAX_INLINE: usize = 256;
 pub(crate) const MIN_MESSAGE_WINDOW: usize = 64 << 10;
 /// The longest notification, and the longest header of an active message.
 pub const MAX_HEADER: usize = 8 << 10;
-/// The tag of notifications, beyond the ids of active messages.
-pub(crate) const NOTIFICATION: u64 = 1 << 16;
 
 /// Short byte strings need no allocation.
 pub(crate) type Bytes = smallvec::SmallVec<[u8; 64]>;
 
-/// Tagged messages and active messages never match each other's receives.
+/// The messages and receives that can match each other.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Space {
     Tagged,
-    Active,
+    /// The active messages of one id.
+    Active(u16),
+    Notifications,
 }
 
 /// What carried an operation.

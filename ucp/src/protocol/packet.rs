@@ -38,8 +38,8 @@ pub(super) mod kind {
 #[repr(C)]
 pub(crate) struct Label {
     pub kind: u8,
-    /// 1 for an active message, 0 for a tagged one.
-    pub active: u8,
+    /// 0 for a tagged message, 1 for an active one, whose tag is its id, and 2 for a notification.
+    pub space: u8,
     pub header_len: u16,
     /// What `FINISHED` must name, or [`NO_ID`].
     pub send: u32,
@@ -212,7 +212,11 @@ impl<'a> Packet<'a> {
 impl Label {
     #[inline(always)]
     pub(super) fn space(&self) -> Space {
-        if self.active == 0 { Space::Tagged } else { Space::Active }
+        match self.space {
+            0 => Space::Tagged,
+            1 => Space::Active(self.tag as u16),
+            _ => Space::Notifications,
+        }
     }
 
     /// The label, the user's header, and what follows that.
@@ -220,7 +224,8 @@ impl Label {
     pub(super) fn split(bytes: &[u8]) -> Option<(Self, &[u8], &[u8])> {
         let (label, rest) = Self::read_from_prefix(bytes).ok()?;
         let (header, rest) = rest.split_at_checked(label.header_len.into())?;
-        (label.active <= 1 && header.len() <= MAX_HEADER).then_some((label, header, rest))
+        let is_known = matches!((label.space, label.tag), (0, _) | (1, 0..=0xffff) | (2, 0));
+        (is_known && header.len() <= MAX_HEADER).then_some((label, header, rest))
     }
 }
 

@@ -89,11 +89,15 @@ pub(crate) struct Receipt {
     send: u32,
 }
 
+type Mailbox = Matcher<Posted, Box<Arrival>>;
+
 #[derive(Default)]
 pub(crate) struct Mailboxes {
-    tagged: Matcher<Posted, Box<Arrival>>,
-    /// Its receives have no buffer: they end with the message itself.
-    pub(super) active: Matcher<Posted, Box<Arrival>>,
+    tagged: Mailbox,
+    /// The receives of these two have no buffer: they end with the message itself.
+    notifications: Mailbox,
+    /// By id.
+    active: Vec<Option<Box<Mailbox>>>,
     /// Those that have been received, for the next ones to reuse.
     #[expect(clippy::vec_box, reason = "the boxes are what is reused")]
     spare: Vec<Box<Arrival>>,
@@ -105,8 +109,18 @@ pub(crate) struct Mailboxes {
 
 impl Mailboxes {
     #[inline(always)]
-    pub(super) fn of(&mut self, space: Space) -> &mut Matcher<Posted, Box<Arrival>> {
-        if space == Space::Tagged { &mut self.tagged } else { &mut self.active }
+    pub(super) fn of(&mut self, space: Space) -> &mut Mailbox {
+        match space {
+            Space::Tagged => &mut self.tagged,
+            Space::Notifications => &mut self.notifications,
+            Space::Active(id) => {
+                let id = usize::from(id);
+                if id >= self.active.len() {
+                    self.active.resize_with(id + 1, || None);
+                }
+                self.active[id].get_or_insert_default()
+            }
+        }
     }
 
     pub(crate) fn withdraw(&mut self, space: Space, posted: PostedId) {
@@ -232,7 +246,7 @@ impl Engine {
         let charge = charge_for(header.len() + len);
         self.charge(id, charge)?;
         let peer = self.connections[id].link.peer;
-        let posted = if label.active == 0 {
+        let posted = if label.space() == Space::Tagged {
             self.match_receive(Space::Tagged, label.tag, peer)
         } else {
             None
@@ -295,7 +309,7 @@ impl Engine {
     #[inline]
     pub(crate) fn deliver(&mut self, arrival: Box<Arrival>, again: bool) {
         let (space, tag, peer) = (arrival.space, arrival.tag, arrival.link.peer);
-        if space == Space::Active && self.mailboxes.handlers.has(tag) {
+        if self.mailboxes.handlers.has(space) {
             self.mailboxes.handlers.queue(arrival);
         } else if let Some(posted) = self.match_receive(space, tag, peer) {
             self.hand_to(posted, arrival);
@@ -331,7 +345,7 @@ impl Engine {
     }
 
     /// Ends a message without receiving it. Its sender gets `verdict`, if it waits.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn decline(&mut self, mut arrival: Box<Arrival>, verdict: Result<()>) {
         self.hand_out(&mut arrival);
         if arrival.sender_waits() {
@@ -342,7 +356,11 @@ impl Engine {
 
     /// We are closing, and the peer cannot finish while its sends wait for us.
     pub(crate) fn decline_unmatched(&mut self, id: ConnId) {
-        for space in [Space::Tagged, Space::Active] {
+        let active =
+            self.mailboxes.active.iter().zip(0..=u16::MAX).filter(|(mailbox, _)| mailbox.is_some());
+        let spaces: Vec<_> =
+            active.map(|(_, id)| Space::Active(id)).chain([Space::Tagged]).collect();
+        for space in spaces {
             let waits = |arrival: &Arrival| arrival.link.id == id && arrival.sender_waits();
             for arrival in self.mailboxes.of(space).extract_messages(|arrival| waits(arrival)) {
                 self.decline(arrival, Err(closed_unreceived()));

@@ -9,7 +9,7 @@ use slab::Slab;
 use zerocopy::IntoBytes;
 
 use super::{
-    Bytes, Carried, MAX_INLINE, NOTIFICATION, Sent, Space, Then,
+    Bytes, Carried, MAX_INLINE, Sent, Space, Then,
     packet::{Answer, Label, NO_ID, Offer, kind, violation},
 };
 use crate::{
@@ -43,18 +43,16 @@ pub(crate) struct Outgoing<'a> {
 impl<'a> Outgoing<'a> {
     #[inline(always)]
     fn label(&self, kind: u8) -> Label {
-        let (active, header_len) = ((self.space == Space::Active).into(), self.header.len() as u16);
-        Label { kind, active, header_len, send: NO_ID, tag: self.tag }
+        let space = match self.space {
+            Space::Tagged => 0,
+            Space::Active(_) => 1,
+            Space::Notifications => 2,
+        };
+        Label { kind, space, header_len: self.header.len() as u16, send: NO_ID, tag: self.tag }
     }
 
     pub(crate) fn notification(bytes: &'a [u8]) -> Self {
-        Self {
-            space: Space::Active,
-            tag: NOTIFICATION,
-            header: bytes,
-            data: None,
-            synchronous: false,
-        }
+        Self { space: Space::Notifications, tag: 0, header: bytes, data: None, synchronous: false }
     }
 }
 
@@ -233,9 +231,7 @@ impl Engine {
             return false;
         };
         conn.sending.credit = credit;
-        if let Some(way) =
-            way.filter(|_| (message.space, message.tag) != (Space::Active, NOTIFICATION))
-        {
+        if let Some(way) = way.filter(|_| message.space != Space::Notifications) {
             let protocol = if way == Way::Inline { Protocol::Inline } else { Protocol::Copied };
             conn.tally
                 .count(Some(Carried { lane: conn.topology.carrier as u8, protocol }), eager_len);

@@ -115,7 +115,7 @@ impl Engine {
                 store(data, storage, piece);
                 Outcome::Received(Received { peer, tag: label.tag, len: data.len() })
             }
-            None if space == Space::Active && !self.mailboxes.handlers.has(label.tag) => {
+            None if space != Space::Tagged && !self.mailboxes.handlers.has(space) => {
                 let mut arrival = self.arrival(conn, label, header, 0);
                 arrival.append(data);
                 Outcome::Message(arrival)

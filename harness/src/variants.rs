@@ -35,6 +35,11 @@ impl TransportSet {
         if self == Self::SELF { Launch::in_this_process() } else { Launch::new() }
     }
 
+    /// With [`Self::SHM`] nothing reaches the heap, so a rendezvous there rightly warns.
+    pub fn allow_heap_rendezvous() {
+        crate::warnings::allow("a receive from host to host memory");
+    }
+
     /// Both sides, for a case that was added for this set.
     #[track_caller]
     pub fn pair(self) -> Outcome<Pair> {
@@ -50,6 +55,12 @@ impl Suite {
         name: impl std::fmt::Display,
         body: impl FnOnce() -> Outcome + 'static,
     ) -> &mut Case {
+        let body = move || {
+            if set == TransportSet::SHM {
+                TransportSet::allow_heap_rendezvous();
+            }
+            body()
+        };
         self.case(format!("{}::{name}", set.name), body).set("tls", set.tls)
     }
 

@@ -150,6 +150,7 @@ fn redialling_leaves_nothing() -> Outcome {
 }
 
 fn dropped_contexts_leave_nothing() -> Outcome {
+    TransportSet::allow_heap_rendezvous();
     leaves_nothing(&[process::id()], || {
         for set in TransportSet::EACH {
             let context = Context::builder().set("tls", set.tls).build()?;

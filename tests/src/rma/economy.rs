@@ -28,6 +28,7 @@ pub(super) fn add(suite: &mut Suite) {
 
 fn allocates_nothing(set: TransportSet, kinds: &[(Kind, Kind)]) -> Outcome {
     const ROUNDS: u64 = 40;
+    const ATTEMPTS: usize = 5;
     let mut pair = set.pair()?;
     for &(local, remote) in kinds {
         let (local, window) = (pair.local(local, MIB)?, pair.window(remote, MIB)?);
@@ -50,11 +51,19 @@ fn allocates_nothing(set: TransportSet, kinds: &[(Kind, Kind)]) -> Outcome {
         (0..ROUNDS).try_for_each(|_| round())?;
 
         let ask = |pair: &mut Pair| pair.puppet.call((), |_, ()| Ok(CountingAllocator::count()));
-        let (target_before, before) = (ask(&mut pair)?, CountingAllocator::count());
-        (0..ROUNDS).try_for_each(|_| round())?;
-        let (here, there) = (CountingAllocator::count() - before, ask(&mut pair)? - target_before);
-        // A queue may still grow, an earlier buffer's loan may expire, and asking the peer costs it
-        // a few. Any one operation that allocates would show in every round.
+        // A queue may still grow, a thread may start, an earlier buffer's loan may expire, and
+        // asking the peer costs it a few. Any one operation that allocates would show in every
+        // round of every attempt.
+        let (mut here, mut there) = (u64::MAX, u64::MAX);
+        for _ in 0..ATTEMPTS {
+            let (target_before, before) = (ask(&mut pair)?, CountingAllocator::count());
+            (0..ROUNDS).try_for_each(|_| round())?;
+            here = here.min(CountingAllocator::count() - before);
+            there = there.min(ask(&mut pair)? - target_before);
+            if here < ROUNDS / 2 && there < ROUNDS {
+                break;
+            }
+        }
         let kinds = format!("{buffer:?} to {}", region.memory_type());
         assert!(here < ROUNDS / 2, "{here} allocations in {ROUNDS} rounds, {kinds}");
         assert!(there < ROUNDS, "{there} allocations at the target in {ROUNDS} rounds, {kinds}");

@@ -2,6 +2,7 @@
 
 mod bad_input;
 mod connections;
+mod corners;
 mod economy;
 mod leases;
 mod mapping;
@@ -20,4 +21,5 @@ pub(crate) fn add(suite: &mut Suite) {
     suite.group("bad_input", bad_input::add);
     suite.group("settings", settings::add);
     suite.group("economy", economy::add);
+    suite.group("corners", corners::add);
 }

@@ -7,14 +7,14 @@ use ferrolane_harness::{Kind, Launch, Outcome, Puppet, Suite, TransportSet, case
 
 use super::{assert_delivers, descriptors, dialled, elsewhere, listen};
 use crate::{
-    messages::talk::filled,
+    messages::talk::{allow_heap_fallback, filled},
     support::{Finish, MIB, assert_used},
 };
 
 pub(super) fn add(suite: &mut Suite) {
     for set in TransportSet::EACH {
         suite.case_on(set, "both_sides_connect_at_once", move || both_at_once(set));
-        suite.case_on(set, "a_worker_sends_to_itself", a_worker_sends_to_itself);
+        suite.case_on(set, "a_worker_sends_to_itself", move || a_worker_sends_to_itself(set));
         suite.case_on(set, "reconnecting_leaves_nothing", move || reconnecting(set));
     }
     cases!(suite, [redialling_leaves_nothing, dropped_contexts_leave_nothing]);
@@ -44,7 +44,8 @@ fn both_at_once(set: TransportSet) -> Outcome {
     theirs.wait()
 }
 
-fn a_worker_sends_to_itself() -> Outcome {
+fn a_worker_sends_to_itself(set: TransportSet) -> Outcome {
+    allow_heap_fallback(set);
     let context = Context::new()?;
     let worker = context.worker()?;
     let endpoint = worker.connect(&worker.address())?;
@@ -153,6 +154,7 @@ fn dropped_contexts_leave_nothing() -> Outcome {
     TransportSet::allow_heap_rendezvous();
     leaves_nothing(&[process::id()], || {
         for set in TransportSet::EACH {
+            allow_heap_fallback(set);
             let context = Context::builder().set("tls", set.tls).build()?;
             let (server, client) = (context.worker()?, context.worker()?);
             server.set_handler(0, drop)?;

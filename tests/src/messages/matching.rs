@@ -10,7 +10,7 @@ use ferrolane_harness::{
 
 use super::{
     Behaviour,
-    talk::{LARGE, MEDIUM, Receive, SMALL, Talk, accepted, contents, filled},
+    talk::{LARGE, MEDIUM, Receive, SMALL, Talk, accepted, allow_heap_fallback, contents, filled},
 };
 use crate::support::{Finish, behaviours};
 
@@ -29,7 +29,7 @@ pub(super) fn add(suite: &mut Suite) {
     cases!(suite, [a_receive_that_names_a_peer_takes_no_other, bad_arguments_are_refused]);
     for set in [TransportSet::SHM, TransportSet::TCP] {
         suite.case_on(set, "a_hundred_thousand_receives", move || many_receives(set));
-        suite.case_on(set, "many_senders_lose_nothing", many_senders);
+        suite.case_on(set, "many_senders_lose_nothing", move || many_senders(set));
     }
 }
 
@@ -206,7 +206,11 @@ fn many_receives(set: TransportSet) -> Outcome {
         words.write(0, &vec![0; words.len()])?;
         let post = || {
             let word = |tag| words.slice(8 * tag as usize, 8);
-            let which = |tag| Match::masked(tag, if tag % 2 == 0 { u64::MAX } else { 0xffff_ffff });
+            // Posted receives are hashed whatever their masks, but waiting messages only by tag.
+            let which = |tag| match expected && tag % 2 == 1 {
+                true => Match::masked(tag, 0xffff_ffff),
+                false => Match::tag(tag),
+            };
             Vec::from_iter((0..COUNT).map(|tag| pair.worker.recv(which(tag), word(tag))))
         };
         let early = expected.then(post);
@@ -226,11 +230,12 @@ fn many_receives(set: TransportSet) -> Outcome {
     Ok(())
 }
 
-fn many_senders() -> Outcome {
+fn many_senders(set: TransportSet) -> Outcome {
     const EACH: u64 = 500;
     fn length(tag: u64) -> usize {
         [SMALL, MEDIUM, 0, 100_000][tag as usize % 4]
     }
+    allow_heap_fallback(set);
     let context = Context::new()?;
     let worker = context.worker()?;
     let mut puppets = Vec::new();

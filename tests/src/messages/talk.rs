@@ -2,7 +2,7 @@
 
 use ferrolane::{Buffer, Context, Match, Received, Request};
 use ferrolane_harness::{
-    Guarded, Kind, Node, Outcome, Pair, Reply, TransportSet, check_bytes, rng, seed,
+    Guarded, Kind, Node, Outcome, Pair, Reply, TransportSet, check_bytes, rng, seed, warnings,
 };
 
 use crate::support::{Finish, MIB};
@@ -25,6 +25,13 @@ pub(crate) fn filled(context: &Context, kind: Kind, tag: u64, len: usize) -> Out
     let buffer = kind.allocate(context, len)?;
     buffer.write(0, &contents(tag, len))?;
     Ok(buffer)
+}
+
+/// With shared memory alone, a rendezvous from the heap is a fallback.
+pub(crate) fn allow_heap_fallback(set: TransportSet) {
+    if set == TransportSet::SHM {
+        warnings::allow("the memory is not shared memory");
+    }
 }
 
 /// Has the puppet accept the pair's connection, as the last of its endpoints.
@@ -75,6 +82,9 @@ pub(super) struct Talk {
 
 impl Talk {
     pub(super) fn new(set: TransportSet, kind: Kind) -> Outcome<Self> {
+        if kind == Kind::Heap {
+            allow_heap_fallback(set);
+        }
         Ok(Self { pair: accepted(set.pair()?)?, kind })
     }
 

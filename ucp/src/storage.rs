@@ -6,8 +6,10 @@ use std::{
     sync::{Arc, OnceLock, atomic::AtomicUsize},
 };
 
+use parking_lot::Mutex;
+
 use crate::{
-    Access, Error, ErrorKind, MemoryType, Result,
+    Access, Error, ErrorKind, MemoryType, Refusal, Result,
     domains::Domains,
     select::Verdict,
     uct::{Attachment, Backing, Device, HostSpan, Memory},
@@ -19,6 +21,8 @@ pub(crate) struct Storage {
     pub class: ClassId,
     /// By lane. They come before the owner, so that they are dropped while the memory lives.
     pub registrations: Box<[OnceLock<Verdict<Attachment>>]>,
+    /// By lane, the failed registrations that may work next time. Each is reported once.
+    pub setbacks: Mutex<Vec<(usize, Arc<Refusal>)>>,
     /// How many of the references to this are loans.
     pub loans: AtomicUsize,
     _owner: Box<dyn Any + Send + Sync>,
@@ -57,6 +61,7 @@ impl Storage {
             memory,
             class: domains.number_of(Class::of(&memory)),
             registrations: domains.lanes.iter().map(|_| OnceLock::new()).collect(),
+            setbacks: Mutex::default(),
             loans: AtomicUsize::new(0),
             _owner: Box::new(owner),
             domains: domains.clone(),

@@ -161,12 +161,15 @@ impl Engine {
         if let Some(registration) = storage.registrations[lane].get() {
             return Ok(Some(*registration.as_ref().map_err(Arc::clone)?.memory()));
         }
+        if let Some((_, why)) = storage.setbacks.lock().extract_if(.., |it| it.0 == lane).next() {
+            return Err(why.into());
+        }
         let chore = (storage.id(), lane);
         if !self.registering.contains(&chore) {
             self.registering.push(chore);
             let storage = Held::new(storage);
             let register = move || {
-                storage.registrations[lane].get_or_init(|| register_now(&storage, lane, device));
+                register_once(&storage, lane, device);
                 // It must keep its id until the engine has struck it off.
                 storage
             };
@@ -248,6 +251,17 @@ impl Engine {
             engine.stop_using_lease(id);
         });
         Err(Hold::Wait)
+    }
+}
+
+/// Only the chores thread calls this, so no two registrations race.
+fn register_once(storage: &Storage, lane: usize, device: Option<Device>) {
+    if storage.registrations[lane].get().is_none() {
+        match register_now(storage, lane, device) {
+            // A shortage of pinned memory may pass.
+            Err(why) if why.reason == Reason::Failed => storage.setbacks.lock().push((lane, why)),
+            verdict => drop(storage.registrations[lane].set(verdict)),
+        }
     }
 }
 

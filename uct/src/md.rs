@@ -1,6 +1,6 @@
 //! Transports and their memory domains.
 
-use std::{os::fd::OwnedFd, sync::Arc};
+use std::{ops::Range, os::fd::OwnedFd, sync::Arc};
 
 use crate::{
     Access, Attachment, Caps, Device, DeviceInfo, Identity, Iface, Memory, MemoryType, Peer,
@@ -97,6 +97,13 @@ pub trait DeviceAccess {
     /// for any other. A range that leaves its allocation is an error. This initialises no driver:
     /// one that the process has not initialised owns no memory.
     fn detect(&self, address: usize, len: usize) -> Result<Option<Memory>>;
+
+    /// The device allocation that holds `address` now: a number that no other allocation of this
+    /// process ever has, and its addresses. `None` if the driver does not tell. It must not block.
+    fn allocation(&self, address: usize) -> Option<(u64, Range<usize>)> {
+        let _ = address;
+        None
+    }
 
     /// Copies all of `from` into `into`, and returns when the bytes are there.
     ///

@@ -1,6 +1,6 @@
 //! Allocating GPU memory, recognising the program's own, and blocking copies.
 
-use std::sync::Arc;
+use std::{ops::Range, sync::Arc};
 
 use ferrolane_cuda::{self as cuda, Allocation, AllocationKind, DeviceMemory, Driver};
 use ferrolane_uct::{
@@ -135,6 +135,11 @@ impl DeviceAccess for Gpus {
         let gpu =
             unsafe { self.owning(driver, &extent.first) }.cannot("find a buffer's context")?;
         Ok(Some(Memory::on_device(address, len, memory_type, gpu.device)))
+    }
+
+    fn allocation(&self, address: usize) -> Option<(u64, Range<usize>)> {
+        let allocation = Allocation::at(Driver::if_initialised()?, address).ok()??;
+        Some((allocation.buffer_id, allocation.range))
     }
 
     unsafe fn read(&self, from: &Memory, into: &mut [u8]) -> Result<()> {

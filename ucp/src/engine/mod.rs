@@ -4,6 +4,7 @@
 //! through queues instead, which [`Engine::settle`] empties before the lock is given up.
 
 mod admission;
+mod allocations;
 mod closing;
 mod connection;
 mod control;

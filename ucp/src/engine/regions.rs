@@ -4,7 +4,7 @@ use std::{os::fd::OwnedFd, sync::Arc};
 
 use foldhash::HashMap;
 
-use super::{ConnId, Engine, Outcome, RequestId, Subject};
+use super::{ConnId, Engine, Outcome, RequestId, Subject, allocations::Allocations};
 use crate::{
     Access, Error, ErrorKind, Piece, Reason, Refusal,
     connect::frames::{Frame, Grant, RegionId, RegionInfo, WireTicket},
@@ -24,6 +24,8 @@ pub(crate) struct Exposed {
     holders: usize,
     /// The peer of each copy and send of ours that is using it.
     serving: Vec<ConnId>,
+    /// Peers may no longer use it.
+    recalled: bool,
     revoked: bool,
     revocation: Option<RequestId>,
 }
@@ -50,6 +52,7 @@ pub(crate) struct Regions {
     pub(super) exposed: HashMap<RegionId, Exposed>,
     /// Keys are secrets that peers could guess at, so this one hashes with a strong function.
     by_key: std::collections::HashMap<Uuid, RegionId>,
+    allocations: Allocations,
     last_id: RegionId,
 }
 
@@ -79,6 +82,7 @@ impl Engine {
             tickets: tickets.collect(),
             holders: 0,
             serving: Vec::new(),
+            recalled: false,
             revoked: false,
             revocation: None,
         };
@@ -86,6 +90,18 @@ impl Engine {
         let id = self.regions.last_id;
         self.regions.exposed.insert(id, exposed);
         self.regions.by_key.extend(key.map(|key| (key, id)));
+        if !memory.memory_type.is_host()
+            && piece.len > 0
+            && let Ok(access) = self.domains.device_access(memory.memory_type)
+            && let Some(allocation) = access.allocation(memory.address)
+        {
+            for freed in self.regions.allocations.add(allocation, id) {
+                // A loan ends by itself, and its borrower would wait for a second grant.
+                if self.regions.exposed.get(&freed).is_some_and(|it| it.key.is_some()) {
+                    self.recall(freed);
+                }
+            }
+        }
         id
     }
 
@@ -148,7 +164,7 @@ impl Engine {
     /// The region, if this peer may still use it.
     pub(crate) fn held_region(&self, id: ConnId, region: RegionId) -> Option<&Exposed> {
         let holds = self.connections[id].holdings.contains_key(&region);
-        self.regions.exposed.get(&region).filter(|exposed| holds && !exposed.revoked)
+        self.regions.exposed.get(&region).filter(|exposed| holds && !exposed.recalled)
     }
 
     /// Keeps a revocation waiting until [`Self::unpin_region`].
@@ -174,6 +190,15 @@ impl Engine {
     pub(crate) fn revoke(&mut self, region: RegionId, request: Option<RequestId>) {
         let exposed = self.regions.exposed.get_mut(&region).expect("a region is revoked once");
         (exposed.revoked, exposed.revocation) = (true, request);
+        self.recall(region);
+        self.finish_revocation(region);
+    }
+
+    /// Makes the key stale, and asks the holders to let go.
+    fn recall(&mut self, region: RegionId) {
+        let exposed = self.regions.exposed.get_mut(&region).filter(|exposed| !exposed.recalled);
+        let Some(exposed) = exposed else { return };
+        exposed.recalled = true;
         let is_served = !exposed.serving.is_empty();
         if let Some(key) = exposed.key {
             self.regions.by_key.remove(&key);
@@ -191,7 +216,6 @@ impl Engine {
         if is_served {
             self.stop_serving(region);
         }
-        self.finish_revocation(region);
     }
 
     pub(super) fn on_release(&mut self, id: ConnId, region: RegionId) {
@@ -219,9 +243,14 @@ impl Engine {
     fn finish_revocation(&mut self, region: RegionId) {
         let free = |it: &Exposed| it.revoked && it.holders == 0 && it.serving.is_empty();
         if self.regions.exposed.get(&region).is_some_and(free)
-            && let Some(request) = self.regions.exposed.remove(&region).and_then(|it| it.revocation)
+            && let Some(Exposed { storage, piece, revocation, .. }) =
+                self.regions.exposed.remove(&region)
         {
-            self.complete(request, Ok(Outcome::NONE));
+            self.regions.allocations.remove(storage.memory.address + piece.offset, region);
+            drop(storage);
+            if let Some(request) = revocation {
+                self.complete(request, Ok(Outcome::NONE));
+            }
         }
     }
 

@@ -106,7 +106,6 @@ fn refuses_when_we_have_no_gpu() -> Outcome {
     assert_eq!(put_path(&explanation), ("shm", Protocol::PeerCopy));
     assert_error(pair.context.alloc(Cuda, 8), ErrorKind::NoPath, &["no_device"]);
 
-    warnings::allow("no_device");
     let (mut local, mut window) = (pair.local(Kind::Host, MIB)?, pair.window(Kind::Cuda, MIB)?);
     pair.put_and_get(&mut local, &mut window)
 }

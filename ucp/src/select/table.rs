@@ -149,6 +149,7 @@ fn is_unexpected(reason: Reason) -> bool {
             | Reason::OtherProcess
             | Reason::Unsupported
             | Reason::NoHostMemory
+            | Reason::NoDevice
             | Reason::DeviceNotInUse
     )
 }

@@ -37,11 +37,12 @@ pub struct Allocation {
     pub range: Range<usize>,
     /// A number that no other allocation of this process ever has.
     pub buffer_id: u64,
-    /// The GPU that it was allocated on or for.
-    pub device: Device,
+    /// The GPU that it was allocated on or for, unless that is an importer's hidden one.
+    pub device: Option<Device>,
     /// Whether another process can map it: by an [`IpcHandle`](crate::IpcHandle) if it is plain,
     /// and else by a descriptor.
     pub exportable: bool,
+    driver: Driver,
     context: Handle<CUcontext>,
     pub(crate) pool: Handle<CUmemoryPool>,
 }
@@ -106,8 +107,9 @@ impl Allocation {
             kind,
             range: start as usize..(start + len) as usize,
             buffer_id,
-            device: driver.device(ordinal as u32)?,
+            device: driver.device(ordinal as u32).ok(),
             exportable,
+            driver,
             context: Handle(context as CUcontext),
             pool: Handle(pool as CUmemoryPool),
         }))
@@ -125,7 +127,7 @@ impl Allocation {
     pub unsafe fn context(&self) -> Result<Option<Context>> {
         let raw = self.context.0;
         // SAFETY: a context outlives its allocations.
-        let find = || unsafe { Context::from_raw(Driver(self.device.api), raw) };
+        let find = || unsafe { Context::from_raw(self.driver, raw) };
         (!raw.is_null()).then(find).transpose()
     }
 

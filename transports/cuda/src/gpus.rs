@@ -102,10 +102,11 @@ impl Gpus {
         allocation: &Allocation,
     ) -> cuda::Result<Arc<Gpu>> {
         // SAFETY: the caller vouches for the allocation.
-        match unsafe { allocation.context() }? {
-            Some(context) => self.adopt(context),
+        match (unsafe { allocation.context() }?, allocation.device) {
+            (Some(context), _) => self.adopt(context),
             // It belongs to a GPU, and having memory there counts as using it.
-            None => self.wake(driver, allocation.device),
+            (None, Some(device)) => self.wake(driver, device),
+            (None, None) => self.any_in_use(None)?.ok_or(cuda::Error::ContextGone),
         }
     }
 

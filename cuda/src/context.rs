@@ -149,6 +149,11 @@ impl Context {
         }
     }
 
+    /// Its handle, for a call that names it beside the current one.
+    pub(crate) fn live_handle(&self) -> Result<CUcontext> {
+        self.check_alive().map(|()| self.0.raw.0)
+    }
+
     /// Calls the driver with this context live and current.
     #[inline]
     pub(crate) fn with<T>(&self, call: impl FnOnce(&'static Api) -> Result<T>) -> Result<T> {

@@ -59,6 +59,24 @@ impl Stream {
             .with(|api| unsafe { api.cuMemcpyAsync(to as u64, from as u64, len, self.raw.0) })
     }
 
+    /// Enqueues a copy between the GPU memory of two contexts. Unlike [`Self::copy`], it also
+    /// takes virtual and pool memory that the other side's GPU may not access.
+    ///
+    /// # Safety
+    /// As for [`Self::copy`].
+    pub unsafe fn copy_across(
+        &self,
+        (to, to_context): (usize, &Context),
+        (from, from_context): (usize, &Context),
+        len: usize,
+    ) -> Result<()> {
+        let (target, source) = (to_context.live_handle()?, from_context.live_handle()?);
+        // SAFETY: the caller vouches for the ranges, and both contexts are live.
+        self.context.with(|api| unsafe {
+            api.cuMemcpyPeerAsync(to as u64, target, from as u64, source, len, self.raw.0)
+        })
+    }
+
     /// Enqueues setting `len` bytes of device or managed memory to `value`.
     ///
     /// # Safety

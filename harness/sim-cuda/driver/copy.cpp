@@ -106,6 +106,19 @@ FILL_API(cuMemsetD8_v2, cuMemsetD8Async, uint8_t)
 FILL_API(cuMemsetD16_v2, cuMemsetD16Async, uint16_t)
 FILL_API(cuMemsetD32_v2, cuMemsetD32Async, uint32_t)
 
+// Each side is reached through its own context, so neither needs access to the other's GPU.
+API(cuMemcpyPeerAsync,
+    (Address to, Context* to_context, Address from, Context* from_context, size_t size,
+     uint64_t handle), {
+    auto stream = find_stream(handle);
+    require(to_context && to_context->id && from_context && from_context->id, INVALID_CONTEXT);
+    if (size == 0) return;
+    Spans targets = resolve(to, size, *to_context, READ_WRITE);
+    Spans sources = resolve(from, size, *from_context, READ);
+    require(targets[0].region && sources[0].region);
+    stream->submit([targets, sources] { move_bytes(targets, sources); });
+})
+
 API(cuMemcpyBatchAsync_v2,
     (const Address* to, const Address* from, const size_t* sizes, size_t count, void*, size_t*,
      size_t, uint64_t stream), {

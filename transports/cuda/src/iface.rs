@@ -81,7 +81,7 @@ impl Iface for CudaIface {
 
     fn connect(&mut self, peer: &Peer) -> Result<Box<dyn Endpoint>, Refusal> {
         self.require_near(peer)?;
-        Ok(Box::new(CudaEndpoint(self.queues.clone())))
+        Ok(Box::new(CudaEndpoint { queues: self.queues.clone(), gpus: self.gpus.clone() }))
     }
 
     fn prepare(&mut self, device: Device) -> Option<Setup> {
@@ -127,7 +127,10 @@ impl Drop for CudaIface {
     }
 }
 
-struct CudaEndpoint(Arc<Queues>);
+struct CudaEndpoint {
+    queues: Arc<Queues>,
+    gpus: Arc<Gpus>,
+}
 
 impl CudaEndpoint {
     #[inline]
@@ -135,13 +138,13 @@ impl CudaEndpoint {
         if Driver::is_forked() {
             return Err(device_error("use the GPU", &cuda::Error::Forked));
         }
-        let mut all = self.0.all.lock();
+        let mut all = self.queues.all.lock();
         let Some(queue) = all.iter_mut().find(|queue| Some(queue.device()) == remote.device) else {
             let message = "the remote memory's GPU has not been prepared for this worker";
             return Err(Error::new(ErrorKind::InvalidArgument, message));
         };
         post(queue);
-        self.0.busy.store(true, Relaxed);
+        self.queues.busy.store(true, Relaxed);
         Ok(Posted::Pending)
     }
 }
@@ -158,8 +161,19 @@ impl Endpoint for CudaEndpoint {
 
 impl Rma for CudaEndpoint {
     unsafe fn post(&mut self, transfer: &Transfer<'_>) -> Result<Posted> {
+        if let Some(device) = transfer.remote.device
+            && transfer.local.memory_type.is_host()
+        {
+            self.gpus.keep_pinned(transfer.local, device)?;
+        }
+        let other = match transfer.local.device {
+            Some(device) if Some(device) != transfer.remote.device => {
+                Some(self.gpus.get(device).cannot("find a buffer's context")?.context.clone())
+            }
+            _ => None,
+        };
         // SAFETY: our caller makes the same promises.
-        self.post_to(transfer.remote, |queue| unsafe { queue.post(transfer) })
+        self.post_to(transfer.remote, |queue| unsafe { queue.post(transfer, other) })
     }
 }
 

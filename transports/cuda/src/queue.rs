@@ -12,6 +12,7 @@ mod lane;
 mod launch;
 mod pinned;
 
+use ferrolane_cuda::Context;
 use ferrolane_uct::{Atomic, Device, Direction, Event, Layout, Result, Token, Transfer};
 
 use self::{atomics::AtomicLane, calls::CallLane, gather::GatherLane, launch::Blocks};
@@ -73,10 +74,12 @@ impl Queue {
         self.device
     }
 
+    /// `other` is the context of the local memory, if that is not this queue's.
+    ///
     /// # Safety
     /// As for [`Rma::post`](ferrolane_uct::Rma::post).
     #[inline]
-    pub(crate) unsafe fn post(&mut self, transfer: &Transfer<'_>) {
+    pub(crate) unsafe fn post(&mut self, transfer: &Transfer<'_>, other: Option<Context>) {
         let Transfer { direction, local, remote, layout, token } = *transfer;
         // From here on a layout's local side is the source.
         let (from, to, layout, host_route) = match direction {
@@ -92,8 +95,7 @@ impl Queue {
         let on_other_gpu = remote.cookie == ON_OTHER_GPU;
         let Route { calls, gather } = &mut self.routes[index];
         // Only the driver copies between two contexts that have not mapped each other's memory.
-        let one_context = local.device.is_none_or(|device| device == self.device);
-        let gather = gather.as_mut().filter(|_| one_context).and_then(|gather| {
+        let gather = gather.as_mut().filter(|_| other.is_none()).and_then(|gather| {
             let is_lone = || calls.is_idle() && gather.is_idle();
             let by_calls = match layout {
                 Layout::Range(span) if index == WITHIN_GPU => {
@@ -122,8 +124,8 @@ impl Queue {
                     gather.post_blocks(Blocks { size, from: local, to: remote }, token);
                 }
                 (None, _) => {
-                    let spans = layout.spans();
-                    calls.post(spans.map(|span| place(span.local, span.remote, span.len)), token);
+                    let moves = layout.spans().map(|span| place(span.local, span.remote, span.len));
+                    calls.post(moves, other.map(|context| (direction, context)), token);
                 }
             }
         }

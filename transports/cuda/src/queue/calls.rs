@@ -1,7 +1,7 @@
 //! Copies made by the driver, one call per piece.
 
 use ferrolane_cuda::Context;
-use ferrolane_uct::{Event, Result, Token};
+use ferrolane_uct::{Direction, Event, Result, Token};
 
 use super::{Move, lane::Lane};
 
@@ -12,7 +12,10 @@ const GROUP_BYTES: usize = 1 << 20;
 /// Keeps the stream short of the length at which the driver's calls block.
 const MAX_CALLS_IN_FLIGHT: u64 = 256;
 
-pub(super) struct CallLane(Lane<Move>);
+/// The local side of a copy, where that is memory of another context than the lane's.
+pub(super) type Across = (Direction, Context);
+
+pub(super) struct CallLane(Lane<(Move, Option<Across>)>);
 
 impl CallLane {
     pub(super) fn new(context: &Context) -> Result<Self> {
@@ -25,8 +28,13 @@ impl CallLane {
 
     /// # Safety
     /// The ranges stay valid until `token` completes.
-    pub(super) unsafe fn post(&mut self, moves: impl Iterator<Item = Move>, token: Token) {
-        moves.filter(|item| item.len > 0).for_each(|item| self.0.push(item));
+    pub(super) unsafe fn post(
+        &mut self,
+        moves: impl Iterator<Item = Move>,
+        across: Option<Across>,
+        token: Token,
+    ) {
+        moves.filter(|item| item.len > 0).for_each(|item| self.0.push((item, across.clone())));
         self.0.close_operation(token);
         self.submit_group();
     }
@@ -58,7 +66,7 @@ impl CallLane {
         let (mut count, mut bytes) = (0, 0);
         while count < GROUP_CALLS
             && bytes < GROUP_BYTES
-            && let Some(item) = self.0.queued().get(count)
+            && let Some((item, _)) = self.0.queued().get(count)
         {
             count += 1;
             bytes += item.len;
@@ -66,9 +74,18 @@ impl CallLane {
         // SAFETY: `post`'s caller vouches for the ranges, and the flag outlives the stream's work.
         self.0.submit(count, |lane, signal| unsafe {
             let stream = lane.stream();
-            let _entered = stream.context().enter()?;
-            for item in lane.queued().range(..count) {
-                stream.copy(item.to, item.from, item.len)?;
+            let own = stream.context();
+            let _entered = own.enter()?;
+            for &(Move { to, from, len }, ref across) in lane.queued().range(..count) {
+                match across {
+                    None => stream.copy(to, from, len),
+                    Some((Direction::Put, local)) => {
+                        stream.copy_across((to, own), (from, local), len)
+                    }
+                    Some((Direction::Get, local)) => {
+                        stream.copy_across((to, local), (from, own), len)
+                    }
+                }?;
             }
             stream.write_u32(signal.flag, signal.value)
         });

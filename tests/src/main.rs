@@ -1,6 +1,7 @@
 //! Ferrolane's test suites. They share one binary, since each further one would cost a link and
 //! its size in the pack. `ferrolane-harness` says how to write and run a case.
 
+mod allocators;
 mod atomics;
 mod conformance;
 mod connections;
@@ -30,5 +31,6 @@ fn main() -> ExitCode {
         suite.group("waiting", waiting::add);
         suite.group("faults", faults::add);
         suite.group("model", model::add);
+        suite.group("allocators", allocators::add);
     })
 }

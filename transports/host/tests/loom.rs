@@ -11,6 +11,7 @@
 #[allow(dead_code, reason = "the ring uses only some of the hints")]
 #[path = "../src/prefetch.rs"]
 mod prefetch;
+#[allow(dead_code, reason = "a prefetch has no effect to check")]
 #[path = "../src/channel/ring.rs"]
 mod ring;
 

@@ -146,7 +146,11 @@ impl Channel for RingChannel {
     fn receive(&mut self, header: &mut [u8; MAX_HEADER]) -> Result<Option<Envelope>> {
         let port =
             port(self.connection.incoming(), &self.connection.watch, &self.connection.peer_bell);
-        self.reader.receive(port, header)
+        let envelope = self.reader.receive(port, header)?;
+        if envelope.is_some() {
+            self.writer.expect_to_send(self.connection.outgoing());
+        }
+        Ok(envelope)
     }
 
     unsafe fn read(&mut self, into: &[HostSpan]) -> Result<usize> {

@@ -264,6 +264,8 @@ pub(crate) struct Writer {
     /// The messages read from the peer at the last send, and the sends since that changed.
     heard: u32,
     unanswered: u32,
+    /// The last send came after a message from the peer, and none has come since.
+    in_dialogue: bool,
 }
 
 impl Writer {
@@ -321,11 +323,20 @@ impl Writer {
     fn look_ahead(&mut self, ring: &Ring, watch: &Watch) {
         let heard = watch.unread.load(Relaxed);
         let unanswered = if heard == self.heard { self.unanswered.saturating_add(1) } else { 0 };
-        (self.heard, self.unanswered) = (heard, unanswered);
+        (self.heard, self.unanswered, self.in_dialogue) = (heard, unanswered, unanswered == 0);
         let is_free = self.next.since(self.freed).slots + LOOK_AHEAD < SLOTS as u32;
         if unanswered >= LOOK_AHEAD && is_free {
             let slot = ring.slot(self.next.slots.wrapping_add(LOOK_AHEAD));
             prefetch::for_write(std::ptr::from_ref(slot).cast());
+        }
+    }
+
+    /// A message has come. If it answers our last one, we will likely answer it too, and fetching
+    /// the slot for that can overlap with whatever our user does in between.
+    #[inline]
+    pub(crate) fn expect_to_send(&mut self, ring: &Ring) {
+        if std::mem::take(&mut self.in_dialogue) {
+            prefetch::for_write(std::ptr::from_ref(ring.slot(self.next.slots)).cast());
         }
     }
 

@@ -146,6 +146,7 @@ impl Engine {
             unreachable!("a transport completed an operation that it did not have");
         };
         let conn = self.leases[lease].conn;
+        let result = result.map_err(|error| self.name_owner(lease, error));
         self.stop_using_lease(lease);
         // A copy into a dead peer's mapping succeeds.
         let result = self.connections[conn].link.end.get().cloned().map_or(result, Err);

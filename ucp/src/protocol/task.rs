@@ -376,7 +376,7 @@ impl Engine {
 
     /// A transport's errors do not say which peer they concern.
     #[cold]
-    fn name_owner(&self, lease: LeaseId, error: Error) -> Error {
+    pub(super) fn name_owner(&self, lease: LeaseId, error: Error) -> Error {
         let name = self.connections.get(self.leases[lease].conn).map(|conn| &*conn.link.name);
         match name.filter(|name| !error.to_string().contains(name)) {
             Some(name) => error.context(name),

@@ -5,8 +5,8 @@ use std::{fs, process::Command};
 use ferrolane::{ErrorKind, Explanation, Key, Reason};
 use ferrolane_cuda::{Driver, VirtualMemory};
 use ferrolane_harness::{
-    ByteBuf, Kind, Launch, Outcome, Puppet, Suite, assert_error, cases, check_bytes,
-    driver_is_simulated, pattern, scratch, skip, warnings,
+    ByteBuf, Kind, Launch, Outcome, Puppet, Suite, assert_error, cases, check_bytes, pattern,
+    scratch, skip, warnings,
 };
 use nix::sys::prctl;
 
@@ -74,6 +74,12 @@ impl Neighbours {
     fn apart(flags: &str) -> Outcome<Self> {
         let command = format!("{UNPRIVILEGED} {flags}");
         Self::of(confined(&command)?, confined(&command)?)
+    }
+
+    /// In a pid namespace of its own the client is then the second process, not the first.
+    fn with_unequal_pids(flags: &str) -> Outcome<Self> {
+        let command = format!("{UNPRIVILEGED} {flags}");
+        Self::of(confined(&command)?, confined(&format!("{command} timeout --foreground 1h"))?)
     }
 
     fn of(mut owner: Puppet, mut client: Puppet) -> Outcome<Self> {
@@ -158,19 +164,15 @@ fn cuda_ipc_crosses_all_namespaces() -> Outcome {
     assert!(warnings::take()?.is_empty());
 
     let route = neighbours.transfer(Kind::Cuda)?;
-    if driver_is_simulated() {
-        // Its legacy handles do not open here, which makes this a refusal by the driver.
-        assert_eq!(route.2, Some(Reason::Failed), "{route:?}");
-        warnings::expect("cuIpcOpenMemHandle")?;
-        warnings::allow("falls back to");
-    } else {
-        assert_eq!(route, direct("cuda_ipc"));
-    }
+    // Both are pid 1, so the driver takes a legacy handle for the importer's own and refuses it.
+    assert_eq!(route.2, Some(Reason::Failed), "{route:?}");
+    warnings::expect("cuIpcOpenMemHandle")?;
+    warnings::allow("falls back to");
     Ok(())
 }
 
 fn legacy_handles_cross_pid_and_ipc_namespaces() -> Outcome {
-    let mut neighbours = Neighbours::apart(&format!("{PID} --ipc"))?;
+    let mut neighbours = Neighbours::with_unequal_pids(&format!("{PID} --ipc"))?;
     for kind in [Kind::Cuda, Kind::UserCuda] {
         assert_eq!(neighbours.transfer(kind)?, direct("cuda_ipc"));
     }

@@ -4,7 +4,7 @@
 //!
 //! ```no_run
 //! use ferrolane_harness::conformance::{self, Reach};
-//! # fn my_transport() -> std::sync::Arc<dyn ferrolane_uct::Transport> { unimplemented!() }
+//! # fn my_transport() -> std::sync::Arc<dyn ferrolane_uct::Transport> { ferrolane::builtin_transports().remove(0) }
 //!
 //! fn main() -> std::process::ExitCode {
 //!     ferrolane_harness::main(|suite| conformance::add(suite, my_transport(), Reach::Host))

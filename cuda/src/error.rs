@@ -12,6 +12,8 @@ impl Status {
     pub(crate) const SUCCESS: Self = Self(0);
     /// `CUDA_ERROR_OUT_OF_MEMORY`.
     pub const OUT_OF_MEMORY: Self = Self(2);
+    /// `CUDA_ERROR_INVALID_CONTEXT`.
+    pub const INVALID_CONTEXT: Self = Self(201);
     pub(crate) const NOT_READY: Self = Self(600);
     pub(crate) const PEER_ACCESS_ALREADY_ENABLED: Self = Self(704);
     pub(crate) const CONTEXT_IS_DESTROYED: Self = Self(709);

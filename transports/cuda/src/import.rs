@@ -160,7 +160,16 @@ pub(crate) fn foreign(
         Sharing::None => Err(damaged("key")),
         Sharing::Plain(handle) => {
             let mapping =
-                IpcMapping::open(context, IpcHandle(key::join(handle))).map_err(refuse)?;
+                IpcMapping::open(context, IpcHandle(key::join(handle))).map_err(|cause| {
+                    // The driver says this of one's own handle, which it tells by the pid alone.
+                    match cause.status() == Some(cuda::Status::INVALID_CONTEXT) {
+                        true => refuse(cause).with_remedy(
+                            "if the two processes have equal pids in their containers, give them \
+                         different ones, or use exportable virtual or pool memory",
+                        ),
+                        false => refuse(cause),
+                    }
+                })?;
             Ok(Mapping::new(mapping.address(), mapping))
         }
         Sharing::Virtual => {

@@ -51,7 +51,7 @@ pub use api::{
     blocks::{Blocks, RemoteBlocks, Stride},
     buffer::{Buffer, Slice},
     context::{Context, ContextBuilder, TransportInfo},
-    counters::{Counters, PathCount, WorkerCounters},
+    counters::{Counters, PathCount, TroubleCount, WorkerCounters},
     endpoint::Endpoint,
     explain::{Explanation, MemTypeChoice, Path, Rejection},
     listener::Listener,

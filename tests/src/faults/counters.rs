@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use ferrolane::{AtomicOp, ErrorKind, Reason};
+use ferrolane::{AtomicOp, Counters, ErrorKind, Reason};
 use ferrolane_harness::{
     Faults, Faulty, Kind, Launch, Outcome, Pair, Puppet, Suite, TransportSet, assert_error, cases,
     warnings,
@@ -57,6 +57,10 @@ fn agree(set: TransportSet, kinds: &[Kind]) -> Outcome {
     Ok(())
 }
 
+fn troubles(counters: &Counters) -> Vec<(&str, u64, u64)> {
+    counters.troubles.iter().map(|it| (&*it.transport, it.fallbacks, it.errors)).collect()
+}
+
 fn faulty_pair() -> Outcome<(Faulty, Pair)> {
     let faulty = Faulty::new(Faults::default());
     let pair = Pair::of(faulty.builder().build()?, Puppet::spawn(&Launch::new())?)?;
@@ -78,6 +82,7 @@ fn errors_are_counted_and_outlive_the_peer() -> Outcome {
 
     let counters = pair.endpoint.counters();
     assert_eq!((counters.errors, counters.paths.len(), counters.paths[0].operations), (2, 1, 4));
+    assert_eq!(troubles(&counters), [("shm", 0, 2)]);
     pair.puppet.kill()?;
     assert!(pair.endpoint.closed().finish().is_err());
     assert_eq!(pair.endpoint.counters(), counters);
@@ -99,5 +104,6 @@ fn a_refusal_is_a_fallback_and_no_error() -> Outcome {
     assert_eq!((lost.reason, &*lost.message), (Reason::Failed, Faulty::MARK));
     let counters = pair.endpoint.counters();
     assert_eq!((counters.fallbacks, counters.errors), (2, 0));
+    assert_eq!(troubles(&counters), [(&*lost.transport, 2, 0)]);
     Ok(())
 }

@@ -14,6 +14,21 @@ pub struct Counters {
     pub fallbacks: u64,
     /// How many failed.
     pub errors: u64,
+    /// The same two by transport, for those that have any.
+    pub troubles: Vec<TroubleCount>,
+}
+
+/// What has gone wrong with one transport.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct TroubleCount {
+    /// The transport.
+    pub transport: String,
+    /// How many operations fell back because it was refused.
+    pub fallbacks: u64,
+    /// How many failed on it. Sends, and operations that had no path yet, count for the transport
+    /// of the connection's messages.
+    pub errors: u64,
 }
 
 /// What one protocol has carried over one transport.
@@ -44,13 +59,18 @@ pub struct WorkerCounters {
 pub(crate) struct Tally {
     /// Operations and bytes, by lane and protocol.
     paths: Vec<[(u64, u64); Protocol::ALL.len()]>,
-    pub fallbacks: u64,
-    pub errors: u64,
+    /// These two by lane.
+    pub fallbacks: Vec<u64>,
+    pub errors: Vec<u64>,
 }
 
 impl Tally {
     pub(crate) fn new(lanes: usize) -> Self {
-        Self { paths: vec![Default::default(); lanes], fallbacks: 0, errors: 0 }
+        Self {
+            paths: vec![Default::default(); lanes],
+            fallbacks: vec![0; lanes],
+            errors: vec![0; lanes],
+        }
     }
 
     #[inline(always)]
@@ -71,6 +91,15 @@ impl Tally {
                 bytes,
             })
         });
-        Counters { paths: paths.collect(), fallbacks: self.fallbacks, errors: self.errors }
+        let troubles = domains.lanes.iter().zip(self.fallbacks.iter().zip(&self.errors));
+        let troubles = troubles.filter(|(_, counts)| *counts != (&0, &0)).map(
+            |(domain, (&fallbacks, &errors))| TroubleCount {
+                transport: domain.name.to_string(),
+                fallbacks,
+                errors,
+            },
+        );
+        let (fallbacks, errors) = (self.fallbacks.iter().sum(), self.errors.iter().sum());
+        Counters { paths: paths.collect(), fallbacks, errors, troubles: troubles.collect() }
     }
 }

@@ -22,7 +22,7 @@ use crate::{
     Counters, Error, PeerId, Result,
     api::counters::Tally,
     connect::{control::Control, frames::RegionId, sockets::Remote},
-    protocol::{Duties, Flights, Inbound, Queued, Sending},
+    protocol::{Carried, Duties, Flights, Inbound, Queued, Sending},
     select::Topology,
     service::Watched,
     uct::{Channel, Endpoint, Identity, Peer},
@@ -110,6 +110,11 @@ impl Connection {
     #[inline]
     pub(crate) fn require_open(&self) -> Result<()> {
         self.refusing.as_ref().map_or(Ok(()), |error| Err(error.clone()))
+    }
+
+    #[cold]
+    pub(crate) fn count_error(&mut self, path: Option<Carried>) {
+        self.tally.errors[path.map_or(self.topology.carrier, |path| path.lane.into())] += 1;
     }
 
     #[inline]

@@ -157,9 +157,7 @@ impl Engine {
             }
             Err(error) => {
                 let request = self.complete_ordered(request, id, error.clone()).then_some(request);
-                let conn = &mut self.connections[id];
-                conn.tally.errors += 1;
-                conn.order.note(Unread { epoch, request, error });
+                self.connections[id].order.note(Unread { epoch, request, error });
             }
         }
         let order = &mut self.connections[id].order;

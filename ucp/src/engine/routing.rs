@@ -52,7 +52,8 @@ pub(crate) struct Picked {
     pub route: Route,
     pub protocol: Protocol,
     pub reach: Option<Reach>,
-    pub is_fallback: bool,
+    /// If this is a fallback, the lane of the more direct path.
+    pub lost_lane: Option<u8>,
     routing: usize,
     plan: usize,
 }
@@ -125,7 +126,7 @@ impl Engine {
         if let Some(reach) = reach.filter(|_| ready.iter().all(|known| known.plan != plan)) {
             ready.push(Ready { plan, reach, carried: Carried { lane: route.lane, protocol } });
         }
-        Ok(Picked { route, protocol, reach, is_fallback: false, routing, plan })
+        Ok(Picked { route, protocol, reach, lost_lane: None, routing, plan })
     }
 
     /// The cheapest plan that is not refused; `None` if all are.
@@ -159,7 +160,7 @@ impl Engine {
         let routing = self.routing(lease, purpose, local)?;
         match self.ready_cheapest(lease, routing, local, size)? {
             Some(picked) => {
-                Ok(Picked { is_fallback: self.report_fallback(lease, &picked)?, ..picked })
+                Ok(Picked { lost_lane: self.report_fallback(lease, &picked)?, ..picked })
             }
             None => Err(self.no_path(lease, routing, size.0).into()),
         }
@@ -197,11 +198,11 @@ impl Engine {
         }
     }
 
-    /// Says whether it is one.
-    fn report_fallback(&mut self, lease: LeaseId, picked: &Picked) -> Result<bool> {
+    /// Returns the lane that was lost, if it is one.
+    fn report_fallback(&mut self, lease: LeaseId, picked: &Picked) -> Result<Option<u8>> {
         let lease = &self.leases[lease];
         let Routing { job, table, .. } = &lease.routings[picked.routing];
-        let Some((lost, refusal)) = table.fallback(picked.plan) else { return Ok(false) };
+        let Some((lost, refusal)) = table.fallback(picked.plan) else { return Ok(None) };
         let conn = &self.connections[lease.conn];
         let name = |route: Route| &self.domains.lanes[usize::from(route.lane)].name;
         let describe = |verb: &str| {
@@ -219,7 +220,7 @@ impl Engine {
         if self.domains.fallbacks.lock().insert((lost.route.lane, refusal.reason)) {
             self.warnings.push(describe("falls back to"));
         }
-        Ok(true)
+        Ok(Some(lost.route.lane))
     }
 
     fn no_path(&mut self, lease: LeaseId, routing: usize, bytes: usize) -> Error {

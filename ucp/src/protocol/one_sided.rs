@@ -111,7 +111,7 @@ impl Engine {
                     return Ok(Started::Pending(self.open_request(Subject::Transport(posted))));
                 }
                 Err(error) if error.refusal().is_none() => {
-                    conn.tally.errors += 1;
+                    conn.count_error(Some(carried));
                     return Err(error.context(&conn.link.name));
                 }
                 // The task meets the same answer, and knows what to do with it.
@@ -150,6 +150,9 @@ impl Engine {
         self.stop_using_lease(lease);
         // A copy into a dead peer's mapping succeeds.
         let result = self.connections[conn].link.end.get().cloned().map_or(result, Err);
+        if result.is_err() {
+            self.connections[conn].count_error(Some(carried));
+        }
         let done = |value| Done { value, bytes, path: Some(carried) };
         self.end_operation(conn, epoch, request, result.map(done));
     }

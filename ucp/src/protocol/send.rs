@@ -288,7 +288,9 @@ impl Engine {
         let unfinished = conn.sending.unfinished.try_remove(send as usize);
         let Unfinished { request, offered } =
             unfinished.ok_or_else(|| violation("the end of no send"))?;
-        conn.tally.errors += u64::from(error.is_some());
+        if error.is_some() {
+            conn.count_error(None);
+        }
         let error = error.map(|error| error.context(format_args!("at {}", conn.link.name)));
         if let Some((loan, piece)) = offered {
             let carried = path.and_then(|(lane, protocol)| {
@@ -396,7 +398,7 @@ impl Engine {
         for request in
             deferred.chain(sending.unfinished.drain().map(|it| it.request)).collect::<Vec<_>>()
         {
-            self.connections[id].tally.errors += 1;
+            self.connections[id].count_error(None);
             self.complete(request, Err(error.clone()));
         }
         // The message may still come over another connection to the same worker.

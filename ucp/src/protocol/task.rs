@@ -323,8 +323,10 @@ impl Engine {
         let carried = Carried { lane: picked.route.lane, protocol: picked.protocol };
         let task = &mut self.tasks.all[id];
         task.chosen = Some((picked.route, carried));
-        if picked.is_fallback && !std::mem::replace(&mut task.fell_back, true) {
-            self.connections[self.leases[lease].conn].tally.fallbacks += 1;
+        if let Some(lost) = picked.lost_lane
+            && !std::mem::replace(&mut task.fell_back, true)
+        {
+            self.connections[self.leases[lease].conn].tally.fallbacks[usize::from(lost)] += 1;
         }
         Ok((picked.route, picked.reach))
     }
@@ -368,7 +370,10 @@ impl Engine {
         match then {
             // Its request names this task, whose id is free from now on.
             Then::Operation { conn, epoch, request } => {
-                self.end_operation(conn, epoch, request, result)
+                if result.is_err() {
+                    self.connections[conn].count_error(chosen.map(|it| it.1));
+                }
+                self.end_operation(conn, epoch, request, result);
             }
             then => self.finish(then, result),
         }

@@ -1,6 +1,6 @@
 //! Each lease's tables of paths: picking from them, and striking out what is refused.
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc};
 
 use super::{Engine, Hold, LeaseId, Reach, leases::Lease};
 use crate::{
@@ -229,8 +229,15 @@ impl Engine {
         let Routing { job, table, .. } = lease.routings.swap_remove(routing);
         lease.forget_refusals();
         let conn = &self.connections[lease.conn];
-        let reasons = rejections(&conn.topology, &[(job, table)]);
-        let reasons: String = reasons.iter().map(|rejection| format!("\n  {rejection}")).collect();
+        // A transport may have been refused for one cause as a direct path, and another as staged.
+        let refused = table.plans().iter().filter_map(|plan| {
+            let name = &conn.topology.lanes[usize::from(plan.route.lane)].name;
+            Some(format!("\n  {name}: {}", plan.verdict.as_ref().err()?))
+        });
+        let mut reasons: BTreeSet<_> = refused.collect();
+        let rejected = rejections(&conn.topology, &[(job, table)]);
+        reasons.extend(rejected.iter().map(|rejection| format!("\n  {rejection}")));
+        let reasons = String::from_iter(reasons);
         let message =
             format!("no path for {job} of {bytes} bytes with {}:{reasons}", conn.link.name);
         Error::new(ErrorKind::NoPath, message)

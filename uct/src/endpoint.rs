@@ -170,7 +170,7 @@ pub trait Rma {
     ///
     /// # Safety
     /// The capabilities have a link for it, every span lies inside both ranges, and both stay
-    /// valid until it is complete.
+    /// valid until it is complete. No other call on its iface or on that one's endpoints is running.
     unsafe fn post(&mut self, transfer: &Transfer<'_>) -> Result<Posted>;
 }
 
@@ -180,7 +180,8 @@ pub trait Atomics {
     ///
     /// # Safety
     /// The capabilities have a link for it, and the word is aligned, lies inside `remote`, is
-    /// writable and stays valid until the atomic is complete.
+    /// writable and stays valid until the atomic is complete. No other call on its iface or on that
+    /// one's endpoints is running.
     unsafe fn post(
         &mut self,
         atomic: &Atomic,

@@ -45,8 +45,9 @@ pub(crate) struct Profile {
 struct Queues {
     /// Spares an idle worker the lock. The worker's own lock orders its uses.
     busy: AtomicBool,
-    /// Contended only when a [`Setup`] adds a queue.
     all: Mutex<Vec<Queue>>,
+    /// Those that a setup has made, until their first post. Setups run beside everything else.
+    fresh: Mutex<Vec<Queue>>,
 }
 
 pub(crate) struct CudaIface {
@@ -85,7 +86,9 @@ impl Iface for CudaIface {
     }
 
     fn prepare(&mut self, device: Device) -> Option<Setup> {
-        if self.queues.all.lock().iter().any(|queue| queue.device() == device) {
+        let has_queue =
+            |list: &Mutex<Vec<Queue>>| list.lock().iter().any(|queue| queue.device() == device);
+        if has_queue(&self.queues.all) || has_queue(&self.queues.fresh) {
             return None;
         }
         let (gpus, queues) = (self.gpus.clone(), self.queues.clone());
@@ -93,7 +96,7 @@ impl Iface for CudaIface {
         Some(Box::new(move || {
             let gpu = gpus.get(device).cannot("prepare the GPU")?;
             let queue = Queue::new(&gpu, mode, access.contains(MemoryTypes::HOST))?;
-            queues.all.lock().push(queue);
+            queues.fresh.lock().push(queue);
             Ok(())
         }))
     }
@@ -122,7 +125,8 @@ impl Iface for CudaIface {
 impl Drop for CudaIface {
     // A setup that is still running shares the list, so waiting for the GPU cannot be left to it.
     fn drop(&mut self) {
-        let queues = std::mem::take(&mut *self.queues.all.lock());
+        let queues =
+            [&self.queues.all, &self.queues.fresh].map(|list| std::mem::take(&mut *list.lock()));
         drop(queues);
     }
 }
@@ -133,17 +137,31 @@ struct CudaEndpoint {
 }
 
 impl CudaEndpoint {
+    /// # Safety
+    /// No other call on this endpoint's iface, or on another of its endpoints, is running.
     #[inline]
-    fn post_to<T>(&self, remote: &Memory, post: impl FnOnce(&mut Queue)) -> Result<Posted<T>> {
+    unsafe fn post_to<T>(
+        &self,
+        remote: &Memory,
+        post: impl FnOnce(&mut Queue),
+    ) -> Result<Posted<T>> {
         if Driver::is_forked() {
             return Err(device_error("use the GPU", &cuda::Error::Forked));
         }
-        let mut all = self.queues.all.lock();
-        let Some(queue) = all.iter_mut().find(|queue| Some(queue.device()) == remote.device) else {
+        // SAFETY: only calls that our caller rules out touch this list. Locking it would cost a
+        // small post a tenth of its time.
+        let all = unsafe { &mut *self.queues.all.data_ptr() };
+        let position =
+            |all: &[Queue]| all.iter().position(|queue| Some(queue.device()) == remote.device);
+        let at = position(all).or_else(|| {
+            all.append(&mut self.queues.fresh.lock());
+            position(all)
+        });
+        let Some(at) = at else {
             let message = "the remote memory's GPU has not been prepared for this worker";
             return Err(Error::new(ErrorKind::InvalidArgument, message));
         };
-        post(queue);
+        post(&mut all[at]);
         self.queues.busy.store(true, Relaxed);
         Ok(Posted::Pending)
     }
@@ -173,7 +191,7 @@ impl Rma for CudaEndpoint {
             _ => None,
         };
         // SAFETY: our caller makes the same promises.
-        self.post_to(transfer.remote, |queue| unsafe { queue.post(transfer, other) })
+        unsafe { self.post_to(transfer.remote, |queue| queue.post(transfer, other)) }
     }
 }
 
@@ -190,6 +208,6 @@ impl Atomics for CudaEndpoint {
             return Err(Refusal::new(Reason::Unsupported, message).into());
         }
         // SAFETY: our caller makes the same promises.
-        self.post_to(remote, |queue| unsafe { queue.post_atomic(atomic, remote.address, token) })
+        unsafe { self.post_to(remote, |queue| queue.post_atomic(atomic, remote.address, token)) }
     }
 }

@@ -278,6 +278,7 @@ impl Engine {
         self.tasks = Default::default();
         self.sent.clear();
         self.leases.clear();
+        self.requests = Default::default();
         self.regions = Default::default();
         self.mailboxes = Default::default();
         (self.serving_pool, self.unpacking_pool) = Default::default();

@@ -13,6 +13,7 @@ use crate::{
         dial::out_of_turn,
         frames::{Frame, Grant, RegionId, RegionInfo},
     },
+    storage::Held,
     uct::{Ticket, Uuid},
 };
 
@@ -40,6 +41,8 @@ pub(crate) struct Lease {
     keeper: Keeper,
     /// Tasks and imports under way.
     pub users: usize,
+    /// A local buffer, and how many operations in a transport share this one reference to it.
+    pub shared_local: Option<(Held, usize)>,
     /// By lane.
     pub(super) tickets: Vec<(usize, Result<Ticket, Refusal>)>,
     pub(super) imports: Vec<Import>,
@@ -56,6 +59,7 @@ impl Lease {
             ended: None,
             keeper,
             users: 0,
+            shared_local: None,
             tickets,
             imports,
             routings,

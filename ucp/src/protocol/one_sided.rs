@@ -1,5 +1,7 @@
 //! Operations that a transport, or the mem_type endpoint, does with no help from the peer.
 
+use std::sync::Arc;
+
 use super::{
     Carried, Done, Then,
     task::{Errand, Operand, Queue, Target, TaskId},
@@ -66,13 +68,22 @@ fn post(
     })
 }
 
+enum Local {
+    /// Its lease's `shared_local`.
+    Shared,
+    Own {
+        _buffer: Option<Held>,
+    },
+}
+
 /// A user's operation that a transport took in the call that posted it. It needs no task.
 pub(crate) struct InTransport {
     lease: LeaseId,
     epoch: u64,
     carried: Carried,
     bytes: usize,
-    _local: Option<Held>,
+    /// What keeps its buffer alive.
+    local: Local,
 }
 
 impl Engine {
@@ -105,9 +116,20 @@ impl Engine {
                 }
                 Ok(Posted::Pending) => {
                     lease.users += 1;
-                    let (epoch, _local) = (conn.order.admit(), operand.local().map(Held::new));
+                    let epoch = conn.order.admit();
+                    let local = match (operand.local(), &mut lease.shared_local) {
+                        (Some(storage), Some((held, count))) if Arc::ptr_eq(storage, held) => {
+                            *count += 1;
+                            Local::Shared
+                        }
+                        (Some(storage), shared @ None) => {
+                            *shared = Some((Held::new(storage), 1));
+                            Local::Shared
+                        }
+                        (storage, _) => Local::Own { _buffer: storage.map(Held::new) },
+                    };
                     self.stir();
-                    let posted = InTransport { lease: id, epoch, carried, bytes, _local };
+                    let posted = InTransport { lease: id, epoch, carried, bytes, local };
                     return Ok(Started::Pending(self.open_request(Subject::Transport(posted))));
                 }
                 Err(error) if error.refusal().is_none() => {
@@ -140,11 +162,17 @@ impl Engine {
 
     #[inline]
     pub(super) fn end_in_transport(&mut self, request: RequestId, result: Result<u64>) {
-        let Subject::Transport(InTransport { lease, epoch, carried, bytes, .. }) =
+        let Subject::Transport(InTransport { lease, epoch, carried, bytes, local }) =
             self.set_subject(request, Subject::Other)
         else {
             unreachable!("a transport completed an operation that it did not have");
         };
+        if let (Local::Shared, shared) = (local, &mut self.leases[lease].shared_local) {
+            shared.take_if(|(_, count)| {
+                *count -= 1;
+                *count == 0
+            });
+        }
         let conn = self.leases[lease].conn;
         let result = result.map_err(|error| self.name_owner(lease, error));
         self.stop_using_lease(lease);

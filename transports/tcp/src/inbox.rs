@@ -139,15 +139,6 @@ impl Inbox {
         }
     }
 
-    /// Gives back what a long header took.
-    pub(crate) fn shrink(&mut self) {
-        if self.start == self.end {
-            (self.start, self.end) = (0, 0);
-            self.buffer.truncate(READ_AHEAD);
-            self.buffer.shrink_to_fit();
-        }
-    }
-
     /// The sizes of the frame at the front, once its whole header is buffered.
     fn next_frame(&self) -> Result<Option<Envelope>> {
         let Some((prefix, rest)) = self.buffer[self.start..self.end].split_first_chunk() else {

@@ -120,11 +120,12 @@ impl Outbox {
         self.failure.get_or_insert_with(|| error.clone());
     }
 
-    /// Gives back what a burst took.
+    /// Gives back what a burst took, but keeps the room for a few messages of any shape: a sender
+    /// that waits for a GPU between them looks idle, and would allocate for each.
     pub(crate) fn shrink(&mut self) {
         if self.is_empty() {
-            self.copied.shrink_to(2 * COPY_LIMIT);
-            self.parts.shrink_to(16);
+            self.copied.shrink_to(MAX_COPIED / 4);
+            self.parts.shrink_to(MAX_PARTS / 2);
         }
     }
 

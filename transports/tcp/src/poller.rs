@@ -107,7 +107,6 @@ impl Poller {
                 _ if readable || wrote => Some(0),
                 Some(polls @ ..PATIENCE) => Some(polls + 1),
                 _ => {
-                    connection.inbox.shrink();
                     connection.outbox.shrink();
                     None
                 }

@@ -16,8 +16,10 @@ const ATTENTION_NS: f64 = 50_000.0;
 const RENDEZVOUS_NS: f64 = 250.0;
 /// Describing one piece in a message, and checking it at the other end.
 const DESCRIBE_PIECE_NS: f64 = 10.0;
-/// A CPU copy into a staging buffer that another core or a device reads next.
+/// A CPU copy into a staging buffer that a device reads next.
 const CPU_STAGING: Cost = Cost::new(50.0, 10.0, 6.0);
+/// The same when it is another core that copies the bytes out again, as through a ring.
+const CPU_STAGING_FOR_CPU: Cost = Cost { gb_s: 3.7, ..CPU_STAGING };
 /// The second copy of an eager message that comes before its receive.
 const UNEXPECTED_COPY: Cost = Cost::new(0.0, 0.0, 20.0);
 /// The share of its slowest stage's rate that a pipeline keeps.
@@ -185,6 +187,7 @@ impl View<'_> {
     fn staged(&self, mut inner: Plan) -> Plan {
         let Job { purpose, local, .. } = self.job;
         let copy = match local.is_host() {
+            true if self.job.remote.is_host() => Ok(CPU_STAGING_FOR_CPU),
             true => Ok(CPU_STAGING),
             false => copy_cost(self.ours, local, purpose.direction().flipped().into()),
         };

@@ -81,12 +81,13 @@ struct Flag(CachePadded<AtomicU64>);
 impl Flag {
     /// The caller must look for work after this.
     fn raise(&self) {
-        self.0.store(1, Relaxed);
+        // Swaps, as `loom` does not order a plain store against the other side's swap.
+        self.0.swap(1, Relaxed);
         fence(SeqCst);
     }
 
     fn lower(&self) {
-        self.0.store(0, Relaxed);
+        self.0.swap(0, Relaxed);
     }
 
     /// Whether to ring, after publishing work. One sleep is rung for once.

@@ -1,16 +1,15 @@
 //! Each lease's tables of paths: picking from them, and striking out what is refused.
 
-use std::{collections::BTreeSet, sync::Arc, time::Instant};
+mod movers;
+mod reports;
 
-use super::{ConnId, Engine, Hold, LeaseId, Reach, leases::Lease};
+use std::sync::Arc;
+
+use super::{Engine, Hold, LeaseId, Reach, leases::Lease};
 use crate::{
     Error, ErrorKind, Protocol, Reason, Refusal, Result,
-    api::explain::rejections,
-    protocol::{Carried, MAX_HANDED_PIECES},
-    select::{
-        Job, Plan, Purpose, Route, Table, Way,
-        sharing::{Mover, SharingMode},
-    },
+    protocol::Carried,
+    select::{Job, Purpose, Route, Table, sharing::Mover},
     storage::{Class, ClassId, Storage},
     uct::Cost,
 };
@@ -136,14 +135,6 @@ impl Engine {
         Ok(routings.len() - 1)
     }
 
-    /// Whether copies within a device that this peer uses too are left to its [`Mover`]s.
-    pub(crate) fn may_share_device(&self, id: ConnId) -> bool {
-        let config = &self.domains.config;
-        config.sharing != SharingMode::Own
-            && config.forced.is_none()
-            && self.connections[id].identity != self.domains.identity
-    }
-
     /// Prepares a plan of a routing, and remembers its reach.
     fn ready(
         &mut self,
@@ -216,72 +207,6 @@ impl Engine {
         }
     }
 
-    /// Picks the mover of a copy that we could make ourselves, and counts the copy in.
-    pub(crate) fn pick_mover(
-        &mut self,
-        lease: LeaseId,
-        own: Picked,
-        local: Option<&Arc<Storage>>,
-        size @ (bytes, pieces): (usize, usize),
-    ) -> Picked {
-        let (conn, routing) = (self.leases[lease].conn, own.routing);
-        let Routing { job, table, .. } = &self.leases[lease].routings[routing];
-        let own_cost = table.plans()[own.plan].cost;
-        let by_peer = table.find(Mover::Peer.route(own.route.lane)).and_then(|index| {
-            let plan = &table.plans()[index];
-            let cost = Mover::Peer.cost(plan, job.purpose);
-            let fits = bytes <= plan.max_len && pieces <= MAX_HANDED_PIECES;
-            let is_preferred = self.connections[conn].sharing.prefers_peer(own_cost, cost, size);
-            (fits && is_preferred && self.can_hand_over(conn, 0)).then_some((index, cost))
-        });
-        let (mover, cost, picked) = by_peer
-            .and_then(|(plan, cost)| {
-                Some((Mover::Peer, cost, self.ready_or_refuse(lease, (routing, plan), local).ok()?))
-            })
-            .unwrap_or((Mover::Own, own_cost, own));
-        self.connections[conn].sharing.enter(mover, &cost, size, Instant::now);
-        picked
-    }
-
-    /// The quickest route by which the sender of a message could write `local`, and its rate as a
-    /// multiple of ours on `own`.
-    pub(crate) fn helping_route(
-        &mut self,
-        lease: LeaseId,
-        local: &Arc<Storage>,
-        own: Route,
-    ) -> Option<(Route, f64)> {
-        let routing = self.leases[lease].routing(Purpose::Fetch, local.class)?;
-        loop {
-            let table = &self.leases[lease].routings[routing].table;
-            let helps = |(_, plan): &(usize, &Plan)| {
-                plan.verdict.is_ok()
-                    && plan.route.way == Way::PeerDirect
-                    && !plan.route.staged
-                    && plan.max_len == usize::MAX
-            };
-            let plans = table.plans().iter().enumerate().filter(helps);
-            let (index, plan) = plans.max_by(|a, b| a.1.cost.gb_s.total_cmp(&b.1.cost.gb_s))?;
-            let rate = plan.cost.gb_s / table.plans()[table.find(own)?].cost.gb_s;
-            match self.ready_or_refuse(lease, (routing, index), Some(local)) {
-                Ok(picked) => return Some((picked.route, rate)),
-                Err(Hold::Wait) => return None,
-                Err(Hold::Refused(_)) => {}
-            }
-        }
-    }
-
-    /// A table as it stands after what has been learned of a shared device.
-    pub(crate) fn steered(&self, id: ConnId, job: Job, mut table: Table) -> Table {
-        if job.shares_device
-            && matches!(job.purpose, Purpose::Put | Purpose::Get)
-            && self.can_hand_over(id, 0)
-        {
-            self.connections[id].sharing.steer(&mut table, job.purpose);
-        }
-        table
-    }
-
     /// Readies a route that somebody else has chosen. A refusal is theirs to deal with.
     pub(crate) fn pick_route(
         &mut self,
@@ -312,51 +237,6 @@ impl Engine {
         {
             lease.routings[routing].table.refuse(plan, Arc::new(why));
         }
-    }
-
-    /// Returns the lane that was lost, if it is one.
-    fn report_fallback(&mut self, lease: LeaseId, picked: &Picked) -> Result<Option<u8>> {
-        let lease = &self.leases[lease];
-        let Routing { job, table, .. } = &lease.routings[picked.routing];
-        let Some((lost, refusal)) = table.fallback(picked.plan) else { return Ok(None) };
-        let conn = &self.connections[lease.conn];
-        let name = |route: Route| &self.domains.lanes[usize::from(route.lane)].name;
-        let describe = |verb: &str| {
-            let (peer, protocol) = (&conn.link.name, picked.protocol);
-            let (used, lost) = (name(picked.route), name(lost.route));
-            format!(
-                "{job} with {peer} {verb} {protocol} over {used}, as {lost} is refused: {refusal}"
-            )
-        };
-        if self.domains.config.strict {
-            let message =
-                format!("FERROLANE_STRICT forbids it: {}", describe("would fall back to"));
-            return Err(Error::new(ErrorKind::NoPath, message));
-        }
-        if self.domains.fallbacks.lock().insert((lost.route.lane, refusal.reason)) {
-            self.warnings.push(describe("falls back to"));
-        }
-        Ok(Some(lost.route.lane))
-    }
-
-    fn no_path(&mut self, lease: LeaseId, routing: usize, bytes: usize) -> Error {
-        let lease = &mut self.leases[lease];
-        // The cause may pass, as a lack of descriptors does, so the next operation starts afresh.
-        let Routing { job, table, .. } = lease.routings.swap_remove(routing);
-        lease.forget_refusals();
-        let conn = &self.connections[lease.conn];
-        // A transport may have been refused for one cause as a direct path, and another as staged.
-        let refused = table.plans().iter().filter_map(|plan| {
-            let name = &conn.topology.lanes[usize::from(plan.route.lane)].name;
-            Some(format!("\n  {name}: {}", plan.verdict.as_ref().err()?))
-        });
-        let mut reasons: BTreeSet<_> = refused.collect();
-        let rejected = rejections(&conn.topology, &[(job, table)]);
-        reasons.extend(rejected.iter().map(|rejection| format!("\n  {rejection}")));
-        let reasons = String::from_iter(reasons);
-        let message =
-            format!("no path for {job} of {bytes} bytes with {}:{reasons}", conn.link.name);
-        Error::new(ErrorKind::NoPath, message)
     }
 
     /// The table for this memory, once the plan of each of its rows has been found to work.

@@ -168,25 +168,11 @@ impl Engine {
         let operand = Operand::Move { local, layout, bytes: summary.bytes };
         self.spawn(errand, operand, Then::File(Box::new(operation)));
         if !turn.is_free() {
-            self.hold_file_task(id, turn);
+            let held = self.close_gate(id, IN_TURN);
+            self.in_turn(turn, move |engine, outcome| engine.release_task(held, outcome));
             self.hold_until_complete(turn, request);
         }
         request
-    }
-
-    /// The task stands behind a gate until its turn. The gate's number tells it from a later task
-    /// with its id.
-    fn hold_file_task(&mut self, id: TaskId, turn: &Turn) {
-        let gate = u64::MAX - self.streams.held_tasks;
-        self.streams.held_tasks += 1;
-        self.tasks.all[id].gate = gate;
-        self.in_turn(turn, move |engine, outcome| {
-            if let Some(task) = engine.tasks.all.get_mut(id).filter(|task| task.gate == gate) {
-                task.gate = IN_TURN;
-                task.error = task.error.take().or(outcome.err());
-                engine.tasks.wake(id);
-            }
-        });
     }
 
     pub(super) fn step_file(

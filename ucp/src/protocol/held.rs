@@ -7,7 +7,7 @@ use std::mem::offset_of;
 
 use super::{
     Arrival, Done, Operand, Pattern, Posted, Space, Then,
-    task::{Errand, Target},
+    task::{Errand, Target, TaskId},
 };
 use crate::{
     Error, Result,
@@ -57,10 +57,15 @@ impl Engine {
         let real_gate = self.connections[conn].order.hold(id);
         let operation = self.admit_operation(conn);
         self.spawn(Errand::new(Target::Lease(lease), purpose), operand, then(operation));
+        (self.close_gate(id, real_gate), operation.request)
+    }
+
+    /// The closed gate's number tells the task from a later one with its id.
+    pub(super) fn close_gate(&mut self, id: TaskId, real_gate: u64) -> HeldTask {
         let closed_gate = u64::MAX - self.streams.held_tasks;
         self.streams.held_tasks += 1;
         self.tasks.all[id].gate = closed_gate;
-        (HeldTask { id, closed_gate, real_gate }, operation.request)
+        HeldTask { id, closed_gate, real_gate }
     }
 
     pub(crate) fn is_held(&self, held: HeldTask) -> bool {

@@ -1,8 +1,9 @@
 //! The way in from a connection's channel: headers go to their protocols, payloads to their places.
 
 use super::{
+    arrival::Arrival,
     packet::{Label, Packet, kind},
-    receive::{Arrival, Posted, Receipt},
+    receive::{Posted, Receipt},
     serve::IncomingPut,
 };
 use crate::{

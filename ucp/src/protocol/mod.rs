@@ -3,6 +3,7 @@
 //! | File | Its part |
 //! |---|---|
 //! | `task` | the life of a put, a get or an atomic, whatever its path |
+//! | `choice` | which path that is |
 //! | `one_sided` | a transport or the mem_type endpoint does the work |
 //! | `two_sided`, `serve` | the peer does it, asked by messages: our half, and the peer's |
 //! | `handover` | taking such a copy back from a peer that does not claim it |
@@ -10,10 +11,13 @@
 //! | `staged` | the pipeline through staging buffers, around any of the above |
 //! | `file_io` | reading, writing and syncing files |
 //! | `send`, `receive` | tagged and active messages; a rendezvous ends in the receiver's get |
+//! | `mailboxes`, `matcher`, `arrival` | the receives and messages that wait for each other |
 //! | `held` | any of these, once a stream has come to it |
 //! | `credit` | the bound on what a sender's messages take here |
 //! | `packet`, `outbox`, `inbox` | what travels on a channel, and the way out and in |
 
+mod arrival;
+mod choice;
 mod credit;
 mod file_io;
 mod halves;
@@ -21,6 +25,7 @@ mod handlers;
 mod handover;
 mod held;
 mod inbox;
+mod mailboxes;
 mod matcher;
 mod one_sided;
 mod outbox;
@@ -35,16 +40,18 @@ mod task;
 mod token;
 mod two_sided;
 
+pub(crate) use arrival::Arrival;
 pub(crate) use credit::Account;
 pub(crate) use file_io::{FileJob, FileTarget, FileWork, Ledger, Summary};
 pub(crate) use handlers::{Handler, dispatch};
 pub(crate) use handover::{Handovers, MAX_HANDED_PIECES};
 pub(crate) use held::Raise;
 pub(crate) use inbox::{Inbound, Inbox};
+pub(crate) use mailboxes::Mailboxes;
 pub(crate) use matcher::{Pattern, PostedId};
 pub(crate) use one_sided::{InTransport, Started};
 pub(crate) use outbox::{Queued, Sent};
-pub(crate) use receive::{Arrival, Mailboxes, Posted};
+pub(crate) use receive::Posted;
 pub(crate) use send::{Outgoing, Sending};
 pub(crate) use serve::Duties;
 pub(crate) use shape::Spares;

@@ -3,13 +3,11 @@
 use std::sync::Arc;
 
 use super::{
-    Carried, Space, Then,
+    Arrival, Carried, Space, Then,
     credit::charge_for,
-    handlers::Handlers,
     inbox::Landing,
-    matcher::{Matcher, Pattern, PostedId},
+    matcher::Pattern,
     packet::{Label, NO_ID, Offer},
-    send::append,
     task::{Errand, Operand, Target},
 };
 use crate::{
@@ -20,54 +18,6 @@ use crate::{
     storage::{Held, Storage},
     uct::{HostSpan, Layout, Span, copy_short},
 };
-
-/// How many arrivals are kept for reuse, and the most bytes that one of them may hold on to.
-const SPARE_ARRIVALS: usize = 64;
-const SPARE_BYTES: usize = 16 << 10;
-
-/// A message that has come and has not been received.
-pub(crate) struct Arrival {
-    pub link: Arc<Link>,
-    pub tag: u64,
-    /// The user's header, and then the data of an eager message.
-    bytes: Vec<u8>,
-    header_len: u16,
-    space: Space,
-    /// The send that waits for our word, or [`NO_ID`].
-    send: u32,
-    /// What it has taken of its sender's credit.
-    charge: u32,
-    offer: Option<Offer>,
-}
-
-impl Arrival {
-    pub(crate) fn header(&self) -> &[u8] {
-        &self.bytes[..self.header_len.into()]
-    }
-
-    #[inline]
-    pub(crate) fn eager_data(&self) -> Option<&[u8]> {
-        self.offer.is_none().then(|| &self.bytes[self.header_len.into()..])
-    }
-
-    pub(crate) fn summary(&self) -> Received {
-        let len =
-            self.offer.map_or(self.bytes.len() - usize::from(self.header_len), |it| it.piece.len);
-        Received { peer: self.link.peer, tag: self.tag, len }
-    }
-
-    #[inline(always)]
-    pub(super) fn append(&mut self, data: &[u8]) {
-        // SAFETY: it is a live slice.
-        unsafe {
-            append(&mut self.bytes, HostSpan { address: data.as_ptr() as usize, len: data.len() })
-        };
-    }
-
-    fn sender_waits(&self) -> bool {
-        self.send != NO_ID
-    }
-}
 
 /// A receive that waits for a message.
 pub(crate) struct Posted {
@@ -88,54 +38,6 @@ pub(crate) struct Receipt {
     received: Received,
     conn: ConnId,
     send: u32,
-}
-
-type Mailbox = Matcher<Posted, Box<Arrival>>;
-
-#[derive(Default)]
-pub(crate) struct Mailboxes {
-    tagged: Mailbox,
-    /// The receives of these two have no buffer: they end with the message itself.
-    notifications: Mailbox,
-    /// By id.
-    active: Vec<Option<Box<Mailbox>>>,
-    /// Those that have been received, for the next ones to reuse.
-    #[expect(clippy::vec_box, reason = "the boxes are what is reused")]
-    spare: Vec<Box<Arrival>>,
-    /// The host buffer of the last receive. The next one often has the same, and then needs no
-    /// counting of references. Housekeeping lets go of it.
-    pub last_buffer: Option<Held>,
-    pub(super) handlers: Handlers,
-}
-
-impl Mailboxes {
-    #[inline(always)]
-    pub(super) fn of(&mut self, space: Space) -> &mut Mailbox {
-        match space {
-            Space::Tagged => &mut self.tagged,
-            Space::Notifications => &mut self.notifications,
-            Space::Active(id) => {
-                let id = usize::from(id);
-                if id >= self.active.len() {
-                    self.active.resize_with(id + 1, || None);
-                }
-                self.active[id].get_or_insert_default()
-            }
-        }
-    }
-
-    pub(crate) fn withdraw(&mut self, space: Space, posted: PostedId) {
-        self.of(space).withdraw(posted);
-    }
-
-    pub(crate) fn probe(&self, pattern: &Pattern) -> Option<Received> {
-        self.tagged.peek_message(pattern).map(|arrival| arrival.summary())
-    }
-
-    #[inline]
-    pub(crate) fn needs_dispatcher(&self) -> bool {
-        self.handlers.needs_dispatcher()
-    }
 }
 
 impl Engine {
@@ -189,49 +91,6 @@ impl Engine {
         self.set_subject(posted.request, Subject::Other);
         self.inbox.outrun = self.mailboxes.of(space).has_no_receives();
         Some(posted)
-    }
-
-    #[inline(always)]
-    pub(super) fn arrival(
-        &mut self,
-        id: ConnId,
-        label: Label,
-        header: &[u8],
-        charge: usize,
-    ) -> Box<Arrival> {
-        let link = &self.connections[id].link;
-        let Label { tag, header_len, send, .. } = label;
-        let (space, charge) = (label.space(), charge as u32);
-        let Some(mut arrival) = self.mailboxes.spare.pop() else {
-            let (link, bytes) = (link.clone(), header.into());
-            return Box::new(Arrival {
-                link,
-                tag,
-                bytes,
-                header_len,
-                space,
-                send,
-                charge,
-                offer: None,
-            });
-        };
-        if !Arc::ptr_eq(&arrival.link, link) {
-            arrival.link = link.clone();
-        }
-        arrival.bytes.clear();
-        if !header.is_empty() {
-            arrival.bytes.extend_from_slice(header);
-        }
-        (arrival.tag, arrival.header_len, arrival.space) = (tag, header_len, space);
-        (arrival.send, arrival.charge, arrival.offer) = (send, charge, None);
-        arrival
-    }
-
-    #[inline]
-    fn recycle(&mut self, arrival: Box<Arrival>) {
-        if self.mailboxes.spare.len() < SPARE_ARRIVALS && arrival.bytes.capacity() <= SPARE_BYTES {
-            self.mailboxes.spare.push(arrival);
-        }
     }
 
     #[inline(always)]

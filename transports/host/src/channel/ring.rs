@@ -15,21 +15,26 @@
 //!
 //! The peer may write anything anywhere. Each word is loaded once and checked before it is used.
 
+// The `loom` tests include this file by its path, so its modules need theirs.
+#[path = "ring/reader.rs"]
+mod reader;
+#[cfg(all(test, not(loom)))]
+#[path = "ring/tests.rs"]
+mod tests;
+#[path = "ring/writer.rs"]
+mod writer;
+
 use std::sync::atomic::{
     self, AtomicBool,
-    Ordering::{Acquire, Relaxed, Release, SeqCst},
+    Ordering::{Relaxed, SeqCst},
 };
 
 use crossbeam_utils::CachePadded;
-use ferrolane_uct::{Envelope, Error, ErrorKind, HostSpan, Result};
+use ferrolane_uct::{Error, ErrorKind};
+pub(crate) use reader::Reader;
+pub(crate) use writer::Writer;
 
 use super::cells::{ALIGN, AtomicU64, BULK, Bytes, INLINE, MAX_HEADER, MAX_PAYLOAD, SLOTS, fence};
-use crate::prefetch;
-
-/// How many slots past the next one the writer prefetches. The reader may be polling the next.
-const LOOK_AHEAD: u32 = 3;
-/// How many slots ahead the reader prefetches: beyond those that the writer has claimed.
-const READ_AHEAD: u32 = 6;
 
 /// The reader reports its position when it has freed this many slots, or this many bulk bytes.
 const REPORT_SLOTS: u32 = SLOTS as u32 / 4;
@@ -256,217 +261,3 @@ pub(crate) struct Port<'a, Bell> {
     /// Wakes the other side.
     pub(crate) bell: Bell,
 }
-
-#[derive(Default)]
-pub(crate) struct Writer {
-    next: Position,
-    /// The reader's report, as last seen.
-    freed: Position,
-    /// The messages read from the peer at the last send, and the sends since that changed.
-    heard: u32,
-    unanswered: u32,
-    /// The last send came after a message from the peer, and none has come since.
-    in_dialogue: bool,
-}
-
-impl Writer {
-    /// Appends a message, or returns `false` for lack of room.
-    ///
-    /// # Safety
-    /// The header and the payload are within their limits, and the payload is readable.
-    #[inline]
-    pub(crate) unsafe fn send(
-        &mut self,
-        port: Port<'_, impl Fn()>,
-        header: &[u8],
-        payload: &[HostSpan],
-    ) -> Result<bool> {
-        let Port { ring, watch, bell } = port;
-        let payload_len: usize = payload.iter().map(|span| span.len).sum();
-        let len = header.len() + payload_len;
-        let end = self.next.after(len);
-        if !end.since(self.freed).fits() && !self.find_room(ring, watch, end)? {
-            return Ok(false);
-        }
-
-        let slot = ring.slot(self.next.slots);
-        let mut at = 0;
-        let mut append = |from: *const u8, part: usize| {
-            // SAFETY: the parts are readable and add up to `len`, which fits where it goes.
-            unsafe {
-                if len <= INLINE {
-                    slot.inline.write(at, from, part);
-                } else {
-                    ring.write_bulk(self.next.bulk as usize + at, from, part);
-                }
-            }
-            at += part;
-        };
-        append(header.as_ptr(), header.len());
-        for span in payload.iter().filter(|span| span.len > 0) {
-            append(span.address as *const u8, span.len);
-        }
-        let lengths = (header.len() << PAYLOAD_BITS | payload_len) as u64;
-        slot.stamp.store(laps_with(self.next.slots) << 32 | lengths, Release);
-        self.next = end;
-        let is_polled = !watch.armed.load(Relaxed);
-        watch.owes_check.store(is_polled, Relaxed);
-        if if is_polled { ring.reader_sleeps.take_if_seen() } else { ring.reader_sleeps.take() } {
-            bell();
-        }
-        self.look_ahead(ring, watch);
-        Ok(true)
-    }
-
-    /// Stores wait until the slot's line is ours, so a stream claims lines early. A
-    /// dialogue does not: the reader would miss on the next slot just before it answers.
-    #[inline]
-    fn look_ahead(&mut self, ring: &Ring, watch: &Watch) {
-        let heard = watch.unread.load(Relaxed);
-        let unanswered = if heard == self.heard { self.unanswered.saturating_add(1) } else { 0 };
-        (self.heard, self.unanswered, self.in_dialogue) = (heard, unanswered, unanswered == 0);
-        let is_free = self.next.since(self.freed).slots + LOOK_AHEAD < SLOTS as u32;
-        if unanswered >= LOOK_AHEAD && is_free {
-            let slot = ring.slot(self.next.slots.wrapping_add(LOOK_AHEAD));
-            prefetch::for_write(std::ptr::from_ref(slot).cast());
-        }
-    }
-
-    /// A message has come. If it answers our last one, we will likely answer it too, and fetching
-    /// the slot for that can overlap with whatever our user does in between.
-    #[inline]
-    pub(crate) fn expect_to_send(&mut self, ring: &Ring) {
-        if std::mem::take(&mut self.in_dialogue) {
-            prefetch::for_write(std::ptr::from_ref(ring.slot(self.next.slots)).cast());
-        }
-    }
-
-    #[cold]
-    fn find_room(&mut self, ring: &Ring, watch: &Watch, end: Position) -> Result<bool> {
-        if self.refresh(ring, end)? {
-            return Ok(true);
-        }
-        // Another thread may be asleep on the iface already, and will not arm it again.
-        if watch.armed.load(Relaxed) {
-            ring.writer_sleeps.raise();
-            if self.refresh(ring, end)? {
-                return Ok(true);
-            }
-        }
-        watch.blocked.store(true, Relaxed);
-        watch.blocked_at.store(self.freed.pack(), Relaxed);
-        Ok(false)
-    }
-
-    /// Loads the reader's report, and returns whether there is room up to `end`.
-    fn refresh(&mut self, ring: &Ring, end: Position) -> Result<bool> {
-        let freed = Position::unpack(ring.freed.load(Acquire));
-        if !self.next.since(freed).fits() {
-            return Err(corrupt("its read position is impossible"));
-        }
-        self.freed = freed;
-        Ok(end.since(freed).fits())
-    }
-}
-
-#[derive(Default)]
-pub(crate) struct Reader {
-    /// Where the first message that is not wholly read begins.
-    next: Position,
-    reported: Position,
-    /// That message's checked length, or 0 before it is received.
-    len: usize,
-    /// How much of it has been copied out.
-    taken: usize,
-}
-
-impl Reader {
-    /// See [`Channel::receive`](ferrolane_uct::Channel::receive).
-    #[inline]
-    pub(crate) fn receive(
-        &mut self,
-        port: Port<'_, impl Fn()>,
-        header: &mut [u8; MAX_HEADER],
-    ) -> Result<Option<Envelope>> {
-        if self.len > 0 {
-            self.release(&port);
-        }
-        let stamp = port.ring.slot(self.next.slots).stamp.load(Acquire);
-        if stamp >> 32 == laps_before(self.next.slots) {
-            return Ok(None);
-        }
-        if stamp >> 32 != laps_with(self.next.slots) {
-            return Err(corrupt("a message is out of sequence"));
-        }
-        let header_len = (stamp as u32 >> PAYLOAD_BITS) as usize;
-        let payload_len = stamp as usize % (1 << PAYLOAD_BITS);
-        if !(1..=MAX_HEADER).contains(&header_len) || payload_len > MAX_PAYLOAD {
-            return Err(corrupt("a message has an impossible length"));
-        }
-        self.len = header_len + payload_len;
-        // A reader that lags would miss on every slot. For one that does not, this is in its cache.
-        prefetch::for_read(
-            std::ptr::from_ref(port.ring.slot(self.next.slots.wrapping_add(READ_AHEAD))).cast(),
-        );
-        // SAFETY: `header_len` fits both the message and `header`.
-        unsafe { self.take(&port, header.as_mut_ptr(), header_len) };
-        Ok(Some(Envelope { header_len, payload_len }))
-    }
-
-    /// See [`Channel::read`](ferrolane_uct::Channel::read).
-    ///
-    /// # Safety
-    /// `into` is writable.
-    #[inline]
-    pub(crate) unsafe fn read(&mut self, port: Port<'_, impl Fn()>, into: &[HostSpan]) -> usize {
-        let mut total = 0;
-        for span in into {
-            let part = span.len.min(self.len - self.taken);
-            if part > 0 {
-                // SAFETY: `part` fits both the span and the rest of the message.
-                unsafe { self.take(&port, span.address as *mut u8, part) };
-                total += part;
-            }
-        }
-        total
-    }
-
-    /// Copies out the next `part` bytes, and releases the message after its last.
-    ///
-    /// # Safety
-    /// The message has that many left, and `into` is writable for them.
-    #[inline(always)]
-    unsafe fn take(&mut self, port: &Port<'_, impl Fn()>, into: *mut u8, part: usize) {
-        // SAFETY: `len` was checked against the limits, and decides where the message lies.
-        unsafe {
-            if self.len <= INLINE {
-                port.ring.slot(self.next.slots).inline.read(self.taken, into, part);
-            } else {
-                port.ring.read_bulk(self.next.bulk as usize + self.taken, into, part);
-            }
-        }
-        self.taken += part;
-        if self.taken == self.len {
-            self.release(port);
-        }
-    }
-
-    #[inline]
-    fn release(&mut self, port: &Port<'_, impl Fn()>) {
-        self.next = self.next.after(self.len);
-        (self.len, self.taken) = (0, 0);
-        port.watch.unread.store(self.next.slots, Relaxed);
-        let unreported = self.next.since(self.reported);
-        if unreported.slots >= REPORT_SLOTS || unreported.bulk >= REPORT_BULK {
-            self.reported = self.next;
-            port.ring.freed.store(self.next.pack(), Release);
-            if port.ring.writer_sleeps.take() {
-                (port.bell)();
-            }
-        }
-    }
-}
-
-#[cfg(all(test, not(loom)))]
-#[path = "ring/tests.rs"]
-mod tests;

@@ -8,8 +8,8 @@ fn positions_wrap_at_32_bits() {
     for slot in &ring.slots.0 {
         slot.stamp.store(laps_before(start.slots) << 32, Relaxed);
     }
-    let mut writer = Writer { next: start, freed: start, ..Writer::default() };
-    let mut reader = Reader { next: start, reported: start, ..Reader::default() };
+    let (mut writer, mut reader) = (Writer::default(), Reader::default());
+    (writer.next, writer.freed, reader.next, reader.reported) = (start, start, start, start);
     let port = Port { ring: &ring, watch: &watch, bell: || panic!("nobody sleeps") };
     let mut header = [0; MAX_HEADER];
     for number in 0..5 * SLOTS {

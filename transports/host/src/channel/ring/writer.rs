@@ -1,0 +1,123 @@
+//! The side of a ring that sends.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use ferrolane_uct::{HostSpan, Result};
+
+use super::{INLINE, PAYLOAD_BITS, Port, Position, Ring, SLOTS, Watch, corrupt, laps_with};
+use crate::prefetch;
+
+/// How many slots past the next one the writer prefetches. The reader may be polling the next.
+const LOOK_AHEAD: u32 = 3;
+
+#[derive(Default)]
+pub(crate) struct Writer {
+    pub(super) next: Position,
+    /// The reader's report, as last seen.
+    pub(super) freed: Position,
+    /// The messages read from the peer at the last send, and the sends since that changed.
+    heard: u32,
+    unanswered: u32,
+    /// The last send came after a message from the peer, and none has come since.
+    in_dialogue: bool,
+}
+
+impl Writer {
+    /// Appends a message, or returns `false` for lack of room.
+    ///
+    /// # Safety
+    /// The header and the payload are within their limits, and the payload is readable.
+    #[inline]
+    pub(crate) unsafe fn send(
+        &mut self,
+        port: Port<'_, impl Fn()>,
+        header: &[u8],
+        payload: &[HostSpan],
+    ) -> Result<bool> {
+        let Port { ring, watch, bell } = port;
+        let payload_len: usize = payload.iter().map(|span| span.len).sum();
+        let len = header.len() + payload_len;
+        let end = self.next.after(len);
+        if !end.since(self.freed).fits() && !self.find_room(ring, watch, end)? {
+            return Ok(false);
+        }
+
+        let slot = ring.slot(self.next.slots);
+        let mut at = 0;
+        let mut append = |from: *const u8, part: usize| {
+            // SAFETY: the parts are readable and add up to `len`, which fits where it goes.
+            unsafe {
+                if len <= INLINE {
+                    slot.inline.write(at, from, part);
+                } else {
+                    ring.write_bulk(self.next.bulk as usize + at, from, part);
+                }
+            }
+            at += part;
+        };
+        append(header.as_ptr(), header.len());
+        for span in payload.iter().filter(|span| span.len > 0) {
+            append(span.address as *const u8, span.len);
+        }
+        let lengths = (header.len() << PAYLOAD_BITS | payload_len) as u64;
+        slot.stamp.store(laps_with(self.next.slots) << 32 | lengths, Release);
+        self.next = end;
+        let is_polled = !watch.armed.load(Relaxed);
+        watch.owes_check.store(is_polled, Relaxed);
+        if if is_polled { ring.reader_sleeps.take_if_seen() } else { ring.reader_sleeps.take() } {
+            bell();
+        }
+        self.look_ahead(ring, watch);
+        Ok(true)
+    }
+
+    /// Stores wait until the slot's line is ours, so a stream claims lines early. A
+    /// dialogue does not: the reader would miss on the next slot just before it answers.
+    #[inline]
+    fn look_ahead(&mut self, ring: &Ring, watch: &Watch) {
+        let heard = watch.unread.load(Relaxed);
+        let unanswered = if heard == self.heard { self.unanswered.saturating_add(1) } else { 0 };
+        (self.heard, self.unanswered, self.in_dialogue) = (heard, unanswered, unanswered == 0);
+        let is_free = self.next.since(self.freed).slots + LOOK_AHEAD < SLOTS as u32;
+        if unanswered >= LOOK_AHEAD && is_free {
+            let slot = ring.slot(self.next.slots.wrapping_add(LOOK_AHEAD));
+            prefetch::for_write(std::ptr::from_ref(slot).cast());
+        }
+    }
+
+    /// A message has come. If it answers our last one, we will likely answer it too, and fetching
+    /// the slot for that can overlap with whatever our user does in between.
+    #[inline]
+    pub(crate) fn expect_to_send(&mut self, ring: &Ring) {
+        if std::mem::take(&mut self.in_dialogue) {
+            prefetch::for_write(std::ptr::from_ref(ring.slot(self.next.slots)).cast());
+        }
+    }
+
+    #[cold]
+    fn find_room(&mut self, ring: &Ring, watch: &Watch, end: Position) -> Result<bool> {
+        if self.refresh(ring, end)? {
+            return Ok(true);
+        }
+        // Another thread may be asleep on the iface already, and will not arm it again.
+        if watch.armed.load(Relaxed) {
+            ring.writer_sleeps.raise();
+            if self.refresh(ring, end)? {
+                return Ok(true);
+            }
+        }
+        watch.blocked.store(true, Relaxed);
+        watch.blocked_at.store(self.freed.pack(), Relaxed);
+        Ok(false)
+    }
+
+    /// Loads the reader's report, and returns whether there is room up to `end`.
+    fn refresh(&mut self, ring: &Ring, end: Position) -> Result<bool> {
+        let freed = Position::unpack(ring.freed.load(Acquire));
+        if !self.next.since(freed).fits() {
+            return Err(corrupt("its read position is impossible"));
+        }
+        self.freed = freed;
+        Ok(end.since(freed).fits())
+    }
+}

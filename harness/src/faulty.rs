@@ -1,7 +1,6 @@
 //! A wrapper that makes any transport fail, refuse, fill up and dawdle, within the contract.
 
 use std::{
-    os::fd::{BorrowedFd, OwnedFd},
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -9,13 +8,12 @@ use std::{
 use fastrand::Rng;
 use ferrolane::ContextBuilder;
 use ferrolane_uct::{
-    Allocator, Atomic, Atomics, Caps, Channel, ChannelId, Channels, Device, DeviceAccess,
-    DeviceInfo, Endpoint, Envelope, Environment, Error, ErrorKind, Event, Exporter, HostSpan,
-    Iface, Keys, Layout, MAX_HEADER, Md, Memory, Peer, Piece, Posted, Query, Readiness, Reason,
-    Refusal, Registrar, Result, Rma, Setting, Setup, SharedWords, Ticket, Token, Transfer,
-    Transport,
+    Atomic, Atomics, Endpoint, Error, ErrorKind, Event, Layout, Memory, Piece, Posted, Readiness,
+    Reason, Refusal, Result, Rma, Token, Transfer, Transport,
 };
 use parking_lot::Mutex;
+
+use crate::Mock;
 
 /// How often each fault happens, from 0 for never to 1 for always.
 #[derive(Debug, Clone, Copy, Default)]
@@ -67,7 +65,7 @@ impl Faulty {
 
     /// `inner` under its own name, with these faults.
     pub fn wrap(&self, inner: Arc<dyn Transport>) -> Arc<dyn Transport> {
-        Arc::new(Wrapped { faulty: self.clone(), inner })
+        Arc::new(Mock::with_faults(inner, self.clone()))
     }
 
     /// A context in which each built-in transport is wrapped.
@@ -96,60 +94,6 @@ impl Faulty {
     }
 }
 
-struct Wrapped<T: ?Sized> {
-    faulty: Faulty,
-    inner: Arc<T>,
-}
-
-impl Transport for Wrapped<dyn Transport> {
-    fn name(&self) -> &str {
-        self.inner.name()
-    }
-
-    fn aliases(&self) -> &[&str] {
-        self.inner.aliases()
-    }
-
-    fn settings(&self) -> &[Setting] {
-        self.inner.settings()
-    }
-
-    fn open(&self, environment: &Environment) -> Result<Arc<dyn Md>, Refusal> {
-        Ok(Arc::new(Wrapped { faulty: self.faulty.clone(), inner: self.inner.open(environment)? }))
-    }
-}
-
-impl Md for Wrapped<dyn Md> {
-    fn caps(&self) -> &Caps {
-        self.inner.caps()
-    }
-
-    fn probe(&self) -> Result<Vec<DeviceInfo>, Refusal> {
-        self.inner.probe()
-    }
-
-    fn open_iface(&self) -> Result<Box<dyn Iface>, Refusal> {
-        let (faulty, inner) = (self.faulty.clone(), self.inner.open_iface()?);
-        Ok(Box::new(FaultyIface { faulty, backlog: Arc::default(), inner }))
-    }
-
-    fn allocator(&self) -> Option<&dyn Allocator> {
-        self.inner.allocator()
-    }
-
-    fn device_access(&self) -> Option<&dyn DeviceAccess> {
-        self.inner.device_access()
-    }
-
-    fn registrar(&self) -> Option<&dyn Registrar> {
-        self.inner.registrar()
-    }
-
-    fn keys(&self) -> Option<&dyn Keys> {
-        self.inner.keys()
-    }
-}
-
 /// What an iface owes its worker.
 #[derive(Default)]
 struct Backlog {
@@ -164,51 +108,24 @@ struct Delayed {
     post: Box<dyn FnMut() -> Result<Posted<u64>> + Send>,
 }
 
-struct FaultyIface {
+/// The faults of one iface, which its endpoints and channels share.
+#[derive(Clone)]
+pub(crate) struct Injector {
     faulty: Faulty,
-    /// It holds endpoints, so it is dropped before `inner`.
     backlog: Arc<Mutex<Backlog>>,
-    inner: Box<dyn Iface>,
 }
 
-impl FaultyIface {
-    fn part<T>(&self, inner: T) -> Box<Part<T>> {
-        Box::new(Part { faulty: self.faulty.clone(), backlog: self.backlog.clone(), inner })
+impl Injector {
+    pub(crate) fn new(faulty: Faulty) -> Self {
+        Self { faulty, backlog: Arc::default() }
     }
 
-    fn inner_channels(&mut self) -> &mut dyn Channels {
-        self.inner.channels().expect("`channels` gives the wrapper's only if there are real ones")
-    }
-}
-
-impl Iface for FaultyIface {
-    fn address(&self) -> Vec<u8> {
-        self.inner.address()
+    pub(crate) fn wrap(&self, inner: Box<dyn Endpoint>) -> Box<dyn Endpoint> {
+        Box::new(FaultyEndpoint { injector: self.clone(), inner: Arc::new(Mutex::new(inner)) })
     }
 
-    fn reach(&self, query: &Query<'_>) -> Result<(), Refusal> {
-        self.inner.reach(query)
-    }
-
-    fn connect(&mut self, peer: &Peer) -> Result<Box<dyn Endpoint>, Refusal> {
-        let inner = self.inner.connect(peer)?;
-        Ok(self.part(Arc::new(Mutex::new(inner))))
-    }
-
-    fn channels(&mut self) -> Option<&mut dyn Channels> {
-        self.inner.channels()?;
-        Some(self)
-    }
-
-    fn exporter(&mut self) -> Option<&mut dyn Exporter> {
-        self.inner.exporter()
-    }
-
-    fn prepare(&mut self, device: Device) -> Option<Setup> {
-        self.inner.prepare(device)
-    }
-
-    fn progress(&mut self, events: &mut Vec<Event>) {
+    /// Starts the operations whose delay is over.
+    pub(crate) fn post_due(&self, events: &mut Vec<Event>) {
         let delay = self.faulty.0.lock().faults.delay;
         self.backlog.lock().delayed.retain_mut(|delayed| {
             if delayed.since.elapsed() < delay {
@@ -227,15 +144,11 @@ impl Iface for FaultyIface {
             events.push(Event::Completed(delayed.token, result));
             false
         });
-        self.inner.progress(events);
     }
 
-    fn wake_fd(&self) -> Option<BorrowedFd<'_>> {
-        self.inner.wake_fd()
-    }
-
-    fn arm(&mut self) -> Readiness {
-        let (readiness, backlog) = (self.inner.arm(), &mut *self.backlog.lock());
+    /// What an iface answers whose own answer is `readiness`.
+    pub(crate) fn arm(&self, readiness: Readiness) -> Readiness {
+        let backlog = &mut *self.backlog.lock();
         match readiness {
             _ if std::mem::take(&mut backlog.said_full) => Readiness::Busy,
             Readiness::Idle if !backlog.delayed.is_empty() => {
@@ -245,42 +158,12 @@ impl Iface for FaultyIface {
         }
     }
 
-    fn disarm(&mut self) {
-        self.inner.disarm();
-    }
-}
-
-impl Channels for FaultyIface {
-    fn offer(
-        &mut self,
-        peer: &Peer,
-        id: ChannelId,
-        socket: Option<OwnedFd>,
-    ) -> Result<(Box<dyn Channel>, Ticket), Refusal> {
-        let (inner, ticket) = self.inner_channels().offer(peer, id, socket)?;
-        Ok((self.part(inner), ticket))
+    /// `false` if there is no room.
+    pub(crate) fn admits_message(&self) -> Result<bool> {
+        self.faulty.may_fail(|it| it.breaks)?;
+        Ok(!self.is_full())
     }
 
-    fn accept(
-        &mut self,
-        peer: &Peer,
-        id: ChannelId,
-        socket: Option<OwnedFd>,
-        ticket: Ticket,
-    ) -> Result<Box<dyn Channel>, Refusal> {
-        let inner = self.inner_channels().accept(peer, id, socket, ticket)?;
-        Ok(self.part(inner))
-    }
-}
-
-/// An endpoint or a channel.
-struct Part<T> {
-    faulty: Faulty,
-    backlog: Arc<Mutex<Backlog>>,
-    inner: T,
-}
-
-impl<T> Part<T> {
     fn is_full(&self) -> bool {
         let full = self.faulty.strikes(|it| it.full);
         self.backlog.lock().said_full |= full;
@@ -288,32 +171,11 @@ impl<T> Part<T> {
     }
 }
 
-impl Channel for Part<Box<dyn Channel>> {
-    unsafe fn send(&mut self, header: &[u8], payload: &[HostSpan], token: Token) -> Result<Posted> {
-        self.faulty.may_fail(|it| it.breaks)?;
-        if self.is_full() {
-            return Ok(Posted::Full);
-        }
-        // SAFETY: our caller keeps the same contract.
-        unsafe { self.inner.send(header, payload, token) }
-    }
-
-    fn receive(&mut self, header: &mut [u8; MAX_HEADER]) -> Result<Option<Envelope>> {
-        self.inner.receive(header)
-    }
-
-    unsafe fn read(&mut self, into: &[HostSpan]) -> Result<usize> {
-        // SAFETY: our caller keeps the same contract.
-        unsafe { self.inner.read(into) }
-    }
-
-    fn shared_words(&self) -> Option<SharedWords<'_>> {
-        self.inner.shared_words()
-    }
+struct FaultyEndpoint {
+    injector: Injector,
+    /// Delayed operations share it, since they end even if the endpoint is dropped first.
+    inner: Arc<Mutex<Box<dyn Endpoint>>>,
 }
-
-/// Delayed operations share the endpoint, since they end even if it is dropped first.
-type FaultyEndpoint = Part<Arc<Mutex<Box<dyn Endpoint>>>>;
 
 impl FaultyEndpoint {
     /// Runs `post` now, later or never.
@@ -322,17 +184,18 @@ impl FaultyEndpoint {
         token: Token,
         mut post: impl FnMut(&mut dyn Endpoint) -> Result<Posted<u64>> + Send + 'static,
     ) -> Result<Posted<u64>> {
-        if self.is_full() {
+        let Injector { faulty, backlog } = &self.injector;
+        if self.injector.is_full() {
             return Ok(Posted::Full);
         }
-        self.faulty.may_refuse(|it| it.refusals)?;
-        if self.faulty.strikes(|it| it.delays) {
+        faulty.may_refuse(|it| it.refusals)?;
+        if faulty.strikes(|it| it.delays) {
             let inner = self.inner.clone();
             let post = Box::new(move || post(&mut **inner.lock()));
-            self.backlog.lock().delayed.push(Delayed { since: Instant::now(), token, post });
+            backlog.lock().delayed.push(Delayed { since: Instant::now(), token, post });
             return Ok(Posted::Pending);
         }
-        self.faulty.may_fail(|it| it.errors)?;
+        faulty.may_fail(|it| it.errors)?;
         post(&mut **self.inner.lock())
     }
 }

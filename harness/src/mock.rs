@@ -1,20 +1,19 @@
 //! Transports whose capabilities, costs, verdicts and refusals a case sets.
 
 mod plain;
+mod wrappers;
 
-use std::{
-    os::fd::BorrowedFd,
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering::Relaxed},
-    },
+use std::sync::{
+    Arc,
+    atomic::{AtomicU64, Ordering::Relaxed},
 };
 
 use ferrolane_uct::{
-    Access, Allocator, Atomics, Attachment, Caps, Channels, Device, DeviceAccess, DeviceInfo,
-    Endpoint, Environment, Event, Exporter, Iface, Keys, Md, Memory, Peer, Posted, Query,
-    Readiness, Refusal, Registrar, Result, Rma, Setting, Setup, Ticket, Transfer, Transport,
+    Caps, Environment, Md, Memory, Query, Refusal, Result, Setting, Transfer, Transport,
 };
+use wrappers::MockMd;
+
+use crate::Faulty;
 
 type Verdict = Result<(), Refusal>;
 type Rule<T> = Option<Arc<T>>;
@@ -27,12 +26,16 @@ type Rule<T> = Option<Arc<T>>;
 pub struct Mock {
     name: String,
     inner: Arc<dyn Transport>,
-    aliases: &'static [&'static str],
+    /// `None` for those of `inner`.
+    aliases: Option<&'static [&'static str]>,
     caps: Vec<Arc<dyn Fn(&mut Caps) + Send + Sync>>,
     open: Verdict,
     reach: Rule<dyn Fn(&Query<'_>) -> Verdict + Send + Sync>,
     import: Rule<dyn Fn(&Memory) -> Verdict + Send + Sync>,
     post: Rule<dyn Fn(&Transfer<'_>) -> Result<()> + Send + Sync>,
+    before_send: Rule<dyn Fn(&mut [u8]) + Send + Sync>,
+    after_send: Rule<dyn Fn(&[u8]) + Send + Sync>,
+    faulty: Option<Faulty>,
     transfers: Arc<AtomicU64>,
 }
 
@@ -48,20 +51,28 @@ impl Mock {
         Self {
             name: name.to_owned(),
             inner,
-            aliases: &[],
+            aliases: Some(&[]),
             caps: Vec::new(),
             open: Ok(()),
             reach: None,
             import: None,
             post: None,
+            before_send: None,
+            after_send: None,
+            faulty: None,
             transfers: Arc::default(),
         }
+    }
+
+    /// `inner` under all its own names, with these faults.
+    pub(crate) fn with_faults(inner: Arc<dyn Transport>, faulty: Faulty) -> Self {
+        Self { aliases: None, faulty: Some(faulty), ..Self::over(inner.name(), inner.clone()) }
     }
 
     /// Sets its other names.
     #[must_use]
     pub fn with_aliases(self, aliases: &'static [&'static str]) -> Self {
-        Self { aliases, ..self }
+        Self { aliases: Some(aliases), ..self }
     }
 
     /// Changes its capabilities and costs.
@@ -98,6 +109,18 @@ impl Mock {
         Self { post: Some(Arc::new(rule)), ..self }
     }
 
+    /// Lets `rule` change a message's header at each attempt to send it.
+    #[must_use]
+    pub fn before_send(self, rule: impl Fn(&mut [u8]) + Send + Sync + 'static) -> Self {
+        Self { before_send: Some(Arc::new(rule)), ..self }
+    }
+
+    /// Shows `rule` the header of each message that a channel has taken.
+    #[must_use]
+    pub fn after_send(self, rule: impl Fn(&[u8]) + Send + Sync + 'static) -> Self {
+        Self { after_send: Some(Arc::new(rule)), ..self }
+    }
+
     /// The puts and gets that it was asked for, refused ones included.
     pub fn transfers(&self) -> u64 {
         self.transfers.load(Relaxed)
@@ -110,7 +133,7 @@ impl Transport for Mock {
     }
 
     fn aliases(&self) -> &[&str] {
-        self.aliases
+        self.aliases.unwrap_or_else(|| self.inner.aliases())
     }
 
     fn settings(&self) -> &[Setting] {
@@ -123,139 +146,5 @@ impl Transport for Mock {
         let mut caps = inner.caps().clone();
         self.caps.iter().for_each(|change| change(&mut caps));
         Ok(Arc::new(MockMd { mock: Arc::new(self.clone()), inner, caps }))
-    }
-}
-
-struct MockMd {
-    mock: Arc<Mock>,
-    inner: Arc<dyn Md>,
-    caps: Caps,
-}
-
-impl Md for MockMd {
-    fn caps(&self) -> &Caps {
-        &self.caps
-    }
-
-    fn probe(&self) -> Result<Vec<DeviceInfo>, Refusal> {
-        self.inner.probe()
-    }
-
-    fn open_iface(&self) -> Result<Box<dyn Iface>, Refusal> {
-        let (mock, has_messages) = (self.mock.clone(), self.caps.messages.is_some());
-        Ok(Box::new(MockIface { mock, inner: self.inner.open_iface()?, has_messages }))
-    }
-
-    fn allocator(&self) -> Option<&dyn Allocator> {
-        self.inner.allocator().filter(|_| !self.caps.allocate.is_empty())
-    }
-
-    fn device_access(&self) -> Option<&dyn DeviceAccess> {
-        self.inner.device_access()
-    }
-
-    fn registrar(&self) -> Option<&dyn Registrar> {
-        self.inner.registrar().filter(|_| !self.caps.register.is_empty())
-    }
-
-    fn keys(&self) -> Option<&dyn Keys> {
-        self.inner.keys().filter(|_| !self.caps.export.is_empty()).map(|_| self as &dyn Keys)
-    }
-}
-
-impl MockMd {
-    fn inner_keys(&self) -> &dyn Keys {
-        self.inner.keys().expect("`keys` gives a mock's only if there are real ones")
-    }
-}
-
-impl Keys for MockMd {
-    fn export(&self, memory: &Memory, access: Access) -> Result<Ticket, Refusal> {
-        self.inner_keys().export(memory, access)
-    }
-
-    fn import(
-        &self,
-        owner: &Peer,
-        ticket: &Ticket,
-        near: Option<Device>,
-    ) -> Result<Attachment, Refusal> {
-        let import = self.inner_keys().import(owner, ticket, near)?;
-        self.mock.import.iter().try_for_each(|rule| rule(import.memory()))?;
-        Ok(import)
-    }
-}
-
-struct MockIface {
-    mock: Arc<Mock>,
-    inner: Box<dyn Iface>,
-    has_messages: bool,
-}
-
-impl Iface for MockIface {
-    fn address(&self) -> Vec<u8> {
-        self.inner.address()
-    }
-
-    fn reach(&self, query: &Query<'_>) -> Verdict {
-        self.mock.reach.as_ref().map_or_else(|| self.inner.reach(query), |rule| rule(query))
-    }
-
-    fn connect(&mut self, peer: &Peer) -> Result<Box<dyn Endpoint>, Refusal> {
-        Ok(Box::new(MockEndpoint { mock: self.mock.clone(), inner: self.inner.connect(peer)? }))
-    }
-
-    fn channels(&mut self) -> Option<&mut dyn Channels> {
-        self.inner.channels().filter(|_| self.has_messages)
-    }
-
-    fn exporter(&mut self) -> Option<&mut dyn Exporter> {
-        self.inner.exporter()
-    }
-
-    fn prepare(&mut self, device: Device) -> Option<Setup> {
-        self.inner.prepare(device)
-    }
-
-    fn progress(&mut self, events: &mut Vec<Event>) {
-        self.inner.progress(events);
-    }
-
-    fn wake_fd(&self) -> Option<BorrowedFd<'_>> {
-        self.inner.wake_fd()
-    }
-
-    fn arm(&mut self) -> Readiness {
-        self.inner.arm()
-    }
-
-    fn disarm(&mut self) {
-        self.inner.disarm();
-    }
-}
-
-struct MockEndpoint {
-    mock: Arc<Mock>,
-    inner: Box<dyn Endpoint>,
-}
-
-impl Endpoint for MockEndpoint {
-    fn rma(&mut self) -> Option<&mut dyn Rma> {
-        self.inner.rma()?;
-        Some(self)
-    }
-
-    fn atomics(&mut self) -> Option<&mut dyn Atomics> {
-        self.inner.atomics()
-    }
-}
-
-impl Rma for MockEndpoint {
-    unsafe fn post(&mut self, transfer: &Transfer<'_>) -> Result<Posted> {
-        self.mock.transfers.fetch_add(1, Relaxed);
-        self.mock.post.iter().try_for_each(|rule| rule(transfer))?;
-        let rma = self.inner.rma().expect("`rma` gives a mock's only if there is a real one");
-        // SAFETY: our caller keeps the same contract.
-        unsafe { rma.post(transfer) }
     }
 }

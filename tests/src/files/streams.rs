@@ -8,6 +8,8 @@ use ferrolane_harness::{
     Kind, Outcome, Suite, assert_error, cases, check_bytes, eventually, pattern,
 };
 
+use ferrolane_sim_cuda::Simulator;
+
 use super::support::{Behaviour, CUFILE, Rig, traced_calls};
 use crate::support::{Finish, MIB, behaviours};
 
@@ -21,7 +23,9 @@ pub(super) fn add(suite: &mut Suite) {
     cases!(suite, [a_capture_is_refused_and_stays_valid, a_read_outlives_all_its_handles].gpu());
     cases!(
         suite,
-        [async_enqueues_on_the_callers_stream].simulated(1).env("SIM_CUFILE_TRACE", "trace")
+        [async_enqueues_on_the_callers_stream, a_refused_report_leaks_no_file]
+            .simulated(1)
+            .env("SIM_CUFILE_TRACE", "trace")
     );
 }
 
@@ -129,6 +133,18 @@ fn a_read_outlives_all_its_handles() -> Outcome {
     drop((sample.file, rig));
     drain(&cuda)?;
     check_bytes("the buffer", &buffer.to_vec()?, &sample.bytes)
+}
+
+fn a_refused_report_leaks_no_file() -> Outcome {
+    let rig = Rig::on(&[CUFILE, ("file_async", "y")], Kind::Cuda)?;
+    let (sample, buffer) = (rig.sample(8)?, rig.kind.allocate(&rig.context, 8)?);
+    let [(_cuda, stream), _] = streams()?;
+    Simulator::get().expect("the case asks for it").fail_once("cuStreamBatchMemOp_v2", 2, 1);
+    let read = sample.file.on(stream).read(&buffer, 0).finish();
+    assert_error(read, ErrorKind::OutOfResources, &["cuStreamBatchMemOp_v2"]);
+    drop((sample, buffer, rig));
+    let is_closed = || Ok(traced_calls().last().is_some_and(|call| call == "cuFileDriverClose"));
+    eventually("the driver is closed", is_closed)
 }
 
 fn async_enqueues_on_the_callers_stream() -> Outcome {

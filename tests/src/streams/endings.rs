@@ -40,6 +40,7 @@ pub(super) fn add(suite: &mut Suite) {
         [
             a_refused_enqueue_loses_no_signal,
             a_refused_wait_holds_up_no_free,
+            a_refused_report_keeps_memory_only_until_its_copy_ends,
             a_fault_ends_the_requests
         ]
         .simulated(1)
@@ -256,6 +257,24 @@ fn a_refused_wait_holds_up_no_free() -> Outcome {
     assert_error(second, ErrorKind::OutOfResources, &[]);
     drop((brake, doomed));
     first.finish()?;
+    eventually("the memory is freed", || Ok(!is_alive(&watched)))
+}
+
+fn a_refused_report_keeps_memory_only_until_its_copy_ends() -> Outcome {
+    let Duo { us, mut peer } = Duo::new(&Launch::new())?;
+    let (doomed, watched) = watched_gpu_buffer(&us.context)?;
+    let brake = us.lane.brake()?;
+    Simulator::get().expect("the case asks for it").fail_once("cuStreamBatchMemOp_v2", 2, 1);
+    let put = us.on_stream().put(doomed.slice(0, 8), &us.peer().target);
+    assert_error(put, ErrorKind::OutOfResources, &["cuStreamBatchMemOp_v2"]);
+    drop(doomed);
+    peer.call((), |it, ()| {
+        it.requests.push(it.region.take().expect("it is exposed").revoke());
+        assert_error(it.requests[0].wait_timeout(4 * A_WHILE), ErrorKind::Timeout, &["held by"]);
+        Ok(())
+    })?;
+    drop(brake);
+    peer.call((), |it, ()| Ok(it.requests.remove(0).finish()?))?;
     eventually("the memory is freed", || Ok(!is_alive(&watched)))
 }
 

@@ -113,30 +113,33 @@ impl File {
         // The stream waits for the backend's threads, which a free would hold up.
         let waiting = opened.waiting();
         // SAFETY: the backend was chosen for this memory, which is of the stream's device, and the
-        // spans were checked. All that it uses is kept until the report, or leaked.
+        // spans were checked. All that it uses is kept until the report.
         let enqueued = unsafe { streams.enqueue(&transfer, stream) };
         let enqueued = enqueued.map_err(|error| work.summary.blame(work.file, &error))?;
         let used = Box::new((enqueued.clone(), Held::new(work.local), work.file.clone()));
+        let used = InUse(Some(used), self.shared.domains().chores.clone());
         // SAFETY: the watch keeps the cell until the report.
-        let reported = unsafe { opened.queue.enqueue(&[cell.report()]) };
+        let reported = match unsafe { opened.queue.enqueue(&[cell.report()]) } {
+            Ok(()) => Ok((cell, used, waiting)),
+            Err(error) => opened.abandon(cell, vec![Box::new((used, waiting))]).and(Err(error)),
+        };
 
         let mut engine = self.shared.lock()?;
         let operation = engine.admit_file_operation(work);
         let request = operation.request;
-        if let Err(error) = reported {
-            std::mem::forget(used);
-            engine.end_file_operation(operation, Err(error));
-        } else {
-            let until = cell.reported();
-            let used = InUse(Some(used), self.shared.domains().chores.clone());
-            let action = Box::new(move |engine: &mut Engine, passed: Result<()>| {
-                // SAFETY: the report comes after the transfer.
-                let result = passed.and_then(|()| unsafe { enqueued.result() });
-                drop(waiting);
-                engine.end_file_operation(operation, result);
-            });
-            let keep: Vec<Keep> = vec![Box::new(cell), Box::new(used)];
-            engine.watch(opened.line, Watch { until, signal: None, keep, action });
+        match reported {
+            Err(error) => engine.end_file_operation(operation, Err(error)),
+            Ok((cell, used, waiting)) => {
+                let until = cell.reported();
+                let action = Box::new(move |engine: &mut Engine, passed: Result<()>| {
+                    // SAFETY: the report comes after the transfer.
+                    let result = passed.and_then(|()| unsafe { enqueued.result() });
+                    drop(waiting);
+                    engine.end_file_operation(operation, result);
+                });
+                let keep: Vec<Keep> = vec![Box::new(cell), Box::new(used)];
+                engine.watch(opened.line, Watch { until, signal: None, keep, action });
+            }
         }
         Ok(Request::new(&self.shared, &mut engine, request, UNIT))
     }

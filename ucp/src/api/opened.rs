@@ -1,6 +1,6 @@
 //! Enqueuing on the caller's stream, which happens outside the engine's lock.
 
-use std::{sync::Arc, thread};
+use std::{borrow::Borrow, sync::Arc, thread};
 
 use super::{request::UNIT, shared::Shared};
 use crate::{
@@ -105,6 +105,28 @@ impl<'a> Opened<'a> {
         Ok(Request::ready(Ok(())))
     }
 
+    /// After a refused report, keeps what the work before it uses until the stream has passed that.
+    /// If the stream refuses this report too, nothing will tell of that, and `keep` may be leaked.
+    #[cold]
+    pub(super) fn abandon(
+        &self,
+        cell: impl Borrow<Cell> + Send + 'static,
+        mut keep: Vec<Keep>,
+    ) -> Result<()> {
+        let (until, report) = (cell.borrow().reported(), cell.borrow().report());
+        keep.push(Box::new(cell));
+        // SAFETY: the watch keeps the cell until the report.
+        if unsafe { self.queue.enqueue(&[report]) }.is_ok() {
+            let watch = Watch { until, signal: None, keep, action: Box::new(|_, _| ()) };
+            self.shared.lock()?.watch(self.line, watch);
+        } else if !self.queue.is_idle().unwrap_or(false)
+            && self.shared.domains().streams()?.1.check(self.device).is_ok()
+        {
+            std::mem::forget(keep);
+        }
+        Ok(())
+    }
+
     /// Enqueues `steps` and a report behind a copy, and has the report end the operation. If the
     /// copy has failed, the stream may still be doing a part of it. `raised` is what the steps raise,
     /// and `waiting` stands for a wait among them.
@@ -121,12 +143,13 @@ impl<'a> Opened<'a> {
         let (steps, raised) = if copied.is_ok() { (steps, raised) } else { (&[][..], None) };
         let steps: smallvec::SmallVec<[Step; 3]> =
             steps.iter().copied().chain([cell.report()]).collect();
-        // SAFETY: the watch keeps the cell and the rest until the report, and else they are leaked.
+        // SAFETY: the watch keeps the cell and the rest until the report.
         let enqueued = unsafe { self.queue.enqueue(&steps) };
         let refused = copied.clone().and(enqueued.clone());
-        let mut engine = self.shared.lock()?;
+        let mut engine;
         match enqueued {
             Ok(()) => {
+                engine = self.shared.lock()?;
                 // The caller hears of a failed copy now, so no flush must report it again.
                 let (until, done) = (cell.reported(), copied.unwrap_or_default());
                 keep.push(Box::new((cell, waiting)));
@@ -142,9 +165,8 @@ impl<'a> Opened<'a> {
                 );
             }
             Err(error) => {
-                if self.shared.domains().streams()?.1.check(self.device).is_ok() {
-                    std::mem::forget(keep);
-                }
+                self.abandon(cell, keep)?;
+                engine = self.shared.lock()?;
                 engine.end_admitted(operation, Err(error));
             }
         }

@@ -205,7 +205,10 @@ fn wait_on_stream(
         None => Step::ConsumeSignal(words, Some(cell.ticket_word())),
     };
     // SAFETY: the watch keeps the slot and the cell, which are pinned, until the report.
-    unsafe { opened.queue.enqueue(&[wait, cell.report()]) }?;
+    if let Err(refusal) = unsafe { opened.queue.enqueue(&[wait, cell.report()]) } {
+        // The kernel that counts may have been launched.
+        return opened.abandon(cell, vec![Box::new(awaited.clone())]).and(Err(refusal));
+    }
     numbering.issued = numbering.next();
     let place = (opened.line, cell.reported());
     let keep: Vec<Keep> = vec![Box::new((cell.clone(), waiting, numbering.user()))];

@@ -100,6 +100,11 @@ impl std::fmt::Debug for Driver {
     }
 }
 
+/// Loads the driver, and does not initialise it.
+pub(crate) fn require_library() -> Result<()> {
+    load(RTLD_LAZY).map(drop)
+}
+
 fn load(flags: c_int) -> Result<&'static Api> {
     if let Some(api) = API.get() {
         return Ok(api);

@@ -10,16 +10,13 @@ use std::{
 };
 
 use super::{
-    IS_ON, LEDGER, Notice, announce,
+    CALLS, IS_ON, LEDGER, Notice, announce,
     calls::{Arguments, Call, Meaning},
     cupti::{self, CallbackData},
     ledger::{Caller, Point},
     threads::{self, is_own_call},
 };
 use crate::{Status, driver::is_forked};
-
-/// The watched calls, by CUPTI's ids.
-pub(super) type Table = Vec<Option<Call>>;
 
 thread_local! {
     // From a call's entry to its exit. Driver calls do not nest.
@@ -28,9 +25,9 @@ thread_local! {
 }
 
 /// # Safety
-/// `table` is a static [`Table`], and the rest is what CUPTI passes.
+/// The arguments are what CUPTI passes.
 pub(super) unsafe extern "C" fn on_callback(
-    table: *mut c_void,
+    _: *mut c_void,
     domain: u32,
     id: u32,
     data: *const c_void,
@@ -42,7 +39,9 @@ pub(super) unsafe extern "C" fn on_callback(
     let handle = || unsafe {
         match (domain, id) {
             (cupti::DRIVER_DOMAIN, _) => {
-                let Some(Some(call)) = (&*table.cast::<Table>()).get(id as usize) else { return };
+                let Some(Some(call)) = CALLS.get().and_then(|calls| calls.get(id as usize)) else {
+                    return;
+                };
                 let (data, Some(thread)) = (&*data.cast::<CallbackData>(), threads::current())
                 else {
                     return;

@@ -95,7 +95,7 @@ fn meaning_of(symbol: &str) -> Option<Meaning> {
         "cuStreamDestroy" | "cuStreamDestroy_v2" => DestroyStream,
         "cuEventDestroy" | "cuEventDestroy_v2" => DestroyEvent,
         "cuStreamBeginCapture" | "cuStreamBeginCapture_v2"
-        | "cuStreamBeginCaptureToGraph" => BeginCapture,
+        | "cuStreamBeginCaptureToGraph" | "cuStreamBeginRecaptureToGraph" => BeginCapture,
         "cuStreamEndCapture" => EndCapture,
         "cuMemFree_v2" | "cuMemFreeHost" | "cuMemHostUnregister" => Free,
         "cuMemFreeAsync" => FreeOnStream,

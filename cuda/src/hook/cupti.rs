@@ -85,22 +85,20 @@ impl Cupti {
     }
 
     /// The symbol of each driver call, in the order of their ids.
-    pub(super) fn driver_calls(self) -> impl Iterator<Item = &'static str> {
-        (0..).map_while(move |id| {
-            // SAFETY: CUPTI stores null or a static C string.
-            unsafe { text(|name| (self.callback_name)(DRIVER_DOMAIN, id, name)) }
-        })
+    pub(super) fn driver_calls(self) -> Result<impl Iterator<Item = &'static str>, HookError> {
+        // SAFETY: the output is a pointer.
+        let name_of = move |id, name| unsafe { (self.callback_name)(DRIVER_DOMAIN, id, name) };
+        // A refusal ends the list, and must not pass for an empty one.
+        self.check("cuptiGetCallbackName", name_of(0, &mut null()))?;
+        // SAFETY: CUPTI stores null or a static C string.
+        Ok((0..).map_while(move |id| unsafe { text(|name| name_of(id, name)) }))
     }
 
     /// Takes the process's one slot. No callback is enabled yet.
-    pub(super) fn subscribe(
-        self,
-        callback: Callback,
-        data: *const c_void,
-    ) -> Result<Subscription, HookError> {
+    pub(super) fn subscribe(self, callback: Callback) -> Result<Subscription, HookError> {
         let mut handle = null_mut();
-        // SAFETY: the output is a handle, and CUPTI only passes `data` on.
-        self.check("cuptiSubscribe", unsafe { (self.subscribe)(&mut handle, callback, data) })?;
+        // SAFETY: the output is a handle.
+        self.check("cuptiSubscribe", unsafe { (self.subscribe)(&mut handle, callback, null()) })?;
         Ok(Subscription { cupti: self, handle: Handle(handle) })
     }
 

@@ -9,7 +9,7 @@ mod threads;
 
 use std::{
     ops::Range,
-    process, ptr,
+    process,
     sync::{
         Arc, LazyLock, OnceLock,
         atomic::{AtomicBool, Ordering::Relaxed},
@@ -22,18 +22,20 @@ use parking_lot::{Mutex, RwLock};
 pub use self::ledger::PendingWork;
 pub(crate) use self::threads::OwnCall;
 use self::{
-    callback::{Table, on_callback},
+    callback::on_callback,
     calls::Call,
     cupti::{Cupti, Subscription},
     ledger::Ledger,
 };
-use crate::driver::is_forked;
+use crate::driver::{is_forked, require_library};
 
 type Listener = dyn Fn(&Notice) + Send + Sync;
 
 // A callback may still be running when its subscription ends, so all that it uses is static.
 static IS_ON: AtomicBool = AtomicBool::new(false);
 static LEDGER: LazyLock<Mutex<Ledger>> = LazyLock::new(Mutex::default);
+/// The watched calls, by CUPTI's ids.
+static CALLS: OnceLock<Vec<Option<Call>>> = OnceLock::new();
 static LISTENERS: RwLock<Vec<Arc<Listener>>> = RwLock::new(Vec::new());
 /// Held around CUPTI's calls, so no callback takes it.
 static SUBSCRIPTION: Mutex<Option<Subscription>> = Mutex::new(None);
@@ -42,6 +44,9 @@ static SUBSCRIPTION: Mutex<Option<Subscription>> = Mutex::new(None);
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum HookError {
+    /// There is no driver to watch.
+    #[error(transparent)]
+    NoDriver(crate::Error),
     /// The library cannot be opened, or is not CUPTI. This says why.
     #[error("CUPTI cannot be loaded: {0}")]
     NoCupti(String),
@@ -51,7 +56,7 @@ pub enum HookError {
     /// The process was forked from one that had initialised the driver.
     #[error("CUPTI cannot be used in a process that was forked after CUDA was initialised")]
     Forked,
-    /// CUPTI refused a call, as it does where there is no driver.
+    /// CUPTI refused a call, as it does beside a driver that is too old for it.
     #[error("{call} failed: {text} (CUPTI error {status})")]
     Call {
         /// The entry point.
@@ -158,15 +163,14 @@ impl Drop for Hook {
 }
 
 fn subscribe(library: Option<&str>) -> Result<Subscription, HookError> {
-    static LOADED: OnceLock<(Cupti, Table)> = OnceLock::new();
-    let (cupti, table) = match LOADED.get() {
-        Some(loaded) => loaded,
-        None => {
-            let cupti = Cupti::load(library)?;
-            LOADED.get_or_init(|| (cupti, cupti.driver_calls().map(Call::named).collect()))
-        }
-    };
-    let mut subscription = cupti.subscribe(on_callback, ptr::from_ref(table).cast())?;
+    static LOADED: OnceLock<Cupti> = OnceLock::new();
+    // With no driver, every call of CUPTI 13.2 crashes.
+    require_library().map_err(HookError::NoDriver)?;
+    let cupti = LOADED.get().copied().map_or_else(|| Cupti::load(library), Ok)?;
+    let mut subscription = LOADED.get_or_init(|| cupti).subscribe(on_callback)?;
+    // A newer CUPTI names no call unless it has been able to start.
+    let names = cupti.driver_calls()?;
+    let table = CALLS.get_or_init(|| names.map(Call::named).collect());
     // An earlier subscription has missed all calls since.
     *LEDGER.lock() = Ledger::default();
     for (id, _) in (0..).zip(table).filter(|(_, call)| call.is_some()) {

@@ -5,7 +5,7 @@
 namespace sim {
 namespace {
 
-enum CuptiResult { CUPTI_SUCCESS, INVALID_PARAMETER, MULTIPLE_SUBSCRIBERS = 39 };
+enum CuptiResult { CUPTI_SUCCESS, INVALID_PARAMETER, MULTIPLE_SUBSCRIBERS = 39, FAILED = 999 };
 enum Domain : uint32_t { DRIVER_DOMAIN = 1, RESOURCE_DOMAIN = 3, STATE_DOMAIN = 6, DOMAINS };
 
 constexpr uint32_t MAX_IDS = 128, CONTEXT_ENDS = 2;
@@ -76,6 +76,8 @@ EXPORT int cuptiEnableCallback(uint32_t enable, void* handle, uint32_t domain, u
 }
 
 EXPORT int cuptiGetCallbackName(uint32_t domain, uint32_t id, const char** name) {
+    // CUPTI 13.5 names no call unless it has been able to start.
+    if (!subscriber) return FAILED;
     if (domain != DRIVER_DOMAIN || id >= traced_count) return INVALID_PARAMETER;
     *name = traced_names[id];
     return CUPTI_SUCCESS;

@@ -10,7 +10,7 @@ use super::{hooked, program::*};
 use crate::support::Finish;
 
 pub(super) fn add(suite: &mut Suite) {
-    cases!(suite, [it_is_off_by_default]);
+    cases!(suite, [it_is_off_by_default, cupti_is_left_alone_without_a_driver]);
     cases!(suite, [it_gives_way_and_all_else_works].gpu());
 }
 
@@ -19,6 +19,12 @@ fn it_is_off_by_default() -> Outcome {
     assert!(!scope.is_watched() && scope.finish().is_empty());
     assert!(!driver_is_loaded()? && !std::fs::read_to_string("/proc/self/maps")?.contains("cupti"));
     Ok(())
+}
+
+fn cupti_is_left_alone_without_a_driver() -> Outcome {
+    let context = hooked().set("cuda_hook_library", "/nowhere/libcupti.so").build()?;
+    assert!(!context.work_scope("a task").is_watched());
+    warnings::expect("the CUDA call hook stays off: there is no CUDA driver").map(drop)
 }
 
 /// Two contexts, of which only the first warns, and which move GPU memory all the same.

@@ -5,7 +5,8 @@
 //! newer driver's status would not fit.
 //!
 //! While one thread of the program captures a graph, CUDA lets certain calls of any thread spoil
-//! that capture. Those are marked `[beside_captures]`, and are made in the relaxed capture mode.
+//! that capture. It does not say which, so those that query, wait, or get or release memory or code
+//! are marked `[beside_captures]`, and are made in the relaxed capture mode.
 
 use std::{
     ffi::{CStr, c_char, c_int, c_uint, c_void},
@@ -19,6 +20,14 @@ use crate::{Error, Result, Status, driver::is_forked, hook::OwnCall};
 
 type ErrorText = unsafe extern "C" fn(Status, *mut *const c_char) -> Status;
 
+macro_rules! check_signature {
+    // cudarc has it only for CUDA 12. Every driver has it, unlike its successor.
+    (cuStreamGetCaptureInfo_v2: $($type:ty),*) => {};
+    ($name:ident: $($type:ty),*) => {
+        const _: unsafe fn($($type),*) -> CUresult = sys::$name;
+    };
+}
+
 macro_rules! entry_points {
     ($($([$guard:ident])? $name:ident($($arg:ident: $type:ty),*);)*) => {
         #[allow(non_snake_case)]
@@ -28,7 +37,7 @@ macro_rules! entry_points {
             _library: Library,
         }
 
-        $(const _: unsafe fn($($type),*) -> CUresult = sys::$name;)*
+        $(check_signature!($name: $($type),*);)*
 
         #[allow(non_snake_case, clippy::too_many_arguments)]
         impl Api {
@@ -164,8 +173,10 @@ entry_points! {
     cuMemRetainAllocationHandle(handle: *mut CUmemGenericAllocationHandle, address: *mut c_void);
     [beside_captures]
     cuMemRelease(handle: CUmemGenericAllocationHandle);
+    [beside_captures]
     cuMemAddressReserve(address: *mut CUdeviceptr, len: usize, alignment: usize, hint: CUdeviceptr,
         flags: u64);
+    [beside_captures]
     cuMemAddressFree(address: CUdeviceptr, len: usize);
     [beside_captures]
     cuMemMap(address: CUdeviceptr, len: usize, offset: usize, handle: CUmemGenericAllocationHandle,
@@ -175,8 +186,10 @@ entry_points! {
     [beside_captures]
     cuMemSetAccess(address: CUdeviceptr, len: usize, access: *const CUmemAccessDesc, count: usize);
     cuMemGetAccess(flags: *mut u64, location: *const CUmemLocation, address: CUdeviceptr);
+    [beside_captures]
     cuMemExportToShareableHandle(shared: *mut c_void, handle: CUmemGenericAllocationHandle,
         kind: CUmemAllocationHandleType, flags: u64);
+    [beside_captures]
     cuMemImportFromShareableHandle(handle: *mut CUmemGenericAllocationHandle, shared: *mut c_void,
         kind: CUmemAllocationHandleType);
 
@@ -192,11 +205,13 @@ entry_points! {
     [beside_captures]
     cuMemAllocFromPoolAsync(address: *mut CUdeviceptr, len: usize, pool: CUmemoryPool,
         stream: CUstream);
+    [beside_captures]
     cuMemPoolExportToShareableHandle(shared: *mut c_void, pool: CUmemoryPool,
         kind: CUmemAllocationHandleType, flags: u64);
     [beside_captures]
     cuMemPoolImportFromShareableHandle(pool: *mut CUmemoryPool, shared: *mut c_void,
         kind: CUmemAllocationHandleType, flags: u64);
+    [beside_captures]
     cuMemPoolExportPointer(data: *mut CUmemPoolPtrExportData, address: CUdeviceptr);
     [beside_captures]
     cuMemPoolImportPointer(address: *mut CUdeviceptr, pool: CUmemoryPool,
@@ -232,12 +247,14 @@ entry_points! {
     cuStreamBeginCapture_v2(stream: CUstream, mode: CUstreamCaptureMode);
     cuStreamEndCapture(stream: CUstream, graph: *mut CUgraph);
     cuStreamIsCapturing(stream: CUstream, status: *mut CUstreamCaptureStatus);
-    cuStreamGetCaptureInfo_v3(stream: CUstream, status: *mut CUstreamCaptureStatus, id: *mut u64,
-        graph: *mut CUgraph, dependencies: *mut *const CUgraphNode,
-        edges: *mut *const CUgraphEdgeData, count: *mut usize);
+    cuStreamGetCaptureInfo_v2(stream: CUstream, status: *mut CUstreamCaptureStatus, id: *mut u64,
+        graph: *mut CUgraph, dependencies: *mut *const CUgraphNode, count: *mut usize);
+    [beside_captures]
     cuGraphDestroy(graph: CUgraph);
+    [beside_captures]
     cuGraphInstantiateWithFlags(executable: *mut CUgraphExec, graph: CUgraph, flags: u64);
     cuGraphLaunch(executable: CUgraphExec, stream: CUstream);
+    [beside_captures]
     cuGraphExecDestroy(executable: CUgraphExec);
     cuUserObjectCreate(object: *mut CUuserObject, data: *mut c_void, destroy: CUhostFn,
         references: c_uint, flags: c_uint);

@@ -2,6 +2,7 @@
 
 use std::{
     ffi::c_void,
+    marker::PhantomData,
     panic::{AssertUnwindSafe, catch_unwind},
     ptr::null_mut,
 };
@@ -12,7 +13,7 @@ use cudarc::driver::sys::{
 };
 
 use crate::{
-    Context, Error, Result, Stream,
+    Context, Driver, Error, Result, Stream,
     api::{Api, Handle, output},
     error::log_cleanup,
 };
@@ -47,7 +48,7 @@ impl Stream {
         Ok(Graph { raw: Handle(self.context().with(end)?), context: self.context().clone() })
     }
 
-    /// The capture that it is in, if any. Asking spoils none. With a capture it needs CUDA 12.3.
+    /// The capture that it is in, if any. Asking spoils none.
     pub fn capture(&self) -> Result<Option<Capture<'_>>> {
         const NONE: u32 = CU_STREAM_CAPTURE_STATUS_NONE as u32;
         const ACTIVE: u32 = CU_STREAM_CAPTURE_STATUS_ACTIVE as u32;
@@ -59,9 +60,8 @@ impl Stream {
             if status_out.cast::<u32>().read() != ACTIVE {
                 return Ok(());
             }
-            let (nodes, edges, count) = (null_mut(), null_mut(), null_mut());
             let (stream, id, graph) = (self.raw(), &mut id, &mut graph);
-            api.cuStreamGetCaptureInfo_v3(stream, status_out, id, graph, nodes, edges, count)
+            api.cuStreamGetCaptureInfo_v2(stream, status_out, id, graph, null_mut(), null_mut())
         })?;
         match status {
             NONE => Ok(None),
@@ -165,7 +165,21 @@ impl Drop for ExecutableGraph {
 }
 
 /// Puts the thread's former capture mode back when dropped.
-pub(crate) struct Relaxed<'a>(&'a Api, CUstreamCaptureMode);
+#[must_use]
+pub struct Relaxed<'a> {
+    api: &'a Api,
+    former: CUstreamCaptureMode,
+    _this_thread: PhantomData<*const ()>,
+}
+
+impl Driver {
+    /// Keeps the calling thread's allocations, frees, queries and waits from spoiling a capture on
+    /// another stream, until the guard is dropped. It is for calls to other CUDA libraries: those of
+    /// this crate see to that themselves.
+    pub fn beside_captures(self) -> Option<Relaxed<'static>> {
+        self.0.beside_captures()
+    }
+}
 
 impl Api {
     #[inline]
@@ -173,7 +187,7 @@ impl Api {
         let mut mode = CU_STREAM_CAPTURE_MODE_RELAXED;
         // SAFETY: the driver swaps one valid mode for another.
         unsafe { self.cuThreadExchangeStreamCaptureMode(&mut mode) }.ok()?;
-        Some(Relaxed(self, mode))
+        Some(Relaxed { api: self, former: mode, _this_thread: PhantomData })
     }
 }
 
@@ -181,6 +195,6 @@ impl Drop for Relaxed<'_> {
     #[inline]
     fn drop(&mut self) {
         // SAFETY: as in `beside_captures`.
-        log_cleanup(unsafe { self.0.cuThreadExchangeStreamCaptureMode(&mut self.1) });
+        log_cleanup(unsafe { self.api.cuThreadExchangeStreamCaptureMode(&mut self.former) });
     }
 }

@@ -37,7 +37,7 @@ pub use context::{Context, Entered};
 pub use device::Device;
 pub use driver::Driver;
 pub use error::{Error, Result, Status};
-pub use graph::{Capture, CaptureMode, ExecutableGraph, Graph};
+pub use graph::{Capture, CaptureMode, ExecutableGraph, Graph, Relaxed};
 pub use ipc::{IpcHandle, IpcMapping};
 pub use memop::{BarrierScope, Condition, MemOpFeature, MemOps};
 pub use memory::{DeviceMemory, HostRegistration, PinnedMemory};

@@ -214,10 +214,9 @@ API(cuStreamIsCapturing, (uint64_t handle, int* state), {
     describe(handle, state, nullptr, nullptr);
 })
 
-API(cuStreamGetCaptureInfo_v3,
-    (uint64_t handle, int* state, uint64_t* id, uint64_t* graph, void* nodes, void* edges,
-     size_t* count), {
-    require(!nodes && !edges && !count, NOT_SUPPORTED);
+API(cuStreamGetCaptureInfo_v2,
+    (uint64_t handle, int* state, uint64_t* id, uint64_t* graph, void* nodes, size_t* count), {
+    require(!nodes && !count, NOT_SUPPORTED);
     describe(handle, state, id, graph);
 })
 

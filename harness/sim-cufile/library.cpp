@@ -27,6 +27,7 @@ constexpr unsigned MAX_BATCH = 16;
 constexpr size_t MAX_ENTRY = 1 << 20;
 constexpr int FIRST_CODE = 5000, BAD_TYPE = 5013, BEYOND_BUFFER = 5017, BAD_VALUE = 5022,
               BUFFER_KNOWN = 5023, FILE_KNOWN = 5028, BATCH_FULL = 5037;
+constexpr int RELAXED_CAPTURE_MODE = 2;
 constexpr int COMPLETE = 0x10, FAILED = 0x40;
 constexpr int MEMORY_TYPE = 2, BUFFER_ID = 7, IS_MANAGED = 8, ON_DEVICE = 2;
 
@@ -120,8 +121,18 @@ void require_context() {
     require(context, "no CUDA context is current");
 }
 
+// Any call of cuFile's may allocate or wait, which spoils another thread's capture.
+void require_relaxed_mode() {
+    int mode = RELAXED_CAPTURE_MODE;
+    cuda("cuThreadExchangeStreamCaptureMode", &mode);
+    require(mode == RELAXED_CAPTURE_MODE, "the thread is not in the relaxed capture mode");
+}
+
+int version() { return getenv("SIM_CUFILE_VERSION") ? atoi(getenv("SIM_CUFILE_VERSION")) : 2000; }
+
 // Traces a call, and returns the code that it is to fail with, or 0.
 int enter(const std::string& name, const std::string& details = "") {
+    if (name != "result") require_relaxed_mode();
     Lock lock(state.mutex);
     require(state.opens > 0 || name == "cuFileDriverOpen", "the driver is not open");
     if (FILE* trace = getenv("SIM_CUFILE_TRACE") ? fopen(getenv("SIM_CUFILE_TRACE"), "a") : nullptr) {
@@ -255,7 +266,13 @@ Batch& batch_of(Handle handle) {
 
 extern "C" {
 
+Status cuFileGetVersion(int* out) {
+    *out = version();
+    return {};
+}
+
 Status cuFileDriverOpen() {
+    require(version() >= 2000 || !access("/proc/modules", R_OK), "it would never start");
     const char* log = getenv("CUFILE_LOGFILE_PATH");
     close(open(log ? log : "cufile.log", O_WRONLY | O_CREAT, 0666));
     if (int code = enter("cuFileDriverOpen")) return {code};

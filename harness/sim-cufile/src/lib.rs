@@ -2,6 +2,7 @@
 //!
 //! It moves the bytes through host memory and refuses what cuFile refuses. Where cuFile's behaviour
 //! would be undefined, as when a buffer is freed before it is deregistered, it says so and aborts.
+//! It does so too for a call outside the relaxed capture mode, which could spoil a capture.
 //! Like cuFile it writes `cufile.log` into the working directory, unless `CUFILE_LOGFILE_PATH` is set.
 //!
 //! Its limits are small: a batch has up to 16 entries of up to 1 MiB, and ends them last to first.
@@ -13,6 +14,7 @@
 //! | `SIM_CUFILE_TRACE` | a file that gets a line for each call, which starts with the call's name |
 //! | `SIM_CUFILE_FAIL` | `CALL:CODE[:NTH]` fails the `NTH` call, or all, with a code of cuFile's or an `errno`. The `CALL` `entry` is a batch's entry, and `result` is a stream call's outcome. |
 //! | `SIM_CUFILE_SHORT` | the most bytes that one call or entry moves |
+//! | `SIM_CUFILE_VERSION` | what `cuFileGetVersion` gives. Below the default, 2000, the driver needs `/proc/modules` to start. |
 //! | `SIM_CUFILE_DIRECT` | if set, the driver reports `nvidia-fs` and a direct path to every file system |
 
 use std::{

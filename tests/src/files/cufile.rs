@@ -1,8 +1,9 @@
 //! The order of cuFile's calls, and its failures. The simulated library aborts on any misuse.
 
 use ferrolane::{Context, ErrorKind, MemoryType, Piece, Request};
+use ferrolane_cuda::{CaptureMode, Driver, Stream};
 use ferrolane_harness::{
-    Kind, Outcome, Suite, assert_error, cases, check_bytes, eventually, scratch,
+    Kind, Outcome, Suite, assert_error, cases, check_bytes, eventually, scratch, skip,
 };
 use ferrolane_sim_cuda::Simulator;
 
@@ -21,11 +22,16 @@ pub(super) fn add(suite: &mut Suite) {
             buffers_are_not_registered_by_default,
             buffers_in_one_allocation_share_its_registration,
             async_makes_only_stream_calls,
+            no_call_spoils_a_capture,
         ]
         .simulated(1)
         .env(trace, "trace")
     );
     cases!(suite, [short_counts_are_continued].simulated(1).env("SIM_CUFILE_SHORT", "1000"));
+    cases!(
+        suite,
+        [a_start_that_would_hang_is_refused].simulated(1).env("SIM_CUFILE_VERSION", "1200")
+    );
     let mut failing = |failure: &str, body: Box<dyn FnOnce() -> Outcome>| {
         let name = format!("failing::{}", failure.replace(':', "_"));
         suite.case(name, body).simulated(1).env(trace, "trace").env("SIM_CUFILE_FAIL", failure);
@@ -116,6 +122,13 @@ fn async_makes_only_stream_calls() -> Outcome {
     Ok(())
 }
 
+fn no_call_spoils_a_capture() -> Outcome {
+    let stream = Stream::new(&Driver::init()?.device(0)?.primary_context()?)?;
+    stream.begin_capture(CaptureMode::Global)?;
+    calls_of_a_round(&[CUFILE, REGISTERED])?;
+    Ok(stream.end_capture().map(drop)?)
+}
+
 fn count_of(call: &str) -> usize {
     traced_calls().iter().filter(|traced| *traced == call).count()
 }
@@ -128,7 +141,7 @@ fn buffers_in_one_allocation_share_its_registration() -> Outcome {
     for kind in [Kind::Host, Kind::Managed] {
         kind.allocate(&rig.context, 8)?;
     }
-    let gpu = ferrolane_cuda::Driver::init()?.device(0)?.primary_context()?;
+    let gpu = Driver::init()?.device(0)?.primary_context()?;
     let chunks = ferrolane_cuda::VirtualMemory::new(&gpu, 4 << 20, 2 << 20, true)?;
     // SAFETY: the range lies inside `chunks`, which is the owner.
     let across =
@@ -164,6 +177,16 @@ fn a_failed_start_is_named() -> Outcome {
     drop(context);
     assert_eq!(traced_calls(), ["cuFileDriverOpen"]);
     assert!(!scratch().join("cufile.log").exists());
+    Ok(())
+}
+
+fn a_start_that_would_hang_is_refused() -> Outcome {
+    if std::fs::File::open("/proc/modules").is_ok() {
+        return skip("this kernel has /proc/modules");
+    }
+    provide_cufile()?;
+    let worker = Context::builder().set(CUFILE.0, CUFILE.1).build()?.worker()?;
+    assert_error(worker.open("libcufile.so.0"), ErrorKind::NoPath, &["/proc/modules", "posix"]);
     Ok(())
 }
 

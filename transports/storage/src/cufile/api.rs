@@ -4,6 +4,7 @@
 use std::{
     error::Error as _,
     ffi::{c_int, c_uint, c_void},
+    fs::File,
     sync::OnceLock,
 };
 
@@ -15,6 +16,7 @@ use super::status::Status;
 
 /// The versioned name, which is the only one in NVIDIA's wheels and run-time packages.
 const LIBRARY: &str = "libcufile.so.0";
+const MODULES: &str = "/proc/modules";
 
 pub(super) const HANDLE_TYPE_OPAQUE_FD: c_int = 1;
 pub(super) const BATCH: c_int = 1;
@@ -169,6 +171,13 @@ entry_points!(
 );
 
 entry_points!(
+    /// A thousand times the major version, and ten times the minor one.
+    VersionCall {
+        get = "cuFileGetVersion": unsafe extern "C" fn(*mut c_int) -> Status,
+    }
+);
+
+entry_points!(
     /// Since CUDA 12.9.
     ParameterCall {
         get_bool = "cuFileGetParameterBool": unsafe extern "C" fn(c_int, *mut c_void) -> Status,
@@ -181,6 +190,7 @@ pub(super) struct Api {
     pub streams: Result<StreamCalls, Refusal>,
     pub properties: Option<PropertyCall>,
     pub parameters: Option<ParameterCall>,
+    version: Option<VersionCall>,
     _library: Library,
 }
 
@@ -189,6 +199,24 @@ impl Api {
     pub(super) fn load() -> Result<&'static Self, Refusal> {
         static API: OnceLock<Result<Api, Refusal>> = OnceLock::new();
         API.get_or_init(Self::resolve).as_ref().map_err(Refusal::clone)
+    }
+
+    /// Refuses where opening the driver would never return. cuFile 1, from 1.15 to 1.20 at least,
+    /// reads the list of kernel modules until its end, even if it could not open it.
+    pub(super) fn require_startable(&self) -> Result<(), Refusal> {
+        let mut version = 0;
+        if let Some(call) = &self.version {
+            // SAFETY: the output is an integer, and the call needs no open driver.
+            let _ = unsafe { (call.get)(&mut version) };
+        }
+        match File::open(MODULES) {
+            Err(cause) if version < 2000 => {
+                let message = format!("cuFile cannot start without {MODULES}: {cause}");
+                Err(Refusal::new(Reason::NoLibrary, message)
+                    .with_remedy("use the posix backend, or a kernel with loadable modules"))
+            }
+            _ => Ok(()),
+        }
     }
 
     fn resolve() -> Result<Self, Refusal> {
@@ -205,6 +233,7 @@ impl Api {
                 streams: StreamCalls::resolve(&library).map_err(too_old),
                 properties: PropertyCall::resolve(&library).ok(),
                 parameters: ParameterCall::resolve(&library).ok(),
+                version: VersionCall::resolve(&library).ok(),
                 _library: library,
             })
         }

@@ -50,7 +50,7 @@ impl CufileFile {
         let fd = file.direct.as_ref().unwrap_or(&file.cached).as_raw_fd();
         let handle = DescriptorHandle { fd, unused: 0 };
         let mut descriptor = Descriptor { kind: HANDLE_TYPE_OPAQUE_FD, handle, fs_ops: 0 };
-        let mut handle = 0;
+        let (mut handle, _relaxed) = (0, session.driver.beside_captures());
         // SAFETY: the driver is open, both pointers are valid, and the result keeps the file open.
         unsafe { (session.api.calls.handle_register)(&mut handle, &mut descriptor) }
             .check("cuFileHandleRegister")
@@ -92,7 +92,7 @@ impl FileIo for CufileFile {
     }
 
     unsafe fn transfer(&self, transfer: &FileTransfer<'_>) -> Result<()> {
-        let job = self.job(transfer);
+        let (job, _relaxed) = (self.job(transfer), self.session.driver.beside_captures());
         let is_partial = job.direction == Direction::Put
             && job.spans.iter().any(|span| !(span.remote | span.len).is_multiple_of(BLOCK));
         let alone = self.partial_writes.as_ref().filter(|_| is_partial).map(Mutex::lock);
@@ -129,7 +129,7 @@ impl FileStreams for CufileFile {
         transfer: &FileTransfer<'_>,
         stream: Stream,
     ) -> Result<Arc<dyn EnqueuedTransfer>> {
-        let job = self.job(transfer);
+        let (job, _relaxed) = (self.job(transfer), self.session.driver.beside_captures());
         // SAFETY: our caller makes the same promises.
         unsafe {
             let (_, context) = self.session.locate(transfer.memory)?;
@@ -142,6 +142,7 @@ impl FileStreams for CufileFile {
 impl Drop for CufileFile {
     fn drop(&mut self) {
         if !Driver::is_forked() {
+            let _relaxed = self.session.driver.beside_captures();
             // SAFETY: we registered it, and each transfer has held a reference to this.
             unsafe { (self.session.api.calls.handle_deregister)(self.handle) };
         }

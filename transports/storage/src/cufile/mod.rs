@@ -2,6 +2,8 @@
 //!
 //! One range is one synchronous call, and a list is a batch. With `file_async`, both are stream
 //! calls instead.
+//!
+//! cuFile allocates and waits on the calling thread, so each call is made beside captures.
 
 mod api;
 mod batch;
@@ -113,10 +115,11 @@ impl CufileDomain {
             if self.on_streams {
                 api.streams.as_ref().map_err(Refusal::clone)?;
             }
-            // Starting the library is slow, and has been known to hang where it is of no use.
+            // Starting the library is slow.
             if !self.named && !self.module.exists() {
                 return Err(mode::refusal(mode::NO_MODULE));
             }
+            api.require_startable()?;
             let driver = Driver::init()
                 .map_err(|cause| Refusal::new(Reason::NoDevice, cause.to_string()))?;
             Session::shared(api, driver)

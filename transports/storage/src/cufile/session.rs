@@ -40,7 +40,7 @@ pub(super) struct Session {
     streams: [Mutex<Option<OwnStream>>; MAX_STREAMS],
     /// Closing unpins cuFile's host buffers, which needs a current context.
     last_context: Mutex<Option<Context>>,
-    driver: Driver,
+    pub driver: Driver,
     /// By base address.
     registered: Mutex<BTreeMap<usize, Registered>>,
 }
@@ -57,6 +57,7 @@ impl Session {
 
     fn open(api: &'static Api, driver: Driver) -> Result<Self, Refusal> {
         log::redirect();
+        let _relaxed = driver.beside_captures();
         let (mut properties, mut forced) = (Properties::default(), 0u8);
         // SAFETY: each output has room for what the header says is written to it.
         unsafe {
@@ -157,6 +158,7 @@ impl Session {
             Entry::Occupied(known) if end <= known.get().end => known.into_mut().buffers += 1,
             entry => {
                 let _entered = context.enter().map_err(device_error)?;
+                let _relaxed = self.driver.beside_captures();
                 // SAFETY: the range is device memory, which lives while a buffer in it does.
                 unsafe { (self.api.calls.buf_register)(base, end - base, 0) }
                     .check("cuFileBufRegister")?;
@@ -174,6 +176,7 @@ impl Drop for Session {
         if Driver::is_forked() {
             return std::mem::forget(spares);
         }
+        let _relaxed = self.driver.beside_captures();
         drop(spares);
         let _entered = self.last_context.get_mut().as_ref().map(Context::enter);
         // SAFETY: this undoes our one open, which cuFile counts. Files and buffers kept us alive.
@@ -199,6 +202,7 @@ impl Drop for Registration {
         if entry.get().buffers == 0 {
             entry.remove();
             let _entered = self.context.enter();
+            let _relaxed = self.session.driver.beside_captures();
             // SAFETY: we registered it, and the last buffer in it is in no transfer.
             let _ = unsafe { (self.session.api.calls.buf_deregister)(self.base) };
         }

@@ -4,7 +4,8 @@
 
 use cudarc::driver::sys::{
     CU_MEMHOSTALLOC_DEVICEMAP, CU_MEMHOSTALLOC_PORTABLE, CU_MEMHOSTREGISTER_DEVICEMAP,
-    CU_MEMHOSTREGISTER_PORTABLE, CU_MEMHOSTREGISTER_READ_ONLY, CUmemAttach_flags,
+    CU_MEMHOSTREGISTER_PORTABLE, CU_MEMHOSTREGISTER_READ_ONLY,
+    CUdevice_attribute::CU_DEVICE_ATTRIBUTE_READ_ONLY_HOST_REGISTER_SUPPORTED, CUmemAttach_flags,
 };
 
 use crate::{Context, Error, Result, api::output};
@@ -103,6 +104,9 @@ impl HostRegistration {
         len: usize,
         read_only: bool,
     ) -> Result<Self> {
+        // A GPU that lacks the flag refuses it, even for a range that needs none.
+        let has_flag = CU_DEVICE_ATTRIBUTE_READ_ONLY_HOST_REGISTER_SUPPORTED;
+        let read_only = read_only && context.device().attribute(has_flag)? != 0;
         let access = if read_only { CU_MEMHOSTREGISTER_READ_ONLY } else { 0 };
         let flags = CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP | access;
         // SAFETY: the caller vouches for the range.

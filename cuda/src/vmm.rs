@@ -7,12 +7,12 @@ use std::{
 };
 
 use cudarc::driver::sys::{
-    CUmemAllocationGranularity_flags, CUmemAllocationProp, CUmemAllocationProp_st__bindgen_ty_1,
-    CUmemAllocationType, CUmemGenericAllocationHandle,
+    CUdevice_attribute_enum::*, CUmemAllocationGranularity_flags, CUmemAllocationProp,
+    CUmemAllocationProp_st__bindgen_ty_1, CUmemAllocationType, CUmemGenericAllocationHandle,
 };
 
 use crate::{
-    Context, Error, Result,
+    Context, Device, Error, Result,
     api::{Api, output},
     error::log_cleanup,
     memory::request,
@@ -40,10 +40,22 @@ impl Drop for Chunk {
     }
 }
 
+impl Device {
+    /// Whether it has [`VirtualMemory`] that other processes can import.
+    pub fn shares_virtual_memory(self) -> Result<bool> {
+        Ok(self.attribute(CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED)? != 0
+            && self.attribute(CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED)?
+                != 0)
+    }
+}
+
 impl VirtualMemory {
     /// Allocates at least `len` bytes, not zeroed, in chunks of `chunk_len` rounded up to what
     /// the GPU can map (2 MiB). Other processes can import them only if they are `exportable`.
     pub fn new(context: &Context, len: usize, chunk_len: usize, exportable: bool) -> Result<Self> {
+        // Unlike plain memory, it is out of a NIC's and a disk's reach unless that is asked for.
+        let has_rdma = CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED;
+        let has_rdma = context.device().attribute(has_rdma)? != 0;
         let properties = CUmemAllocationProp {
             type_: CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
             requestedHandleTypes: handle_types(exportable),
@@ -51,7 +63,7 @@ impl VirtualMemory {
             win32HandleMetaData: ptr::null_mut(),
             allocFlags: CUmemAllocationProp_st__bindgen_ty_1 {
                 compressionType: 0,
-                gpuDirectRDMACapable: 0,
+                gpuDirectRDMACapable: has_rdma.into(),
                 usage: 0,
                 reserved: [0; 4],
             },

@@ -8,6 +8,7 @@ namespace sim {
 namespace {
 
 int device_attribute(int attribute, int gpu) {
+    if (settings().lacking.count(attribute)) return 0;
     switch (attribute) {
     case 1:  // MAX_THREADS_PER_BLOCK
     case 2:  // MAX_BLOCK_DIM_X
@@ -41,6 +42,7 @@ int device_attribute(int attribute, int gpu) {
     case 99:   // HOST_REGISTER_SUPPORTED
     case 102:  // VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED
     case 103:  // HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED
+    case 110:  // GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED
     case 113:  // READ_ONLY_HOST_REGISTER_SUPPORTED
     case 115:  // MEMORY_POOLS_SUPPORTED
         return 1;

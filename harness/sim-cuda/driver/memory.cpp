@@ -104,6 +104,7 @@ API(cuMemHostRegister_v2, (Address address, size_t size, unsigned flags), {
     auto region = std::make_shared<Region>(Region::REGISTERED, size, context, address);
     region->host_flags = flags;
     region->read_only = flags & REGISTER_READ_ONLY;
+    require(!region->read_only || has(READ_ONLY_PINS), NOT_SUPPORTED);
     require(can_pin(address, size, region->read_only));
     add_region(region, HOST_MEMORY_ALREADY_REGISTERED);
 })

@@ -67,7 +67,7 @@ uint64_t pointer_attribute(int attribute, const Region& region, Address address)
     case ALLOWED_HANDLE_TYPES:
         if (region.physical) return region.physical->handle_types;
         return region.pool && region.pool->exportable ? HANDLE_TYPE_FD : 0;
-    case IS_RDMA_CAPABLE: return false;
+    case IS_RDMA_CAPABLE: return region.physical && region.physical->rdma_capable;
     case ACCESS_FLAGS: return region.access_from(live_context());
     case POOL_HANDLE: return region.pool ? region.pool->handle : 0;
     default: throw INVALID_VALUE;

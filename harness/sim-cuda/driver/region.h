@@ -48,6 +48,7 @@ struct Physical {
     int handle_types = 0;
     // The references that the program holds. Mappings keep the memory without one.
     int retains = 1;
+    bool rdma_capable = false;
 };
 
 class Region {

@@ -125,6 +125,9 @@ Settings read_settings() {
          [&](auto text) { result.memory = parse_size(text); });
     read("SIM_CUDA_MEM_OPS", "none, or a list of 64, nor and flush",
          [&](auto text) { parse_mem_ops(text, result); });
+    read("SIM_CUDA_LACKS", "a list of the numbers of device attributes", [&](auto text) {
+        for (const auto& word : split(text, ',')) result.lacking.insert(parse_number(word, 999));
+    });
     read("SIM_CUDA_FAIL", "a list of CALL:CODE[:NTH]",
          [&](auto text) { result.failures = parse_failures(text); });
     result.visible = parse_visible(getenv("CUDA_VISIBLE_DEVICES"), gpus);

@@ -1,6 +1,7 @@
 // What the environment asks for. It is read once, by the first call.
 #pragma once
 
+#include <set>
 #include <string>
 #include <vector>
 
@@ -22,6 +23,8 @@ struct Settings {
     bool peer_access = true;
     // The stream memory operations that not every GPU has.
     bool words_64 = true, wait_nor = true, flush = false;
+    // The device attributes that are 0.
+    std::set<int> lacking;
     size_t memory = 8192 * MIB;
     std::vector<Failure> failures;
 };
@@ -39,6 +42,11 @@ int gpu_of(int ordinal);
 int gpu_of(Location location);
 // The ordinal of a GPU, or -1 if it is hidden.
 int ordinal_of(int gpu);
+
+// The device attributes that calls honour.
+enum Ability { SHARED_VMM = 103, RDMA_WITH_VMM = 110, READ_ONLY_PINS = 113 };
+
+inline bool has(Ability ability) { return !settings().lacking.count(ability); }
 
 inline bool can_reach(int gpu, int other) { return gpu == other || settings().peer_access; }
 

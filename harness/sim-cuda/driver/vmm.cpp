@@ -16,6 +16,7 @@ struct AllocationProperties {
 };
 
 constexpr int ALLOCATION_PINNED = 1;
+constexpr uint64_t RDMA_CAPABLE = 0xff00;
 
 std::mutex vmm_mutex;
 // A handle is the address of its Physical, and is here while the program holds a reference.
@@ -65,8 +66,12 @@ API(cuMemCreate,
     require(handle && size > 0 && size % GRANULE == 0 && flags == 0);
     require(deref(properties).type == ALLOCATION_PINNED);
     require((properties->handle_types & ~HANDLE_TYPE_FD) == 0, NOT_SUPPORTED);
+    require(!properties->handle_types || has(SHARED_VMM), NOT_SUPPORTED);
+    bool rdma_capable = properties->flags & RDMA_CAPABLE;
+    require(!rdma_capable || has(RDMA_WITH_VMM), INVALID_DEVICE);
     auto backing = Backing::create(gpu_of(properties->location), size);
     *handle = add_physical(backing, properties->handle_types);
+    (*handle)->rdma_capable = rdma_capable;
 })
 
 API(cuMemRelease, (Physical* handle), {

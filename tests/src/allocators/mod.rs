@@ -1,5 +1,6 @@
 //! GPU memory as programs really have it: their allocators, contexts, threads and GPUs.
 
+mod abilities;
 mod contexts;
 mod devices;
 mod failures;
@@ -16,6 +17,7 @@ use crate::support::{Finish, put_path};
 
 pub(crate) fn add(suite: &mut Suite) {
     suite.group("kinds", kinds::add);
+    suite.group("abilities", abilities::add);
     suite.group("slices", slices::add);
     suite.group("reuse", reuse::add);
     suite.group("threads", threads::add);

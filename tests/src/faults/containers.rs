@@ -33,6 +33,12 @@ pub(super) fn add(suite: &mut Suite) {
         suite,
         [cuda_ipc_crosses_all_namespaces, legacy_handles_cross_pid_and_ipc_namespaces].gpu()
     );
+    cases!(
+        suite,
+        [the_first_process_allocates_where_virtual_memory_is_not_shared]
+            .simulated(1)
+            .env("SIM_CUDA_LACKS", "103")
+    );
     cases!(suite, [a_death_is_noticed_across_namespaces, cma_gives_way_when_it_is_denied_later]);
 }
 
@@ -159,6 +165,12 @@ fn cuda_ipc_crosses_all_namespaces() -> Outcome {
     assert_eq!(route.2, Some(Reason::Failed), "{route:?}");
     warnings::expect("cuIpcOpenMemHandle")?;
     warnings::allow("falls back to");
+    Ok(())
+}
+
+fn the_first_process_allocates_where_virtual_memory_is_not_shared() -> Outcome {
+    let mut neighbours = Neighbours::with_unequal_pids(PID)?;
+    assert_eq!(neighbours.transfer(Kind::Cuda)?, direct("cuda_ipc"));
     Ok(())
 }
 

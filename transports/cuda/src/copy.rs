@@ -51,8 +51,8 @@ impl Transport for CudaCopy {
         }
         let Environment { identity, .. } = *environment;
         let profile = Profile { identity, access, audience: Audience::ThisProcess, mode };
-        let is_virtual = settings::allocates_virtual_memory(&environment.settings);
-        let allocator = GpuAllocator { gpus: Gpus::shared(), is_virtual };
+        let alloc = settings::alloc(&environment.settings);
+        let allocator = GpuAllocator { gpus: Gpus::shared(), alloc };
         let streams = CudaStreams { gpus: Gpus::shared(), mode };
         Ok(Arc::new(CopyMd {
             settings: environment.settings.clone(),

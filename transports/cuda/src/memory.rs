@@ -12,6 +12,7 @@ use ferrolane_uct::{
 use crate::{
     error::{Cannot, no_device},
     gpus::{Gpu, Gpus},
+    settings::Alloc,
 };
 
 /// The allocations under a range, of which there are several only for virtual memory.
@@ -88,7 +89,7 @@ impl Gpus {
 
 pub(crate) struct GpuAllocator {
     pub(crate) gpus: Arc<Gpus>,
-    pub(crate) is_virtual: bool,
+    pub(crate) alloc: Alloc,
 }
 
 impl Allocator for GpuAllocator {
@@ -102,10 +103,14 @@ impl Allocator for GpuAllocator {
         let driver = Driver::init()
             .map_err(|cause| Error::from(no_device(cause)).context(format!("cannot {action}")))?;
         let gpu = self.gpus.for_allocation(driver, ordinal).cannot(&action)?;
+        let is_virtual = match self.alloc {
+            Alloc::PreferVirtual => gpu.context.device().shares_virtual_memory().cannot(&action)?,
+            chosen => chosen == Alloc::Virtual,
+        };
         type Owner = Box<dyn Any + Send + Sync>;
         let plain = |memory: DeviceMemory| (memory.address(), Box::new(memory) as Owner);
         let allocation = match memory_type {
-            MemoryType::Cuda if self.is_virtual && len > 0 => {
+            MemoryType::Cuda if is_virtual && len > 0 => {
                 VirtualMemory::new(&gpu.context, len, len, true)
                     .map(|memory| (memory.address(), Box::new(memory) as Owner))
             }

@@ -42,11 +42,20 @@ pub(crate) fn copy_mode(settings: &Settings) -> CopyMode {
     if settings.text(COPY_MODE.name) == Some("calls") { CopyMode::Calls } else { CopyMode::Kernel }
 }
 
-pub(crate) fn allocates_virtual_memory(settings: &Settings) -> bool {
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Alloc {
+    Plain,
+    Virtual,
+    /// Plain on a GPU that cannot share virtual memory.
+    PreferVirtual,
+}
+
+pub(crate) fn alloc(settings: &Settings) -> Alloc {
     match settings.text(ALLOC.name) {
-        Some("plain") => false,
-        Some("virtual") => true,
-        _ => std::process::id() == 1,
+        Some("plain") => Alloc::Plain,
+        Some("virtual") => Alloc::Virtual,
+        _ if std::process::id() == 1 => Alloc::PreferVirtual,
+        _ => Alloc::Plain,
     }
 }
 

@@ -1,6 +1,6 @@
 //! The grammar of the command line.
 
-use std::{fmt, path::PathBuf, str::FromStr};
+use std::{fmt, path::PathBuf, str::FromStr, time::Duration};
 
 use clap::{Args, Parser, ValueEnum, value_parser};
 use ferrolane::{ErrorKind, MemoryType};
@@ -101,15 +101,22 @@ pub(crate) struct PerfArgs {
     #[arg(long, value_name = "KIND", default_value = "library")]
     #[arg(value_parser = Tidy::<Allocator>::new())]
     pub(crate) alloc: Allocator,
-    /// Timed iterations [default: as many as take a quarter of a second]
+    /// Timed iterations [default: as many as take --seconds]
     #[arg(short = 'n', long, value_parser = value_parser!(u64).range(1..))]
     pub(crate) iterations: Option<u64>,
-    /// Iterations before the timed ones [default: a window or more, for about 50 ms]
+    /// About how long the timed part of each test and size takes
+    #[arg(long, value_name = "S", default_value = "0.25", conflicts_with = "iterations")]
+    #[arg(value_parser = parse_seconds)]
+    pub(crate) seconds: Duration,
+    /// Iterations before the timed ones [default: a window or more, for a fifth of --seconds]
     #[arg(short, long)]
     pub(crate) warmup: Option<u64>,
     /// Operations in flight [default: 32 for bandwidth, within 1 GiB of buffers; else 1]
     #[arg(short = 'O', long)]
     pub(crate) window: Option<usize>,
+    /// Give all operations in flight the same source and target, as ucx_perftest does
+    #[arg(long)]
+    pub(crate) reuse: bool,
     /// The CPU of this process, and that of the peer that it starts
     #[arg(short, long, value_name = "CPU[,CPU]", value_delimiter = ',')]
     #[arg(value_parser = |text: &str| text.trim().parse::<usize>())]
@@ -150,15 +157,17 @@ pub(crate) struct PerfArgs {
 }
 
 /// The client chooses the test, so a listener takes none of these.
-const CLIENT_OPTIONS: [&str; 14] = [
+const CLIENT_OPTIONS: [&str; 16] = [
     "tests",
     "memory",
     "sizes",
     "blocks",
     "alloc",
     "iterations",
+    "seconds",
     "warmup",
     "window",
+    "reuse",
     "connect",
     "idle_peers",
     "baseline",
@@ -166,6 +175,10 @@ const CLIENT_OPTIONS: [&str; 14] = [
     "csv",
     "plot",
 ];
+
+fn parse_seconds(text: &str) -> anyhow::Result<Duration> {
+    Ok(Duration::try_from_secs_f64(text.trim().parse()?)?)
+}
 
 /// Parses a [`ValueEnum`] whatever its letter case and the spaces around it.
 #[derive(Clone)]

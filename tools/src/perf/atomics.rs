@@ -59,7 +59,7 @@ impl<'a, W: Word> Atomics<'a, W> {
             wire,
             remote: side.remote()?,
             swaps: spec.test == Test::Cswap,
-            window: Window::new(wire, spec.window, spec.size),
+            window: Window::of(wire, &spec),
             posted: passes(),
             fetched: passes(),
             wrong: 0,

@@ -9,32 +9,40 @@ use ferrolane_cuda::{Context, DeviceMemory, Event, PinnedMemory, Stream};
 
 use super::{
     Spec,
-    meter::{self, Loop, Meter, Timing},
+    meter::{self, Length, Loop, Meter, Timing},
 };
-use crate::memory;
+use crate::{
+    cli::PerfArgs,
+    memory::{self, Allocator},
+};
 
-pub(super) fn measure(spec: &Spec) -> Result<Timing> {
-    let (bytes, window) = (spec.bytes(), spec.window);
-    let offsets = || (0..window).map(move |slot| slot * bytes).cycle();
+pub(super) fn measure(spec: &Spec, args: &PerfArgs) -> Result<Timing> {
+    let (bytes, Spec { window, slots, .. }) = (spec.bytes(), *spec);
+    let length = Length::by_time(args);
+    let offsets = || (0..slots).map(move |slot| slot * bytes).cycle();
     if spec.memory.is_host() {
-        let (source, mut target) = (memory::heap(bytes * window)?, memory::heap(bytes * window)?);
-        return time(window, |meter| {
+        let (source, mut target) = (memory::heap(bytes * slots)?, memory::heap(bytes * slots)?);
+        return time(window, length, |meter| {
             meter.run(HostCopy { source: &source, target: &mut target, bytes, offsets: offsets() })
         });
     }
     let gpu = memory::gpu()?;
-    let local = Allocation::new(&gpu, spec.memory.local, bytes * window)?;
-    let remote = Allocation::new(&gpu, spec.memory.remote, bytes * window)?;
+    let local = Allocation::new(&gpu, spec.alloc, spec.memory.local, bytes * slots)?;
+    let remote = Allocation::new(&gpu, spec.alloc, spec.memory.remote, bytes * slots)?;
     let (source, target) = if spec.test.is_get() { (&remote, &local) } else { (&local, &remote) };
     let (stream, event) = (&Stream::new(&gpu)?, &Event::new(&gpu)?);
     let waits = !spec.test.is_bandwidth() && window == 1;
-    time(window, |meter| {
+    time(window, length, |meter| {
         meter.run(GpuCopy { source, target, bytes, offsets: offsets(), stream, event, waits })
     })
 }
 
-fn time(window: usize, mut run: impl FnMut(Meter) -> Result<Timing>) -> Result<Timing> {
-    let meter = meter::warm_up(window, None, None, &mut run)?;
+fn time(
+    window: usize,
+    length: Length,
+    mut run: impl FnMut(Meter) -> Result<Timing>,
+) -> Result<Timing> {
+    let meter = meter::warm_up(window, length, &mut run)?;
     run(meter)
 }
 
@@ -61,8 +69,12 @@ struct Allocation {
 }
 
 impl Allocation {
-    /// Host memory is pinned, as it is for the fastest plain copy.
-    fn new(gpu: &Context, memory: MemoryType, len: usize) -> Result<Self> {
+    /// Host memory is pinned, as it is for the fastest plain copy, unless the test is of the heap.
+    fn new(gpu: &Context, alloc: Allocator, memory: MemoryType, len: usize) -> Result<Self> {
+        if memory.is_host() && alloc == Allocator::Malloc {
+            let mut owner = memory::heap(len)?;
+            return Ok(Self { address: owner.as_mut_ptr() as usize, _owner: Box::new(owner) });
+        }
         if memory.is_host() {
             let owner = PinnedMemory::new(gpu, len)?;
             return Ok(Self { address: owner.address(), _owner: Box::new(owner) });

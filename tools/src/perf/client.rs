@@ -7,7 +7,7 @@ use indicatif::ProgressBar;
 
 use super::{
     Role, Side, Spec, Wire,
-    meter::{self, Meter, Timing},
+    meter::{self, Length, Meter, Timing},
 };
 use crate::{cli::PerfArgs, control::Order, link::Link, memory};
 
@@ -39,7 +39,7 @@ pub(super) fn measure(
         link.call(&Order::Compute)?;
     }
 
-    let meter = meter::warm_up(spec.window, args.warmup, args.iterations, |meter| {
+    let meter = meter::warm_up(spec.window, Length::of(args), |meter| {
         if spec.test.reads_buffers() {
             reset(link, &mut side)?;
         }

@@ -40,7 +40,7 @@ pub(super) fn run(args: &PerfArgs) -> Result<()> {
     let launches = || Launches { kernel, stream: &stream, made: 0 };
     let time = || -> Result<(u64, Timing)> {
         let run = |meter: Meter| meter.run(launches());
-        let meter = meter::warm_up(1, args.warmup, args.iterations, run)?;
+        let meter = meter::warm_up(1, meter::Length::of(args), run)?;
         Ok((meter.iterations(), run(meter)?))
     };
 

@@ -66,8 +66,8 @@ impl Side<'_> {
         iterations: u64,
         ready: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
-        let Self { wire, spec: Spec { test, size, window, .. }, .. } = *self;
-        let (target, mut window) = (self.target()?, Window::new(wire, window, size));
+        let Self { wire, spec: Spec { test, size, .. }, .. } = *self;
+        let (target, mut window) = (self.target()?, Window::of(wire, &self.spec));
         ready()?;
         match test {
             Test::TagBw => {
@@ -97,7 +97,7 @@ impl Side<'_> {
     }
 
     fn stream<'a, P>(&'a self, post: P, end: &'a dyn Fn() -> Result<()>) -> Stream<'a, P> {
-        Stream { window: Window::new(self.wire, self.spec.window, self.spec.size), post, end }
+        Stream { window: Window::of(self.wire, &self.spec), post, end }
     }
 }
 

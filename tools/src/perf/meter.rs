@@ -7,11 +7,13 @@ use hdrhistogram::Histogram;
 use indicatif::ProgressBar;
 use quanta::Clock;
 
+use crate::cli::PerfArgs;
+
 /// The clock is read about this often, or once per iteration if that takes longer.
 const SAMPLE_PERIOD: Duration = Duration::from_micros(20);
 const REDRAW_PERIOD_NS: u64 = 100_000_000;
-const WARM_UP_TIME: Duration = Duration::from_millis(25);
-const RUN_TIME: Duration = Duration::from_millis(250);
+/// The warm-up ends with a round that takes this share of the timed part.
+const WARM_UP_SHARE: f64 = 0.1;
 const FEWEST_ITERATIONS: u64 = 4;
 
 /// The body of a test.
@@ -120,12 +122,28 @@ impl Meter {
     }
 }
 
-/// Warms up through `run`, and returns the meter for the timed run. The counts that the user
-/// left out are chosen by time.
-pub(super) fn warm_up(
-    window: usize,
+/// How long to run. The counts that are left out are chosen by time.
+#[derive(Clone, Copy)]
+pub(super) struct Length {
     warmup: Option<u64>,
     iterations: Option<u64>,
+    seconds: f64,
+}
+
+impl Length {
+    pub(super) fn of(args: &PerfArgs) -> Self {
+        Self { warmup: args.warmup, iterations: args.iterations, ..Self::by_time(args) }
+    }
+
+    pub(super) fn by_time(args: &PerfArgs) -> Self {
+        Self { warmup: None, iterations: None, seconds: args.seconds.as_secs_f64() }
+    }
+}
+
+/// Warms up through `run`, and returns the meter for the timed run.
+pub(super) fn warm_up(
+    window: usize,
+    Length { warmup, iterations, seconds }: Length,
     mut run: impl FnMut(Meter) -> Result<Timing>,
 ) -> Result<Meter> {
     let mut pace = None;
@@ -141,11 +159,11 @@ pub(super) fn warm_up(
     }
     if warmup.is_none() || iterations.is_none() {
         let mut count = window as u64;
-        while round(count)? < WARM_UP_TIME.as_secs_f64() {
+        while round(count)? < seconds * WARM_UP_SHARE {
             count *= 4;
         }
     }
-    let by_time = pace.map_or(0, |pace| (RUN_TIME.as_secs_f64() / pace) as u64);
+    let by_time = pace.map_or(0, |pace| (seconds / pace) as u64);
     Meter::new(
         iterations.unwrap_or(by_time.max(FEWEST_ITERATIONS).max(window as u64)),
         window,

@@ -70,7 +70,7 @@ pub(crate) fn run(args: &PerfArgs, relaunch: Relaunch<'_>) -> Result<()> {
         let bar = progress_bar(name.clone())?;
         let outcome = client::measure(&link, spec, args, &bar)
             .map_err(|error| link.root_cause(error).context(name.clone()))?;
-        let baseline = args.baseline.then(|| baseline::measure(&spec)).transpose();
+        let baseline = args.baseline.then(|| baseline::measure(&spec, args)).transpose();
         let row = Row::new(&spec, &outcome, baseline.context("cannot time the plain copy")?);
         drop(bar);
         row.print(args, rows.last())?;

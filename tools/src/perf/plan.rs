@@ -27,7 +27,8 @@ pub(super) fn plan(args: &PerfArgs, memory: MemoryPair) -> Result<Vec<Spec>, Usa
         for &size in sizes {
             let window = args.window.unwrap_or_else(|| window(test, size));
             let blocks = args.blocks.unwrap_or(if test.is_list() { BLOCKS } else { 1 });
-            let spec = Spec { test, size, blocks, window, memory, alloc: args.alloc };
+            let slots = if args.reuse { 1 } else { window };
+            let spec = Spec { test, size, blocks, window, slots, memory, alloc: args.alloc };
             spec.check()?;
             specs.push(spec);
         }

@@ -169,14 +169,14 @@ pub(super) struct Inbox<'a> {
     target: &'a Buffer,
     size: usize,
     /// How many more messages need not be copied if their data came with them. ucx_perftest
-    /// copies none; we copy the last window, to check it, and all that is meant for a GPU.
+    /// copies none; we copy the last for each slot, to check it, and all that is meant for a GPU.
     uncopied: u64,
 }
 
 impl<'a> Inbox<'a> {
     pub(super) fn new(side: &'a Side<'a>, messages: u64) -> Result<Self> {
         let (Side { wire, spec, .. }, target) = (side, side.target()?);
-        let uncopied = messages.saturating_sub(spec.window as u64);
+        let uncopied = messages.saturating_sub(spec.slots as u64);
         let uncopied = if target.memory_type().is_host() { uncopied } else { 0 };
         Ok(Self { wire: *wire, peer: wire.endpoint.peer(), target, size: spec.size, uncopied })
     }

@@ -117,7 +117,7 @@ impl<'a> Side<'a> {
         let origins = if test.is_list() {
             Indices::new(&self.spec, self.seed).origins(iterations)
         } else {
-            let slots = 0..self.spec.window as u32;
+            let slots = 0..self.spec.slots as u32;
             slots.map(|slot| (u64::from(slot) < iterations).then_some(slot)).collect()
         };
         let (_, received) = self.patterns();
@@ -156,7 +156,8 @@ mod tests {
         let (blocks, window) =
             (if test.is_list() { 5 } else { 1 }, if test.is_bandwidth() { 3 } else { 1 });
         let memory = MemoryPair::both(MemoryType::Host);
-        let spec = Spec { test, size, blocks, window, memory, alloc: Allocator::Library };
+        let spec =
+            Spec { test, size, blocks, window, slots: window, memory, alloc: Allocator::Library };
         let mut sides = [Role::Initiator, Role::Responder]
             .map(|role| Side::new(&context, wire, spec, role).unwrap());
         sides.iter_mut().for_each(|side| side.reset(0x1234_5678_9abc).unwrap());

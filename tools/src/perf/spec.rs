@@ -106,6 +106,8 @@ pub(crate) struct Spec {
     pub(super) size: usize,
     pub(super) blocks: usize,
     pub(super) window: usize,
+    /// The ranges that the operations in flight take in turn: one each, or one for all.
+    pub(super) slots: usize,
     /// As the client sees it.
     pub(super) memory: MemoryPair,
     pub(super) alloc: Allocator,
@@ -114,7 +116,7 @@ pub(crate) struct Spec {
 impl Spec {
     /// Refuses what cannot be run. The other methods rely on this having passed.
     pub(crate) fn check(&self) -> Result<(), Usage> {
-        let Self { test, size, blocks, window, .. } = *self;
+        let Self { test, size, blocks, window, slots, .. } = *self;
         let fault = if test.is_collective() {
             format!("{test} needs a group")
         } else if size == 0 {
@@ -127,6 +129,8 @@ impl Spec {
             format!("the window must be from 1 to {MAX_WINDOW}, not {window}")
         } else if window > 1 && (test.is_ping_pong() || test.is_list()) {
             format!("{test} has one transfer in flight, so its window is 1")
+        } else if slots != window && (slots != 1 || test.is_atomic()) {
+            format!("{test} needs a range for each operation in flight, so it takes no --reuse")
         } else if !(1..=MAX_BLOCKS).contains(&blocks) {
             format!("--blocks must be from 1 to {MAX_BLOCKS}, not {blocks}")
         } else if blocks > 1 && !test.is_list() {
@@ -146,7 +150,7 @@ impl Spec {
 
     /// How many ranges of `size` bytes a target has.
     pub(super) fn target_slots(&self) -> usize {
-        if self.test.is_list() { self.blocks * BLOCKS_PER_MOVED } else { self.window }
+        if self.test.is_list() { self.blocks * BLOCKS_PER_MOVED } else { self.slots }
     }
 
     /// `put_lat` takes turns between two sources, whose last bytes differ.

@@ -4,6 +4,8 @@ use std::thread;
 
 use ferrolane::{Endpoint, Request, Result, Worker};
 
+use super::Spec;
+
 /// A wait that has polled this often in vain looks whether the peer lives, and offers the CPU to
 /// it in case the two share one.
 const PATIENCE: u32 = 1024;
@@ -41,20 +43,25 @@ impl Wire<'_> {
 /// The operations in flight. Each has a slot, which is its range in the source and the target.
 pub(super) struct Window<'a, T> {
     wire: Wire<'a>,
-    size: usize,
+    /// From one slot's range to the next one's.
+    step: usize,
     slots: Box<[Option<Request<T>>]>,
     next: usize,
 }
 
 impl<'a, T> Window<'a, T> {
-    pub(super) fn new(wire: Wire<'a>, slots: usize, size: usize) -> Self {
-        Self { wire, size, slots: (0..slots).map(|_| None).collect(), next: 0 }
+    pub(super) fn of(wire: Wire<'a>, spec: &Spec) -> Self {
+        Self::new(wire, spec.window, if spec.slots == 1 { 0 } else { spec.size })
+    }
+
+    pub(super) fn new(wire: Wire<'a>, slots: usize, step: usize) -> Self {
+        Self { wire, step, slots: (0..slots).map(|_| None).collect(), next: 0 }
     }
 
     /// The offset of the free slot.
     #[inline]
     pub(super) fn offset(&self) -> usize {
-        self.next * self.size
+        self.next * self.step
     }
 
     /// Takes the operation that was started on the free slot, and frees the next slot. `done` is

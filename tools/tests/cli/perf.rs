@@ -43,6 +43,20 @@ fn every_test_runs_on_host_memory() {
 }
 
 #[test]
+fn a_window_may_reuse_one_range() {
+    // Eight ranges of their own would not fit.
+    let options = "-t put_bw,get_bw,tag_bw,am_bw -s 8,1M -O 8 --max-memory 2M --seconds 0.001";
+    for command in [on_host, on_gpu] {
+        let rows = command(&format!("perf --json {options} --reuse")).exits(0).objects();
+        assert_eq!(rows.len(), 8);
+        assert!(rows.iter().all(|row| row["verified"] == true && row["window"] == 8));
+    }
+    on_host(&format!("perf {options}")).exits(1);
+    on_host("perf -t fadd -O 2 --reuse").exits(2);
+    on_host("perf --seconds=-1").exits(2);
+}
+
+#[test]
 fn every_test_runs_on_the_heap() {
     every_test(on_host, "-m host --alloc malloc");
 }

@@ -17,7 +17,6 @@ use crate::{
     output::remark,
 };
 
-const RUN_TIME: Duration = Duration::from_millis(250);
 const FEWEST_ITERATIONS: u64 = 3;
 const DEFAULT_WRITE_SIZE: usize = 256 << 20;
 
@@ -143,14 +142,13 @@ impl Bench<'_> {
     fn measure(&self, test: Test, mut pass: impl Pass) -> Result<(Row, Option<String>)> {
         let (shape, bar) = (pass.shape(), progress_bar(test.to_string())?);
         let mut run = |findings: Option<&mut Findings>| pass.run(findings).context(test);
-        let mut pace = RUN_TIME;
+        let mut pace = self.args.seconds;
         for _ in 0..self.args.warmup.unwrap_or(1) {
             pace = run(None)?;
         }
-        let iterations = self
-            .args
-            .iterations
-            .unwrap_or_else(|| FEWEST_ITERATIONS.max(RUN_TIME.div_duration_f64(pace) as u64));
+        let iterations = self.args.iterations.unwrap_or_else(|| {
+            FEWEST_ITERATIONS.max(self.args.seconds.div_duration_f64(pace) as u64)
+        });
         bar.set_length(iterations);
         let (mut times, mut findings) = (Vec::new(), Findings::default());
         for left in (0..iterations).rev() {

@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 
 pub(crate) use self::options::GridArgs;
 use self::{options::Run, trial::Rank};
-use super::{Spec, Test, baseline, progress_bar};
+use super::{Spec, Test, baseline, meter::Length, progress_bar};
 use crate::{
     Relaunch,
     cli::{MemoryPair, PerfArgs, Usage},
@@ -92,12 +92,19 @@ fn choose_memory(args: &PerfArgs, context: &Context) -> MemoryType {
 
 fn lead(rank: &Rank, runs: &[Run], args: &PerfArgs) -> Result<()> {
     for (at, run) in runs.iter().enumerate() {
-        let outcome =
-            rank.lead(*run, args.warmup, args.iterations, progress_bar(run.test.to_string())?);
+        let outcome = rank.lead(*run, Length::of(args), progress_bar(run.test.to_string())?);
         let outcome = outcome.with_context(|| run.to_string())?;
         let (size, memory) = (outcome.bytes.max(1), MemoryPair::both(run.memory));
-        let copy = Spec { test: Test::PutBw, size, blocks: 1, window: 1, memory, alloc: run.alloc };
-        let baseline = args.baseline.then(|| baseline::measure(&copy)).transpose();
+        let copy = Spec {
+            test: Test::PutBw,
+            size,
+            blocks: 1,
+            window: 1,
+            slots: 1,
+            memory,
+            alloc: run.alloc,
+        };
+        let baseline = args.baseline.then(|| baseline::measure(&copy, args)).transpose();
         let baseline = rank.together(baseline.context("cannot time the plain copy"))?;
         report::print_row(args, (run, runs[..at].last()), &outcome, baseline)?;
         if let Some(fault) = outcome.fault {

@@ -65,14 +65,13 @@ impl Rank {
     pub(super) fn lead(
         &self,
         run: Run,
-        warmup: Option<u64>,
-        iterations: Option<u64>,
+        length: meter::Length,
         bar: indicatif::ProgressBar,
     ) -> Result<Outcome> {
         let trial = Trial::new(self, run)?;
         let mut round =
             |meter: Meter| self.gather(meter.iterations()).and_then(|_| meter.run(&trial));
-        let meter = meter::warm_up(1, warmup, iterations, &mut round)?.showing(bar);
+        let meter = meter::warm_up(1, length, &mut round)?.showing(bar);
         let (iterations, timing) = (meter.iterations(), round(meter)?);
         self.gather(0)?;
         let (routes, bytes, fault) = trial.verify()?;

@@ -1,0 +1,139 @@
+#!/usr/bin/env python3
+"""Measures the path that selection picks beside each one that can be forced, at every size."""
+
+import argparse
+import os
+import statistics
+import sys
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import measuring
+from measuring import KIB, MIB, Shape, shown, table_row
+
+SIZES = (8, 256, KIB, 4 * KIB, 16 * KIB, 64 * KIB, 256 * KIB, MIB, 8 * MIB)
+TOLERANCE = 1.15
+# Selection minimises the time of one operation, so each test has one in flight.
+FORCED = {
+    ("list_put", "get_lat"): ("direct", "mapped", "peer_copy", "message", "staged"),
+    ("tag_lat",): ("inline", "copied", "rndv_get", "rndv_map", "rndv_put", "rndv_staged"),
+}
+AUTO = "auto"
+
+
+@dataclass(frozen=True)
+class Memories:
+    """A pair of buffers, and the transports that may carry bytes between them."""
+
+    name: str
+    memory: str
+    alloc: str = "library"
+    transports: str = "all"
+
+
+MEMORIES = [
+    Memories("host", "host"),
+    Memories("heap", "host", "malloc"),
+    Memories("host_tcp", "host", transports="tcp"),
+    Memories("cuda", "cuda"),
+    Memories("host_to_cuda", "host,cuda"),
+    Memories("cuda_to_host", "cuda,host"),
+    Memories("heap_to_cuda", "host,cuda", "malloc"),
+    Memories("cuda_to_heap", "cuda,host", "malloc"),
+]
+
+
+class Survey:
+    """What each path took for each shape, between one pair of buffers."""
+
+    def __init__(self, memories: Memories, cpus: list[int], options: argparse.Namespace) -> None:
+        self.memories, self.cpus, self.options = memories, cpus, options
+        # By shape, then by the setting and the path that it gave.
+        self.times: dict[Shape, dict[tuple[str, str], list[float]]]
+        self.times = defaultdict(lambda: defaultdict(list))
+
+    def force(self, setting: str, shapes: list[Shape]) -> None:
+        """Measures under a protocol, or over `cma` alone. Where that cannot be, another is taken."""
+        it, is_transport = self.memories, setting == "cma"
+        options = ["-m", it.memory, "--alloc", it.alloc, "--seconds", str(self.options.seconds)]
+        options += ["-c", ",".join(map(str, self.cpus))]
+        settings = {
+            "FERROLANE_TLS": setting if is_transport else it.transports,
+            "FERROLANE_PROTO": AUTO if is_transport else setting,
+        }
+        results = measuring.run_ferrolane(self.options.ferrolane, shapes, options, settings)
+        for shape, result in results.items():
+            path = f"{result['transport']}, {result['protocol']}"
+            if setting in (AUTO, result["protocol"], result["transport"]):
+                self.times[shape][setting, path].append(result["p50_us"])
+
+    def picked_and_best(self, shape: Shape) -> tuple[tuple[float, str, str], ...]:
+        """The median time, setting and path of selection's pick, and of the best other path."""
+        runs = [(statistics.median(times), *key) for key, times in self.times[shape].items()]
+        picked = max(it for it in runs if it[1] == AUTO)
+        return picked, min((it for it in runs if it[2] != picked[2]), default=picked)
+
+    def excess(self, shape: Shape) -> float:
+        """The pick's time, in times the best other path's."""
+        picked, best = self.picked_and_best(shape)
+        return picked[0] / best[0]
+
+    def run(self) -> None:
+        """Tries everything once, and then again what looks like a wrong pick."""
+        self.force(AUTO, [Shape(test, size) for it in FORCED for test in it for size in SIZES])
+        for tests, protocols in FORCED.items():
+            over_cma = ("cma",) if self.memories == MEMORIES[0] else ()
+            for setting in protocols + over_cma:
+                self.force(setting, [Shape(test, size) for test in tests for size in SIZES])
+        for _ in range(self.options.rounds - 1):
+            doubts = defaultdict(list)
+            for shape in [it for it in self.times if self.excess(it) > TOLERANCE]:
+                for _, setting, _ in self.picked_and_best(shape):
+                    doubts[setting].append(shape)
+            for setting, shapes in doubts.items():
+                self.force(setting, shapes)
+
+
+def print_report(surveys: list[Survey], shows_all: bool) -> None:
+    """The ratios, and then the paths behind those that miss."""
+    print(table_row(["Memory", "Test", *map(measuring.size_text, SIZES)]))
+    print("|---|---|" + "--:|" * len(SIZES))
+    for survey in surveys:
+        for test in (test for tests in FORCED for test in tests):
+            ratios = (max(survey.excess(Shape(test, size)), 1) for size in SIZES)
+            cells = (f"**{it:.2f}**" if it > TOLERANCE else f"{it:.2f}" for it in ratios)
+            print(table_row([survey.memories.name, test, *cells]))
+    print("\n| Memory | Test | Size | Microseconds by path, selection's first |\n|---|---|--:|---|")
+    for survey in surveys:
+        for shape, paths in survey.times.items():
+            if shows_all or survey.excess(shape) > TOLERANCE:
+                times = (f"{key[1]}: {shown(statistics.median(it))}" for key, it in paths.items())
+                print(table_row([survey.memories.name, shape.test, str(shape), "; ".join(times)]))
+
+
+def main() -> None:
+    """Surveys the memories that the arguments pick."""
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("ferrolane", type=measuring.binary_file, help="a release build")
+    parser.add_argument("--memories", nargs="+", choices=[it.name for it in MEMORIES])
+    parser.add_argument("--seconds", type=float, default=0.01, help="timed, for each figure")
+    parser.add_argument("--rounds", type=int, default=3, help="for the picks that look wrong")
+    parser.add_argument("--all", action="store_true", help="print every path's time, to fit costs")
+    options, cpus = parser.parse_args(), sorted(os.sched_getaffinity(0))
+    # The GPU's surveys take turns. With CPUs to spare, each of the others runs beside them.
+    lanes: dict[int, list[Survey]] = defaultdict(list)
+    for at, it in enumerate(MEMORIES):
+        lane = at + 1 if it.memory == "host" and len(cpus) >= 16 else 0
+        if it.name in (options.memories or [it.name]):
+            lanes[lane].append(Survey(it, cpus[: len(cpus) - 4 * lane][-2:], options))
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda lane: [survey.run() for survey in lane], lanes.values()))
+    print_report([survey for lane in lanes.values() for survey in lane], options.all)
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except measuring.RunError as error:
+        sys.exit(f"error: {error}")

@@ -1,0 +1,202 @@
+#!/usr/bin/env python3
+"""Measures Ferrolane, UCX, NIXL and a plain copy in turn, and writes tables of ratios and plots."""
+
+import argparse
+import json
+import os
+import statistics
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import astuple, dataclass
+from pathlib import Path
+
+import measuring
+from measuring import KIB, MIB, RunError, Shape
+from side_by_side_report import COPY, NIXL, OURS, UCX, Row, write_report
+
+SMALL = (8, 256, 4 * KIB, 32 * KIB, 256 * KIB, MIB)
+LARGE = (16 * MIB, 256 * MIB)
+WINDOW = 32
+# Blocks and their size: paged KV caches, and then those of SGLang and of DeepSeek's MLA.
+LISTS = ((16_384, 2 * KIB), (4096, 4 * KIB), (4096, 32 * KIB), (1024, 256 * KIB))
+MODEL_LISTS = ((262_144, 512), (3904, 72 * KIB), (249_856, 1152))
+# A row is measured again until it has this many times the best peer's speed, or all its rounds.
+CLEAR_LEAD = 1.25
+
+
+@dataclass(frozen=True)
+class Route:
+    """A pair of memories, and what may carry bytes between them."""
+
+    name: str
+    memory: str
+    transports: str
+    # A guess at UCX's time for each operation and its GB/s, which sizes its first round.
+    pace: tuple[float, float]
+    alloc: str = "library"
+
+    def shapes(self) -> list[Shape]:
+        """Everything that is measured on it."""
+        streams = ("put_bw", "get_bw", "tag_bw", "am_bw")
+        # In ucx_perftest's ping-pong both sides have both memories, which is another job.
+        singles = ("get_lat", *(() if "," in self.memory else ("put_lat", "tag_lat", "am_lat")))
+        is_quick = self.name == "cuda_ipc"
+        lists = LISTS + MODEL_LISTS if is_quick else LISTS
+        return [
+            *(Shape(test, size, WINDOW) for test in streams for size in SMALL),
+            *(Shape(test, size, WINDOW if is_quick else 2) for test in streams for size in LARGE),
+            *(Shape(test, size) for test in singles for size in SMALL),
+            *(Shape(test, size, 1, n) for test in ("list_put", "list_get") for n, size in lists),
+        ]
+
+    def peer_settings(self) -> dict[str, str]:
+        """The same choice for UCX, also under NIXL."""
+        settings = {"UCX_TLS": self.transports}
+        if self.alloc == "malloc":
+            settings["UCX_ALLOC_PRIO"] = "heap"
+        if self.memory == "host":
+            settings["UCX_MODULES"] = "^cuda"
+        return settings
+
+
+ROUTES = [
+    Route("shm", "host", "sm", (0.15, 12)),
+    Route("cma", "host", "sm", (0.3, 6), alloc="malloc"),
+    Route("tcp", "host", "tcp", (6, 2)),
+    Route("cuda_ipc", "cuda", "sm,cuda", (20, 1000)),
+    Route("host_to_cuda", "host,cuda", "sm,cuda", (10, 2)),
+    Route("cuda_to_host", "cuda,host", "sm,cuda", (10, 2)),
+    Route("cuda_tcp", "cuda", "tcp,cuda_copy", (80, 0.3)),
+]
+
+
+class Contest:
+    """One route's measurements, all on the same two CPUs."""
+
+    def __init__(self, route: Route, cpus: list[int], options: argparse.Namespace) -> None:
+        self.route, self.cpus, self.options = route, cpus, options
+        self.shapes = [it for it in route.shapes() if it.test in (options.tests or [it.test])]
+        self.times: dict[Shape, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+        self.paths: dict[Shape, str] = {}
+        self.has_failed = False
+
+    def ferrolane(self, shapes: list[Shape]) -> dict[Shape, float]:
+        """Its first round on a route without a network also times the plain copy."""
+        route = self.route
+        options = ["-m", route.memory, "--alloc", route.alloc, "--reuse"]
+        options += ["-c", ",".join(map(str, self.cpus)), "--seconds", str(self.options.seconds)]
+        options += ["--baseline"] if not self.paths and "tcp" not in route.transports else []
+        settings = {"FERROLANE_TLS": route.transports}
+        results = measuring.run_ferrolane(self.options.ferrolane, shapes, options, settings)
+        for shape, it in results.items():
+            self.paths[shape] = f"{it['transport']}, {it['protocol']}"
+            if "baseline_us" in it:
+                self.times[shape][COPY].append(it["baseline_us"])
+        return {shape: it["mean_us"] for shape, it in results.items()}
+
+    def ucx(self, shapes: list[Shape]) -> dict[Shape, float]:
+        """It has no test of lists."""
+
+        def iterations(shape: Shape) -> int:
+            guess = self.route.pace[0] + shape.size / self.route.pace[1] / 1e3
+            pace_us = (self.times[shape].get(UCX) or [guess])[-1]
+            return max(int(self.options.seconds * 1e6 / pace_us), 2)
+
+        counts = {shape: iterations(shape) for shape in shapes if shape.blocks == 1}
+        if not counts or not self.options.ucx:
+            return {}
+        route, settings = self.route, self.route.peer_settings()
+        times = measuring.run_ucx(self.options.ucx, counts, route.memory, self.cpus, settings)
+        if route.name == "shm":
+            # Without cma, UCX is quicker at some sizes and slower at others.
+            settings["UCX_TLS"] = "mm"
+            others = measuring.run_ucx(self.options.ucx, counts, route.memory, self.cpus, settings)
+            times = {shape: min(times[shape], others[shape]) for shape in times}
+        return times
+
+    def nixl(self, shapes: list[Shape]) -> dict[Shape, float]:
+        """It has put and get only."""
+        shapes = [it for it in shapes if it.test.startswith(("put_bw", "get", "list"))]
+        if not shapes or not self.options.nixl:
+            return {}
+        order = {"memory": self.route.memory, "cpus": self.cpus, "seconds": self.options.seconds}
+        order["shapes"] = [astuple(it) for it in shapes]
+        command = [sys.executable, str(Path(__file__).with_name("nixl_perf.py")), json.dumps(order)]
+        settings = measuring.PEER_SETTINGS | self.route.peer_settings()
+        # It demands a transport that reports a peer's failure, as shared memory does not in UCX.
+        settings["UCX_TLS"] += ",tcp"
+        output = measuring.execute(command, settings | {"PYTHONPATH": str(self.options.nixl)})
+        return dict(zip(shapes, json.loads(output.splitlines()[-1]), strict=True))
+
+    def row(self, shape: Shape) -> Row:
+        """The medians so far."""
+        medians = {tool: statistics.median(its) for tool, its in self.times[shape].items()}
+        return Row(self.route.name, shape, self.paths[shape], len(self.times[shape][OURS]), medians)
+
+    def play_round(self) -> None:
+        """Gives each tool a turn on the rows that are still open."""
+        shapes = self.shapes
+        if self.paths:
+            shapes = [it for it in shapes if (self.row(it).ratio() or CLEAR_LEAD) < CLEAR_LEAD]
+        tools: dict[str, Callable[[list[Shape]], dict[Shape, float]]]
+        tools = {OURS: self.ferrolane, UCX: self.ucx, NIXL: self.nixl}
+        for name, tool in tools.items() if shapes else ():
+            start = time.monotonic()
+            try:
+                for shape, time_us in tool(shapes).items():
+                    self.times[shape][name].append(time_us)
+                outcome = f"{time.monotonic() - start:.0f} s"
+            except RunError as error:
+                self.has_failed, outcome = True, f"failed: {error}"
+            sys.stderr.write(f"{self.route.name}, {len(shapes)} rows, {name}: {outcome}\n")
+
+
+def play(contests: list[Contest], rounds: int, deadline: float) -> None:
+    """Runs contests that cannot overlap."""
+    for index in range(rounds):
+        for contest in contests:
+            if index == 0 or time.monotonic() < deadline:
+                contest.play_round()
+
+
+def arguments() -> argparse.Namespace:
+    """The command line."""
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("ferrolane", type=measuring.binary_file, help="a release build")
+    parser.add_argument("--ucx", type=measuring.ucx_wheel, help="the unpacked libucx-cu13 wheel")
+    parser.add_argument("--nixl", type=Path, help="the unpacked nixl-cu13 wheel")
+    parser.add_argument("--out", type=Path, required=True, help="the folder for the report")
+    parser.add_argument("--routes", nargs="+", choices=[it.name for it in ROUTES])
+    parser.add_argument("--tests", nargs="+", choices=[*measuring.UCX_TESTS, "list_put", "list_get"])
+    parser.add_argument("--seconds", type=float, default=0.05, help="timed, for each figure")
+    parser.add_argument("--rounds", type=int, default=5, help="for the rows that are close")
+    parser.add_argument("--limit", type=float, default=600, help="seconds; no repeat starts later")
+    options = parser.parse_args()
+    if len(os.sched_getaffinity(0)) < 2 or options.rounds < 1:
+        parser.error("this needs two CPUs and at least one round")
+    return options
+
+
+def main() -> int:
+    """Exits with 1 if a run failed. A lost row shows in the report only."""
+    options, cpus = arguments(), sorted(os.sched_getaffinity(0))
+    options.out.mkdir(parents=True, exist_ok=True)
+    # The GPU's routes take turns. With CPUs to spare, each of the others runs beside them.
+    lanes: dict[int, list[Contest]] = defaultdict(list)
+    for at, route in enumerate(ROUTES):
+        lane = at + 1 if route.memory == "host" and len(cpus) >= 16 else 0
+        if route.name in (options.routes or [route.name]):
+            lanes[lane].append(Contest(route, cpus[: len(cpus) - 4 * lane][-2:], options))
+    deadline = time.monotonic() + options.limit
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda lane: play(lane, options.rounds, deadline), lanes.values()))
+    contests = [contest for lane in lanes.values() for contest in lane]
+    write_report([it.row(shape) for it in contests for shape in it.paths], options.out)
+    return int(any(it.has_failed for it in contests))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

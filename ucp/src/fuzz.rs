@@ -215,7 +215,7 @@ mod tests {
         }
 
         #[test]
-        fn no_record_passes_for_a_proof(data in prefixed(&[b"", b"FERROLAN", b"FERROLAN\x01\0\0\0"])) {
+        fn no_record_passes_for_a_proof(data in prefixed(&[b"", b"FERROLAN", b"FERROLAN\x01\0\x01\0"])) {
             handshake(&data);
         }
 

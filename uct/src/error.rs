@@ -4,7 +4,7 @@ use std::{fmt, io, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
-use crate::Refusal;
+use crate::{Refusal, by_name::Named};
 
 /// The result of a Ferrolane call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -49,12 +49,21 @@ pub enum ErrorKind {
     Io,
 }
 
+impl Named for ErrorKind {
+    const OTHER: Self = Self::Io;
+
+    fn name(&self) -> impl fmt::Display {
+        format!("{self:?}")
+    }
+}
+
 /// An error that names its cause. It is one pointer wide and cheap to clone.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Error(Arc<Details>);
 
 #[derive(PartialEq, Serialize, Deserialize)]
 struct Details {
+    #[serde(with = "crate::by_name")]
     kind: ErrorKind,
     message: String,
     refusal: Option<Refusal>,

@@ -18,6 +18,7 @@
 #[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
 compile_error!("Ferrolane needs 64-bit Linux");
 
+mod by_name;
 mod caps;
 mod channel;
 mod crew;

@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::Error;
+use crate::{Error, by_name::Named};
 
 /// The stable cause of a [`Refusal`].
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -87,6 +87,14 @@ impl Reason {
     }
 }
 
+impl Named for Reason {
+    const OTHER: Self = Self::Failed;
+
+    fn name(&self) -> impl fmt::Display {
+        self.code()
+    }
+}
+
 impl fmt::Display for Reason {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(self.code())
@@ -97,7 +105,8 @@ impl fmt::Display for Reason {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Refusal {
-    /// The stable cause.
+    /// The stable cause. One that only a peer's later release knows is [`Reason::Failed`].
+    #[serde(with = "crate::by_name")]
     pub reason: Reason,
     /// What is the matter, in words.
     pub message: String,

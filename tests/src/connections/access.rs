@@ -96,10 +96,10 @@ fn the_token_never_travels_and_a_proof_cannot_be_replayed() -> Outcome {
 }
 
 fn a_dialer_names_a_wrong_version_and_a_stranger() -> Outcome {
-    let future = [&b"FERROLAN"[..], &99u32.to_le_bytes(), &[0; 16]].concat();
+    let future = [&b"FERROLAN"[..], &[98, 0, 99, 0], &[0; 16]].concat();
     let stranger = b"HTTP/1.1 400 Bad Request\r\n\r\n".to_vec();
     for (greeting, kind, words) in [
-        (future, ErrorKind::Protocol, "version 99"),
+        (future, ErrorKind::Protocol, "versions 98 to 99"),
         (stranger, ErrorKind::Protocol, "not Ferrolane"),
         (Vec::new(), ErrorKind::Unreachable, "FERROLANE_TIMEOUT"),
     ] {

@@ -13,7 +13,7 @@ use sha2::Sha256;
 
 use super::{assert_delivers, elsewhere};
 
-/// Eight letters, a version and a nonce.
+/// Eight letters, two versions and a nonce.
 pub(super) const GREETING: usize = 28;
 const MAX_HANDSHAKES: usize = 256;
 
@@ -106,8 +106,8 @@ impl Door {
     }
 }
 
-fn proof(version: u32, rest: usize) -> Vec<u8> {
-    [&b"FERROLAN"[..], &version.to_le_bytes(), &pattern(rest)].concat()
+fn proof(version: u16, rest: usize) -> Vec<u8> {
+    [&b"FERROLAN"[..], &version.to_le_bytes().repeat(2), &pattern(rest)].concat()
 }
 
 fn wrong_handshakes_are_dropped_and_counted() -> Outcome {

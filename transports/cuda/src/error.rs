@@ -31,5 +31,5 @@ pub(crate) fn no_device(cause: cuda::Error) -> Refusal {
 }
 
 pub(crate) fn damaged(what: &str) -> Refusal {
-    Refusal::new(Reason::Failed, format!("the {what} is damaged"))
+    Refusal::new(Reason::Failed, format!("the {what} is damaged, or from a later release"))
 }

@@ -4,12 +4,12 @@ use ferrolane_uct::Ticket;
 
 use crate::key::Key;
 
-/// Parses `data` as a key's ticket. One that passes names GPU memory, and has no byte to spare.
+/// Parses `data` as a key's ticket. One that passes names GPU memory, whatever follows it.
 pub fn key(data: &[u8]) {
     let read = |bytes: &[u8]| Key::read(&Ticket { bytes: bytes.into(), fds: Vec::new() });
     if let Ok(key) = read(data) {
         assert!(!key.memory_type.is_host());
-        assert!(read(&data[..data.len() - 1]).is_err() && read(&[data, &[0]].concat()).is_err());
+        assert!(read(&[data, &[0]].concat()).is_ok());
     }
 }
 

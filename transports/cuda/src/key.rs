@@ -69,8 +69,8 @@ pub(crate) enum Audience {
 
 impl Key {
     pub(crate) fn read(ticket: &Ticket) -> Result<Self, Refusal> {
-        match postcard::take_from_bytes::<Self>(&ticket.bytes) {
-            Ok((key, [])) if !key.memory_type.is_host() => Ok(key),
+        match postcard::from_bytes::<Self>(&ticket.bytes) {
+            Ok(key) if !key.memory_type.is_host() => Ok(key),
             _ => Err(damaged("key")),
         }
     }

@@ -21,8 +21,10 @@ pub(crate) fn address() -> Vec<u8> {
 pub(crate) fn require_devices(peer: &Peer) -> Result<(), Refusal> {
     Driver::outcome().transpose().map_err(no_device)?;
     match peer.address[..] {
-        [UNKNOWN | PRESENT] => Ok(()),
-        [ABSENT] => Err(Refusal::new(Reason::NoDevice, "the peer has no CUDA driver or no GPU")),
+        [UNKNOWN | PRESENT, ..] => Ok(()),
+        [ABSENT, ..] => {
+            Err(Refusal::new(Reason::NoDevice, "the peer has no CUDA driver or no GPU"))
+        }
         _ => Err(damaged("peer's address")),
     }
 }

@@ -86,8 +86,8 @@ type Cookie = [u8; 16];
 
 /// Splits an iface's address into where its cookie is and what it holds.
 pub(crate) fn parse_address(address: &[u8]) -> Option<(usize, Cookie)> {
-    let (place, cookie) = address.split_first_chunk()?;
-    Some((usize::from_le_bytes(*place), cookie.try_into().ok()?))
+    let (place, rest) = address.split_first_chunk()?;
+    Some((usize::from_le_bytes(*place), *rest.first_chunk()?))
 }
 
 struct CmaIface {

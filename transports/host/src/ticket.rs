@@ -34,8 +34,9 @@ impl Extent {
 
     /// The end of the range that this returns does not overflow.
     pub(crate) fn decode(bytes: &[u8]) -> Result<Self, Refusal> {
-        let words =
-            <[U64; 4]>::read_from_bytes(bytes).map_err(|_| damaged("its length is wrong"))?;
+        // What follows is a later release's.
+        let (words, _) =
+            <[U64; 4]>::read_from_prefix(bytes).map_err(|_| damaged("it is cut short"))?;
         let [start, len, writable, sum] = words.map(U64::get);
         if sum != check(start, len, writable) || writable > 1 {
             return Err(damaged("its fields do not agree"));

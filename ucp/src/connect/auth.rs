@@ -4,19 +4,20 @@
 
 use hmac::{Hmac, Mac};
 use sha2::Sha256;
-use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, little_endian::U32};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, little_endian::U16};
 
 use crate::{Error, ErrorKind, Result, uct::Uuid};
 
 const MAGIC: [u8; 8] = *b"FERROLAN";
-const PROTOCOL_VERSION: u32 = 1;
+const VERSION: u16 = 1;
 
-/// What each side opens with.
+/// What each side opens with. Its layout and the proofs are the same in every version.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub(crate) struct Greeting {
     magic: [u8; 8],
-    version: U32,
+    /// The oldest and the newest version that the sender speaks. The newest common one is used.
+    versions: [U16; 2],
     nonce: [u8; 16],
 }
 
@@ -49,7 +50,7 @@ fn mac(secret: &[u8], role: &[u8; 4], listener: &Greeting, dialer: &Greeting) ->
 
 impl Greeting {
     pub(crate) fn new() -> Result<Self> {
-        Ok(Self { magic: MAGIC, version: PROTOCOL_VERSION.into(), nonce: Uuid::random()?.0 })
+        Ok(Self { magic: MAGIC, versions: [VERSION.into(); 2], nonce: Uuid::random()?.0 })
     }
 
     /// Whether bytes that have begun to arrive can still become a greeting.
@@ -59,11 +60,12 @@ impl Greeting {
 
     fn check(&self) -> Result<()> {
         let wrong = |message| Err(Error::new(ErrorKind::Protocol, message));
-        match self.version.get() {
+        match self.versions.map(U16::get) {
             _ if self.magic != MAGIC => wrong("the other end is not Ferrolane".into()),
-            PROTOCOL_VERSION => Ok(()),
-            theirs => wrong(format!(
-                "the other end speaks protocol version {theirs}, and we speak {PROTOCOL_VERSION}"
+            [oldest, newest] if (oldest..=newest).contains(&VERSION) => Ok(()),
+            [oldest, newest] => wrong(format!(
+                "the other end speaks protocol versions {oldest} to {newest}, and we speak only \
+                 {VERSION}; upgrade Ferrolane on this side"
             )),
         }
     }
@@ -121,9 +123,37 @@ mod tests {
     }
 
     #[test]
-    fn another_version_is_named() {
-        let greeting = Greeting { version: 7.into(), ..Greeting::new().unwrap() };
-        let error = greeting.answer(b"").err().unwrap();
-        assert!(error.to_string().contains("version 7"), "{error}");
+    fn a_later_release_is_welcome_for_as_long_as_it_speaks_our_version() {
+        let later =
+            |oldest| Greeting { versions: [oldest, 7].map(U16::new), ..Greeting::new().unwrap() };
+        let (ours, theirs) = (Greeting::new().unwrap(), later(1));
+        assert!(theirs.answer(b"").is_ok());
+        let mut proof = Proof { greeting: theirs, mac: [0; 32] };
+        proof.mac = mac(b"", b"dial", &ours, &theirs).finalize().into_bytes().into();
+        assert!(ours.welcome(b"", &proof).is_ok());
+        // Nobody in between can talk the two sides down to an older one.
+        proof.greeting.versions[1] = 1.into();
+        assert!(ours.welcome(b"", &proof).is_err());
+
+        let error = later(2).answer(b"").err().unwrap();
+        assert!(error.to_string().contains("versions 2 to 7"), "{error}");
+    }
+
+    /// The proofs were computed with Python's `hmac`.
+    #[test]
+    fn version_1_is_as_recorded() {
+        let greeting = |nonce| Greeting { nonce, ..Greeting::new().unwrap() };
+        let (listener, dialer) = (greeting(*b"listener's nonce"), greeting(*b"a dialer's nonce"));
+        assert_eq!(listener.as_bytes(), b"FERROLAN\x01\0\x01\0listener's nonce");
+        let proof = b"FERROLAN\x01\0\x01\0a dialer's nonce\
+            \xc6\x73\xe7\x88\xfd\x12\x4d\x46\x7e\x69\xd0\x8d\x53\x73\xd2\x68\
+            \xa1\x12\x82\x63\x36\xd1\xf7\xdf\x0a\xdf\x3f\x48\xdf\xab\x94\x03";
+        let proof = Proof::read_from_bytes(proof).unwrap();
+        assert_eq!(proof.greeting.as_bytes(), dialer.as_bytes());
+        let welcome = listener.welcome(b"secret", &proof).unwrap();
+        let recorded = b"\xae\xc0\x34\x45\x5e\xb8\x6c\x81\x14\x47\xa1\x39\x61\xaa\x64\x92\
+            \x98\x65\x5f\x21\x29\x65\xff\x79\x9e\xfd\x39\x51\x4b\x09\xea\x13";
+        assert_eq!(welcome.as_bytes(), recorded);
+        assert_eq!(Welcome::REFUSED.as_bytes(), [0; 32]);
     }
 }

@@ -33,6 +33,8 @@ use crossbeam_utils::{Backoff, CachePadded};
 use parking_lot::{Mutex, MutexGuard};
 use rustix::thread::{MembarrierCommand, membarrier};
 
+use crate::uct::start_thread;
+
 /// The locks in a row that earn the favour. It doubles each time that a favour is ended too soon to
 /// have paid for the `membarrier`, which interrupts the process's other threads.
 const LEAST_STREAK: u32 = 1 << 10;
@@ -74,7 +76,7 @@ fn has_membarrier() -> bool {
             let registered = membarrier(MembarrierCommand::RegisterPrivateExpedited).is_ok();
             HAS_MEMBARRIER.store(registered, Release);
         };
-        let _ = thread::Builder::new().name("ferrolane-setup".into()).spawn(register);
+        let _ = start_thread("ferrolane-setup", register);
     });
     HAS_MEMBARRIER.load(Acquire)
 }

@@ -8,7 +8,7 @@ use std::{
 
 use crossbeam_channel::Sender;
 
-use crate::{Error, Result};
+use crate::{Error, Result, uct::start_thread};
 
 type Chore = Box<dyn FnOnce() + Send>;
 
@@ -28,10 +28,8 @@ impl Chores {
                 let _ = catch_unwind(AssertUnwindSafe(chore));
             }
         };
-        let thread = thread::Builder::new()
-            .name(name.into())
-            .spawn(run_all)
-            .map_err(|cause| Error::os("start a thread", cause))?;
+        let thread =
+            start_thread(name, run_all).map_err(|cause| Error::os("start a thread", cause))?;
         Ok(Self { queue, thread: thread.thread().id() })
     }
 

@@ -23,6 +23,7 @@ use crate::{
     Error, Result,
     engine::Core,
     fork::{Generation, Withheld},
+    uct::start_thread,
 };
 
 /// How long it goes on polling after the last sign of work, since more tends to follow.
@@ -83,9 +84,7 @@ impl Service {
             .add(&poller.stop, EpollEvent::new(EpollFlags::EPOLLIN, STOP))
             .map_err(failed)?;
         let served = poller.clone();
-        let thread = thread::Builder::new()
-            .name("ferrolane-service".into())
-            .spawn(move || served.serve())
+        let thread = start_thread("ferrolane-service", move || served.serve())
             .map_err(|cause| Error::os("start the service thread", cause))?;
         Ok(Self { poller, thread: Some(thread), generation: Generation::current() })
     }

@@ -13,7 +13,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use crate::{Layout, Span};
+use crate::{Layout, Span, start_thread};
 
 /// A shorter copy is over before a sleeping helper has woken.
 const LEAST_BYTES: usize = 512 << 10;
@@ -133,9 +133,8 @@ impl Crew {
         self.board.helpers.get_or_init(|| {
             let cpus = thread::available_parallelism().map_or(1, usize::from);
             let start = |number| {
-                let (board, builder) = (self.board.clone(), thread::Builder::new());
-                let started =
-                    builder.name("ferrolane-copy".into()).spawn(move || board.help(number));
+                let board = self.board.clone();
+                let started = start_thread("ferrolane-copy", move || board.help(number));
                 Some(started.ok()?.thread().clone())
             };
             (0..self.most_helpers.min(cpus.saturating_sub(SPARED_CPUS))).map_while(start).collect()

@@ -35,6 +35,7 @@ pub mod plugin;
 mod refusal;
 mod settings;
 mod stream;
+mod threads;
 
 pub use caps::{Caps, Cost, Link, MessageCaps, Nic, Operation};
 pub use channel::{
@@ -61,3 +62,4 @@ pub use peer::{Identity, Peer, Query, Scope};
 pub use refusal::{Reason, Refusal};
 pub use settings::{Setting, SettingKind, Settings, Value};
 pub use stream::{Keep, OpenStream, SignalWords, Step, Stream, Streams};
+pub use threads::start_thread;

@@ -8,7 +8,6 @@ use std::{
     ops::Deref,
     ptr,
     sync::atomic::{AtomicPtr, Ordering},
-    thread,
     time::Duration,
 };
 
@@ -49,7 +48,7 @@ pub(crate) fn interruptible<T: Send + 'static>(
 }
 
 fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<()> {
-    let spawned = thread::Builder::new().name(name.into()).spawn(work);
+    let spawned = ferrolane::uct::start_thread(name, work);
     Ok(spawned.map(drop).map_err(|cause| ferrolane::Error::os("start a thread", cause))?)
 }
 

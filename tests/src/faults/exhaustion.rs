@@ -34,10 +34,10 @@ pub(super) fn add(suite: &mut Suite) {
 }
 
 /// Lowers a soft limit until it is dropped.
-struct Limit(Resource, (u64, u64));
+pub(super) struct Limit(Resource, (u64, u64));
 
 impl Limit {
-    fn new(resource: Resource, soft: u64) -> Outcome<Self> {
+    pub(super) fn new(resource: Resource, soft: u64) -> Outcome<Self> {
         let old = getrlimit(resource)?;
         setrlimit(resource, soft, old.1)?;
         Ok(Self(resource, old))
@@ -154,7 +154,7 @@ fn allocating_and_mapping_fail_and_recover() -> Outcome {
 
     let limit = Limit::of_address_space()?;
     assert_error(pair.context.alloc(MemoryType::Host, LEN), ErrorKind::OutOfResources, &[]);
-    assert_error(region.map(), ErrorKind::NoPath, &["memory"]);
+    assert_error(region.map(), ErrorKind::NoPath, &["memory", "vm.max_map_count", "ulimit -v"]);
     // Another path does without the mapping.
     pair.endpoint.put(local.slice(0, 4096), &region).finish()?;
     drop(limit);

@@ -5,6 +5,7 @@ mod counters;
 pub(crate) mod deaths;
 mod drops;
 mod exhaustion;
+mod kernel;
 mod restarts;
 mod revocation;
 
@@ -26,6 +27,7 @@ pub(crate) fn add(suite: &mut Suite) {
     suite.group("deaths", deaths::add);
     suite.group("restarts", restarts::add);
     suite.group("exhaustion", exhaustion::add);
+    suite.group("kernel", kernel::add);
     suite.group("drops", drops::add);
     suite.group("counters", counters::add);
 }

@@ -13,6 +13,7 @@ use nix::{
     sys::{
         memfd::{MFdFlags, memfd_create},
         mman::{MapFlags, ProtFlags, mmap, munmap},
+        resource::{Resource, getrlimit},
         stat::fstat,
     },
     unistd::ftruncate,
@@ -32,6 +33,14 @@ pub(crate) fn page_size() -> usize {
 
 /// A file of `len` zeros that nobody can resize. It takes no memory until it is touched.
 pub(crate) fn sealed_file(name: &CStr, len: usize) -> Result<OwnedFd> {
+    // The limit holds for memory files too, and the kernel enforces it with a deadly signal.
+    if let Ok((limit, _)) = getrlimit(Resource::RLIMIT_FSIZE)
+        && len as u64 > limit
+    {
+        let message =
+            format!("cannot make {len} bytes of shared memory: `ulimit -f` allows {limit}");
+        return Err(Error::new(ErrorKind::OutOfResources, message));
+    }
     let create = || {
         let file = memfd_create(name, MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING)?;
         ftruncate(&file, len.try_into().map_err(|_| Errno::ENOMEM)?)?;
@@ -102,7 +111,15 @@ impl Mapping {
         let len = NonZeroUsize::new(len).unwrap_or(NonZeroUsize::MIN);
         // SAFETY: the kernel chooses the address, so no other mapping is replaced.
         let start = unsafe { mmap(None, len, protection, MapFlags::MAP_SHARED, file, offset as _) }
-            .map_err(|cause| Error::os(format!("map {len} bytes of shared memory"), cause))?;
+            .map_err(|cause| {
+                // Mapping takes no memory yet, so the kernel's words for this would mislead.
+                let limits = if cause == Errno::ENOMEM {
+                    " within vm.max_map_count and `ulimit -v`"
+                } else {
+                    ""
+                };
+                Error::os(format!("map {len} bytes of shared memory{limits}"), cause)
+            })?;
         Ok(Self { start, len: len.get() })
     }
 

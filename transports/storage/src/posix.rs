@@ -4,13 +4,13 @@
 //! the partial pages at the ends of a write go through the page cache, which merges them with the
 //! bytes beside them.
 
-use std::{cell::RefCell, fs::File, os::fd::AsRawFd, ptr, sync::Arc};
+use std::{cell::RefCell, fs::File, io, os::fd::AsRawFd, ptr, sync::Arc};
 
 use ferrolane_uct::{
     Direction, Environment, FileBackend, FileDomain, FileIo, FileMode, FileTransfer, MemoryTypes,
     OpenFile, Refusal, Result, Span,
 };
-use memmap2::MmapMut;
+use memmap2::{Advice, MmapMut};
 use nix::{errno::Errno, libc};
 
 use crate::span::{finish, joined, os_error};
@@ -124,11 +124,18 @@ impl PosixFile {
     ) -> nix::Result<usize> {
         thread_local!(static BUFFER: RefCell<Option<MmapMut>> = const { RefCell::new(None) });
         BUFFER.with_borrow_mut(|buffer| {
-            let new = || MmapMut::map_anon(MAX_BYTES + self.page).map_err(|_| Errno::ENOMEM);
+            let new = || bounce_buffer(MAX_BYTES + self.page).map_err(|_| Errno::ENOMEM);
             let pages = buffer.take().map_or_else(new, Ok)?;
             work(buffer.insert(pages).as_mut_ptr())
         })
     }
+}
+
+/// A `fork` in the middle of a direct transfer could leave its pages, and the bytes, to the child.
+fn bounce_buffer(len: usize) -> io::Result<MmapMut> {
+    let pages = MmapMut::map_anon(len)?;
+    pages.advise(Advice::DontFork)?;
+    Ok(pages)
 }
 
 /// One system call. It takes an address, since memory that others may write lends no slice.
@@ -158,5 +165,19 @@ impl Call {
                 result => return result.map(|count| count as usize),
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_forked_child_gets_no_bounce_buffer() {
+        let pages = bounce_buffer(MAX_BYTES).unwrap();
+        let maps = std::fs::read_to_string("/proc/self/smaps").unwrap();
+        let (_, entry) = maps.split_once(&format!("{:x}-", pages.as_ptr().addr())).unwrap();
+        let flags = entry.lines().find(|line| line.starts_with("VmFlags:")).unwrap();
+        assert!(flags.split(' ').any(|flag| flag == "dc"), "{flags}");
     }
 }

@@ -7,7 +7,11 @@ use std::{
 };
 
 use ferrolane_uct::{Error, ErrorKind, HostSpan, Result};
-use nix::{errno::Errno, libc};
+use nix::{
+    errno::Errno,
+    libc,
+    sys::socket::{setsockopt, sockopt},
+};
 
 /// The most spans that the kernel takes in one call.
 pub(crate) const MAX_SPANS: usize = libc::UIO_MAXIOV as usize;
@@ -35,8 +39,16 @@ pub(crate) struct Socket(TcpStream);
 impl Socket {
     pub(crate) fn new(fd: OwnedFd) -> Result<Self> {
         let stream = TcpStream::from(fd);
-        (stream.set_nodelay(true).and_then(|()| stream.set_nonblocking(true)))
-            .map_err(|cause| Error::os("set up the TCP socket", cause))?;
+        let set_up = || -> std::io::Result<()> {
+            stream.set_nodelay(true)?;
+            // Firewalls forget a connection that is idle for a few minutes. Whether the peer has
+            // gone is for the layer above to say, so as many probes may fail as the kernel allows.
+            setsockopt(&stream, sockopt::TcpKeepIdle, &60)?;
+            setsockopt(&stream, sockopt::TcpKeepCount, &127)?;
+            setsockopt(&stream, sockopt::KeepAlive, &true)?;
+            stream.set_nonblocking(true)
+        };
+        set_up().map_err(|cause| Error::os("set up the TCP socket", cause))?;
         Ok(Self(stream))
     }
 
@@ -106,5 +118,23 @@ impl Sink for Socket {
                 _ => libc::sendmsg(fd, &message_of(from), flags),
             }
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::TcpListener;
+
+    use nix::sys::socket::getsockopt;
+
+    use super::*;
+
+    #[test]
+    fn an_idle_socket_is_probed_before_firewalls_forget_it() {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let stream = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        let socket = Socket::new(stream.into()).unwrap();
+        assert_eq!(getsockopt(&socket, sockopt::KeepAlive), Ok(true));
+        assert!(getsockopt(&socket, sockopt::TcpKeepIdle).unwrap() < 120);
     }
 }

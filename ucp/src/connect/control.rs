@@ -6,7 +6,7 @@
 use std::{
     collections::VecDeque,
     io::{IoSlice, IoSliceMut},
-    mem::MaybeUninit,
+    mem::{MaybeUninit, offset_of},
     os::fd::{AsFd, BorrowedFd, OwnedFd},
     sync::Arc,
 };
@@ -43,7 +43,7 @@ struct Unsent {
     fds: Vec<Arc<OwnedFd>>,
 }
 
-/// A frame with its descriptors: all of them, or none if this process had no room for some.
+/// A frame with its descriptors. If either process had no room for some, only the first or none.
 pub(crate) type Delivery = (Frame, Vec<OwnedFd>);
 
 /// Cuts what has arrived into frames.
@@ -144,7 +144,8 @@ impl Control {
             let fds: Vec<_> = record.fds.iter().map(|fd| fd.as_fd()).collect();
             let mut space = [MaybeUninit::uninit(); ANCILLARY_SPACE];
             let mut ancillary = SendAncillaryBuffer::new(&mut space);
-            if !fds.is_empty() {
+            let has_fds = !fds.is_empty();
+            if has_fds {
                 ancillary.push(SendAncillaryMessage::ScmRights(&fds));
             }
             let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
@@ -161,10 +162,22 @@ impl Control {
                 }
                 Err(Errno::AGAIN) if self.unsent.len() < MAX_UNSENT => return Ok(false),
                 Err(Errno::INTR) => {}
+                Err(Errno::TOOMANYREFS) if has_fds => self.leave_descriptors_out(),
                 Err(cause) => return Err(broken(cause)),
             }
         }
         Ok(true)
+    }
+
+    /// The kernel counts the unreceived descriptors of all a user's processes against the sender's
+    /// `ulimit -n`, and no event tells when there is room again. So the first frame goes without
+    /// the rest of its own, and the peer refuses the tickets that needed them.
+    fn leave_descriptors_out(&mut self) {
+        while self.unsent.pop_front_if(|it| it.bytes.len() == size_of::<Prefix>()).is_some() {}
+        if let Some(record) = self.unsent.front_mut() {
+            record.bytes[offset_of!(Prefix, fd_count)..size_of::<Prefix>()].fill(0);
+            record.fds.clear();
+        }
     }
 
     pub(crate) fn is_flushed(&self) -> bool {

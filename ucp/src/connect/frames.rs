@@ -113,7 +113,7 @@ impl WireTicket {
     pub(crate) fn join(self, fds: &mut impl Iterator<Item = OwnedFd>) -> Result<Ticket, Refusal> {
         let fds: Vec<_> = fds.take(self.fd_count as usize).map(Arc::new).collect();
         if fds.len() < self.fd_count as usize {
-            let message = "its descriptors did not arrive: this process has too many open files";
+            let message = "its descriptors did not arrive: one side has too many open files";
             return Err(Refusal::new(Reason::Failed, message).with_remedy("raise `ulimit -n`"));
         }
         Ok(Ticket { bytes: self.bytes, fds })

@@ -5,10 +5,13 @@ use std::{
     net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs},
     os::{fd::OwnedFd, unix::fs::FileTypeExt},
     path::{Path, PathBuf},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
-use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
+use nix::{
+    errno::Errno,
+    sys::socket::{getsockopt, sockopt::PeerCredentials},
+};
 use socket2::{SockAddr, Socket, TcpKeepalive, Type};
 
 use crate::{Error, ErrorKind, Result};
@@ -55,19 +58,10 @@ impl Place {
     /// Starts connecting. The socket turns readable when the listener greets, or on failure.
     pub(crate) fn dial(&self, timeout: Duration) -> io::Result<Socket> {
         let (socket, address) = self.open()?;
-        if let Self::Tcp(_) = self {
-            socket.set_nonblocking(true)?;
-            match socket.connect(&address) {
-                Err(cause) if cause.raw_os_error() != Some(nix::libc::EINPROGRESS) => {
-                    return Err(cause);
-                }
-                _ => {}
-            }
+        if let Self::Tcp(to) = self {
+            start_connecting(&socket, *to)?;
         } else {
-            // This waits only while the backlog is full, which cannot be polled for.
-            socket.set_write_timeout(Some(timeout))?;
-            socket.connect(&address)?;
-            socket.set_nonblocking(true)?;
+            connect_locally(&socket, &address, timeout)?;
         }
         Ok(socket)
     }
@@ -93,6 +87,39 @@ impl Place {
             && self
                 .dial(Duration::from_millis(1))
                 .is_err_and(|cause| cause.kind() == io::ErrorKind::ConnectionRefused)
+    }
+}
+
+fn start_connecting(socket: &Socket, to: SocketAddr) -> io::Result<()> {
+    socket.set_nonblocking(true)?;
+    match socket.connect(&to.into()) {
+        Err(cause) if cause.raw_os_error() != Some(nix::libc::EINPROGRESS) => return Err(cause),
+        _ => {}
+    }
+    // Whoever keeps dialing a free port of this host is sooner or later given that very port. TCP
+    // then connects the socket to itself, and the listener that is awaited cannot bind.
+    let is_target = |own: SocketAddr| {
+        own.port() == to.port() && (own.ip() == to.ip() || to.ip().is_unspecified())
+    };
+    if socket.local_addr()?.as_socket().is_some_and(is_target) {
+        socket.set_linger(Some(Duration::ZERO))?;
+        return Err(Errno::ECONNREFUSED.into());
+    }
+    Ok(())
+}
+
+/// This waits only while the backlog is full, which cannot be polled for.
+fn connect_locally(socket: &Socket, to: &SockAddr, timeout: Duration) -> io::Result<()> {
+    let started = Instant::now();
+    loop {
+        // To the kernel, no time at all means for ever.
+        let left = timeout.saturating_sub(started.elapsed()).max(Duration::from_micros(1));
+        socket.set_write_timeout(Some(left))?;
+        match socket.connect(to) {
+            // A call with a time-out is never restarted, whatever the handler's flags.
+            Err(cause) if cause.kind() == io::ErrorKind::Interrupted => {}
+            result => return result.and_then(|()| socket.set_nonblocking(true)),
+        }
     }
 }
 
@@ -153,5 +180,50 @@ pub(crate) fn loopback_pair() -> io::Result<(OwnedFd, OwnedFd)> {
         if from == ours.local_addr()? {
             return Ok((ours.into(), theirs.into()));
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{os::unix::thread::JoinHandleExt, thread};
+
+    use nix::{
+        libc,
+        sys::signal::{SigHandler, Signal, signal},
+    };
+
+    use super::*;
+    use crate::PeerId;
+
+    #[test]
+    fn a_socket_that_meets_itself_is_refused_and_frees_the_port() {
+        let (socket, any_port) = Place::Tcp((Ipv4Addr::LOCALHOST, 0).into()).open().unwrap();
+        socket.bind(&any_port).unwrap();
+        let own = socket.local_addr().unwrap().as_socket().unwrap();
+        let refusal = start_connecting(&socket, own).unwrap_err();
+        assert_eq!(refusal.kind(), io::ErrorKind::ConnectionRefused);
+        drop(socket);
+        Place::Tcp(own).listen().unwrap();
+    }
+
+    #[test]
+    fn a_full_backlog_is_waited_for_through_signals_and_no_longer_than_asked() {
+        extern "C" fn do_nothing(_: i32) {}
+        // SAFETY: the handler does nothing, and no other test uses this signal.
+        unsafe { signal(Signal::SIGUSR1, SigHandler::Handler(do_nothing)) }.unwrap();
+        let place = Place::Abstract(PeerId::random().unwrap().0);
+        let (listener, _) = place.listen().unwrap();
+        listener.listen(0).unwrap();
+        let _first = place.dial(Duration::ZERO).unwrap();
+        assert_eq!(place.dial(Duration::ZERO).unwrap_err().kind(), io::ErrorKind::WouldBlock);
+
+        let dialer = thread::spawn(move || place.dial(Duration::from_secs(60)));
+        for _ in 0..20 {
+            thread::sleep(Duration::from_millis(2));
+            // SAFETY: the thread has not been joined.
+            unsafe { libc::pthread_kill(dialer.as_pthread_t(), libc::SIGUSR1) };
+        }
+        listener.accept().unwrap();
+        dialer.join().unwrap().unwrap();
     }
 }

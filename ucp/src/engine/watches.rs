@@ -222,7 +222,7 @@ impl Engine {
 fn outlive_worker(domains: Arc<Domains>, watches: Vec<(Line, Watch)>) {
     // If no thread starts, the memory is leaked.
     let watches = std::mem::ManuallyDrop::new(watches);
-    let _ = thread::Builder::new().name("ferrolane-streams".into()).spawn(move || {
+    let _ = crate::uct::start_thread("ferrolane-streams", move || {
         let mut watches = std::mem::ManuallyDrop::into_inner(watches);
         while let Some(&(first, _)) = watches.iter().find(|(line, _)| line.device().is_some()) {
             thread::sleep(LONGEST_NAP);

@@ -7,7 +7,6 @@ use std::{
     ops::RangeInclusive,
     panic::{AssertUnwindSafe, catch_unwind},
     sync::Arc,
-    thread,
 };
 
 use crossbeam_channel::Sender;
@@ -130,7 +129,7 @@ impl FileDomains {
         for jobs in std::iter::repeat_n(jobs, self.threads) {
             // A job ends by waking the user's code. The hook has reported a panic of that.
             let run_all = || jobs.into_iter().for_each(|job| drop(contained(job)));
-            let thread = thread::Builder::new().name("ferrolane-files".into()).spawn(run_all);
+            let thread = crate::uct::start_thread("ferrolane-files", run_all);
             thread.map_err(|cause| Error::os("start a thread", cause))?;
         }
         Ok(crew.insert(queue).clone())

@@ -159,7 +159,7 @@ fn stand_in_for_graphs(chores: &Chores) {
     }
     if STATE.lock().waits.is_empty() && blocked().is_some() {
         let waiting = STATE.lock().add_wait(None, chores);
-        let _ = thread::Builder::new().name("ferrolane-lull".into()).spawn(move || {
+        let _ = crate::uct::start_thread("ferrolane-lull", move || {
             while blocked().is_some() {
                 thread::sleep(GRAPH_POLL);
             }

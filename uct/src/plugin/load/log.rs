@@ -74,7 +74,7 @@ pub(super) fn submit(level: flp_level, text: String) {
     }
     if queue.courier != pid {
         // If no thread starts, the next line tries again.
-        let started = std::thread::Builder::new().name("ferrolane-log".into()).spawn(deliver_all);
+        let started = crate::start_thread("ferrolane-log", deliver_all);
         queue.courier = started.ok().and(pid);
     }
 }

@@ -4,12 +4,7 @@
 //! never come. Closing the iface proves that it touches no more memory, and only then do the
 //! pending operations fail.
 
-use std::{
-    cell::UnsafeCell,
-    ffi::c_void,
-    sync::Arc,
-    thread::{self, JoinHandle},
-};
+use std::{cell::UnsafeCell, ffi::c_void, sync::Arc, thread::JoinHandle};
 
 use slab::Slab;
 
@@ -182,7 +177,7 @@ impl Session {
             // If no thread starts, the next progress tries again.
             let domain = self.domain.clone();
             let closing = move || close_iface(&domain, iface);
-            self.closer = thread::Builder::new().name("ferrolane-close".into()).spawn(closing).ok();
+            self.closer = crate::start_thread("ferrolane-close", closing).ok();
             self.iface = self.iface.filter(|_| self.closer.is_none());
         } else if self.closer.as_ref().is_none_or(JoinHandle::is_finished)
             && let Some(cause) = &self.ended

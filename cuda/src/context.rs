@@ -33,13 +33,9 @@ struct Inner {
 enum Hold {
     /// We retain it, but the program may still reset it.
     Primary,
-    Created,
     /// The program may destroy it, and then even asking for its id reads freed memory. A byte
     /// allocated in it dies with it, and asking about an address is always safe.
-    Borrowed {
-        canary: CUdeviceptr,
-        buffer_id: u64,
-    },
+    Borrowed { canary: CUdeviceptr, buffer_id: u64 },
 }
 
 impl Context {
@@ -64,10 +60,6 @@ impl Context {
             let raw = output(|raw| device.api.cuDevicePrimaryCtxRetain(raw, device.raw))?;
             Self::own(Inner { device, raw: Handle(raw), id: 0, hold: Hold::Primary })
         }
-    }
-
-    pub(crate) fn created(device: Device, raw: CUcontext) -> Result<Self> {
-        Self::own(Inner { device, raw: Handle(raw), id: 0, hold: Hold::Created })
     }
 
     /// # Safety
@@ -176,8 +168,6 @@ impl Inner {
                 self.device.is_active()?
                     && unsafe { output(|id| api.cuCtxGetId(self.raw.0, id)) } == Ok(self.id)
             }
-            Hold::Created if Driver::is_forked() => return Err(Error::Forked),
-            Hold::Created => true,
             Hold::Borrowed { canary, buffer_id: id } => buffer_id(api, canary)? == id,
         };
         if alive { Ok(()) } else { Err(Error::ContextGone) }
@@ -197,7 +187,6 @@ impl Drop for Inner {
         log_cleanup(unsafe {
             match self.hold {
                 Hold::Primary => api.cuDevicePrimaryCtxRelease_v2(self.device.raw),
-                Hold::Created => api.cuCtxDestroy_v2(self.raw.0),
                 Hold::Borrowed { canary, .. } => {
                     self.enter().and_then(|_entered| api.cuMemFree_v2(canary))
                 }

@@ -1,6 +1,6 @@
 //! GPUs, and the ways to get a context on one.
 
-use std::{ffi::CStr, fmt, ptr};
+use std::{ffi::CStr, fmt};
 
 use cudarc::driver::sys::{
     CUdevice, CUdevice_attribute, CUmemAccess_flags, CUmemAccessDesc, CUmemLocation,
@@ -83,16 +83,6 @@ impl Device {
     /// Its primary context, if that exists already.
     pub fn active_context(self) -> Result<Option<Context>> {
         self.is_active()?.then(|| self.primary_context()).transpose()
-    }
-
-    /// A new context beside the primary one, which ends with its last handle. Needs CUDA 12.5.
-    pub fn create_context(self) -> Result<Context> {
-        // SAFETY: the outputs are handles. Creating pushes the context, so we pop it again.
-        let raw = unsafe {
-            output(|raw| self.api.cuCtxCreate_v4(raw, ptr::null_mut(), 0, self.raw))?;
-            output(|raw| self.api.cuCtxPopCurrent_v2(raw))?
-        };
-        Context::created(self, raw)
     }
 
     /// Destroys all that this process holds in the primary context, as `cudaDeviceReset` does.

@@ -269,9 +269,10 @@ fn read_file(path: PathBuf) -> Result<Vec<Assignment>> {
     }
     // The parser's own report quotes the line, which may hold the token.
     let table: toml::Table = text.parse().map_err(|error: toml::de::Error| {
-        let before = &text.as_bytes()[..error.span().map_or(0, |span| span.start)];
-        let line = 1 + before.iter().filter(|&&byte| byte == b'\n').count();
-        wrong(&file, format!("line {line} is not TOML: {}", error.message()))
+        let before = text.get(..error.span().map_or(0, |span| span.start)).unwrap_or_default();
+        let line = 1 + before.matches('\n').count();
+        let column = 1 + before.chars().rev().take_while(|&letter| letter != '\n').count();
+        wrong(&file, format!("line {line} is not TOML at column {column}: {}", error.message()))
     })?;
     let assign = |(name, value): (String, toml::Value)| {
         let label = format!("`{name}` in {}", path.display());

@@ -7,6 +7,7 @@
 mod flags;
 mod kernels;
 mod program;
+mod site;
 
 use std::{
     collections::{BTreeMap, btree_map::Entry},
@@ -16,16 +17,19 @@ use std::{
 };
 
 use ferrolane::{Buffer, ErrorKind, MemoryType, Result};
-use ferrolane_cuda::{Allocation, Context, Driver, Event, Stream};
+use ferrolane_cuda::{Driver, Event, Stream};
 
-pub(crate) use self::program::{Handshakes, Program};
 use self::{
     flags::{BOARD_LEN, Board, Reservations},
     kernels::Kernels,
 };
+pub(crate) use self::{
+    program::{Handshakes, Program},
+    site::Site,
+};
 use crate::{
     error::{OnGpu, invalid},
-    job::{Buffers, Span},
+    job::Buffers,
     mesh::{Mesh, blame},
     patience::Patience,
     plan::{Plan, Step},
@@ -34,70 +38,6 @@ use crate::{
 /// A wait for the GPU polls for this long, and then naps for a small part of what it has waited.
 const POLL_FOR: Duration = Duration::from_millis(5);
 const LONGEST_NAP: Duration = Duration::from_millis(20);
-
-/// Where an operation's arguments are. Finding this out changes nothing.
-pub(crate) struct Site {
-    context: Context,
-    stream: Option<Stream>,
-    pub capturing: bool,
-}
-
-impl Site {
-    pub(crate) fn of(
-        buffers: Buffers<'_>,
-        stream: Option<ferrolane::Stream>,
-        in_use: Option<&Gpu>,
-    ) -> Result<Self> {
-        let driver = Driver::init().on_gpu()?;
-        let locate =
-            |(name, span): (_, Span<'_>)| match Allocation::at(driver, span.address()).on_gpu()? {
-                Some(allocation) => Ok((name, allocation)),
-                None => Err(invalid(format!("the {name} has been freed, or its GPU was reset"))),
-            };
-        let allocations = buffers.in_use().map(locate).collect::<Result<Vec<_>>>()?;
-        let handle = stream.map(ferrolane::Stream::as_raw);
-        // SAFETY: whoever made the `ferrolane::Stream` vouches for the handle.
-        let borrow = |handle| unsafe { Stream::borrow(driver, handle) };
-        let named =
-            handle.filter(|&it| it > Stream::PER_THREAD).map(borrow).transpose().on_gpu()?;
-        let context = match (in_use, &named) {
-            (Some(gpu), _) => gpu.stream.context().clone(),
-            (None, Some(stream)) => stream.context().clone(),
-            (None, None) => context_of(&allocations[0].1)?,
-        };
-        for (name, allocation) in allocations {
-            if let Some(device) = allocation.device.filter(|&device| device != context.device()) {
-                let (found, ours) = (device.ordinal(), context.device().ordinal());
-                return Err(invalid(format!(
-                    "the {name} is on GPU {found}, but the group works on GPU {ours}"
-                )));
-            }
-        }
-        if named.is_some_and(|stream| *stream.context() != context) {
-            return Err(invalid("the stream is not of the CUDA context that the group works in"));
-        }
-        // SAFETY: as above, and the stream is of this context or is a default one.
-        let stream = handle.map(|handle| unsafe { Stream::borrow_in(&context, handle) });
-        let capturing =
-            stream.as_ref().map(Stream::capture).transpose().on_gpu()?.flatten().is_some();
-        if capturing && buffers.workspace.is_none() {
-            return Err(invalid(
-                "the automatic workspace cannot be used while the stream is capturing a graph: \
-                 pass a workspace of your own",
-            ));
-        }
-        Ok(Self { context, stream, capturing })
-    }
-}
-
-fn context_of(allocation: &Allocation) -> Result<Context> {
-    // SAFETY: the caller's buffer keeps the allocation alive.
-    match (unsafe { allocation.context() }.on_gpu()?, allocation.device) {
-        (Some(context), _) => Ok(context),
-        (None, Some(device)) => device.primary_context().on_gpu(),
-        (None, None) => Err(invalid("the memory is on a GPU that this process does not see")),
-    }
-}
 
 /// Keeps what the GPU may still use.
 struct Flight {

@@ -97,7 +97,7 @@ pub use hosts::INTERFACE;
 pub use memory::{Guarded, Kind};
 pub use mock::Mock;
 pub use options::{scratch, seed};
-pub use outcome::{Outcome, PATIENCE, Stop, assert_error, eventually, fail, skip};
+pub use outcome::{Outcome, PATIENCE, Stop, assert_error, eventually, fail, require_command, skip};
 pub use pair::{Pair, Window};
 pub use pattern::{GUARD, Shadow, check_bytes, pattern, rng};
 pub use peer::{Data, Launch, Peer, Reply};

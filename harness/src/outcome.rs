@@ -3,6 +3,7 @@
 use std::{
     fmt,
     panic::Location,
+    process::Command,
     thread,
     time::{Duration, Instant},
 };
@@ -35,6 +36,16 @@ impl<E: std::error::Error> From<E> for Stop {
 /// Ends the case as skipped: `return skip("the kernel has no user namespaces")`.
 pub fn skip<T>(reason: impl fmt::Display) -> Outcome<T> {
     Err(Stop::Skipped(reason.to_string()))
+}
+
+/// Ends the case as skipped unless a trial of `command`, a program and its arguments, succeeds.
+pub fn require_command(command: &[&str]) -> Outcome {
+    let why = match Command::new(command[0]).args(&command[1..]).output() {
+        Ok(output) if output.status.success() => return Ok(()),
+        Ok(output) => String::from_utf8_lossy(&output.stderr).trim().to_owned(),
+        Err(error) => error.to_string(),
+    };
+    skip(format!("`{}` fails here: {why}", command.join(" ")))
 }
 
 /// Ends the case as failed.

@@ -8,7 +8,7 @@ use std::{
 
 use ferrolane::{Context, ErrorKind, MemoryType};
 use ferrolane_groups::Group;
-use ferrolane_harness::{Launch, Outcome, Suite, assert_error, cases, skip, warnings};
+use ferrolane_harness::{Launch, Outcome, Suite, assert_error, cases, require_command, warnings};
 
 use crate::{
     grids::compare_on,
@@ -122,12 +122,7 @@ fn those_who_never_come_are_named() -> Outcome {
 
 /// Ranks 0 and 1 at 10.0.0.1, and ranks 2 and 3 at 10.0.0.2, in namespaces with no way out.
 fn two_hosts(net_devices: &str) -> Outcome<(Ranks, Vec<ferrolane::Result<()>>)> {
-    let probe = Command::new("unshare")
-        .args(["-Urn", "sh", "-c", "ip link add type veth && nsenter -V"])
-        .output();
-    if !probe.as_ref().is_ok_and(|output| output.status.success()) {
-        return skip(format!("no namespace with a veth pair can be made: {probe:?}"));
-    }
+    require_command(&["unshare", "-Urn", "sh", "-c", "ip link add type veth && nsenter -V"])?;
     let spawn = |command: String| Rank::spawn(&Launch::new().through(command.split(' ')));
     let beside = |pid| format!("nsenter -t {pid} -U -n --preserve-credentials");
     let first = spawn("unshare -Urn".into())?;

@@ -10,7 +10,7 @@ use std::{
 use ferrolane::{Access, AtomicOp, Context, Endpoint, ErrorKind, Match, Slice};
 use ferrolane_harness::{
     Kind, Launch, Node, Outcome, Peer, Puppet, Suite, assert_error, cases, check_bytes, eventually,
-    fail, skip, warnings,
+    fail, require_command, skip, warnings,
 };
 
 use super::{elsewhere, listen};
@@ -46,14 +46,7 @@ struct Hosts {
 impl Hosts {
     fn new(networks: u8) -> Outcome<Self> {
         let trial = "ip link add name one type veth peer name two && nsenter --version";
-        match Command::new("unshare").args(["-Urn", "sh", "-c", trial]).output() {
-            Ok(output) if output.status.success() => {}
-            Ok(output) => {
-                let why = String::from_utf8_lossy(&output.stderr);
-                return skip(format!("no namespace with a veth pair can be made: {}", why.trim()));
-            }
-            Err(error) => return skip(format!("`unshare` cannot be run: {error}")),
-        }
+        require_command(&["unshare", "-Urn", "sh", "-c", trial])?;
         let spawn = |command: &str| Puppet::spawn(&Launch::new().through(command.split(' ')));
         let mut server = spawn("unshare -Urn")?;
         let mut client =

@@ -1,11 +1,11 @@
 //! Unprivileged peers in namespaces of their own, which share nothing but a Unix socket's path.
 
-use std::{fs, process::Command};
+use std::fs;
 
 use ferrolane::{ErrorKind, Explanation, Key, Reason};
 use ferrolane_harness::{
     ByteBuf, Kind, Launch, Outcome, Puppet, Suite, assert_error, cases, check_bytes, pattern,
-    scratch, skip, warnings,
+    require_command, scratch, skip, warnings,
 };
 use nix::sys::prctl;
 
@@ -44,13 +44,7 @@ pub(super) fn add(suite: &mut Suite) {
 
 fn confined(command: &str) -> Outcome<Puppet> {
     let words = Vec::from_iter(command.split_whitespace());
-    match Command::new(words[0]).args(&words[1..]).arg("true").output() {
-        Ok(output) if output.status.success() => {}
-        Ok(output) => {
-            return skip(format!("{command}: {}", String::from_utf8_lossy(&output.stderr).trim()));
-        }
-        Err(error) => return skip(format!("{command}: {error}")),
-    }
+    require_command(&[&words[..], &["true"]].concat())?;
     let mut puppet = Puppet::spawn(&Launch::new().through(words))?;
     let status = puppet.call((), |_, ()| Ok(fs::read_to_string("/proc/self/status")?))?;
     assert!(status.contains("CapEff:\t0000000000000000"), "it has privileges: {status}");

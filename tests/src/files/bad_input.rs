@@ -1,10 +1,10 @@
 //! An error that names the file and the range, and never a success with missing bytes.
 
-use std::{fs, process::Command};
+use std::fs;
 
 use ferrolane::{Context, ErrorKind, FileOptions, Piece, Stride};
 use ferrolane_harness::{
-    Guarded, Kind, Launch, Outcome, Suite, assert_error, cases, scratch, skip,
+    Guarded, Kind, Launch, Outcome, Suite, assert_error, cases, require_command, scratch,
 };
 use nix::sys::{
     resource::{Resource, getrlimit, setrlimit},
@@ -127,10 +127,7 @@ fn a_full_disk_is_named() -> Outcome {
     fs::create_dir(&disk)?;
     let mount = format!("mount -t tmpfs -o size=1M tmpfs {} && exec \"$@\"", disk.display());
     let with_small_disk = ["unshare", "-Urm", "sh", "-c", &mount, "sh"];
-    match Command::new("env").args(with_small_disk).arg("true").output()? {
-        trial if trial.status.success() => {}
-        trial => return skip(format!("no disk can be mounted: {}", trial.stderr.escape_ascii())),
-    }
+    require_command(&[&with_small_disk[..], &["true"]].concat())?;
     let mut peer = Launch::new().through(with_small_disk).spawn((), Ok)?;
     peer.call(disk.join("big"), |(), path| {
         let context = Context::new()?;

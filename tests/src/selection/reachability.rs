@@ -1,7 +1,5 @@
 //! Each row of `cuda_ipc`'s reachability table, with the real transport.
 
-use std::process::Command;
-
 use ferrolane::{
     Context, ErrorKind,
     MemoryType::{Cuda, Host},
@@ -9,8 +7,8 @@ use ferrolane::{
     uct::{Environment, Identity, MemoryTypes, Peer, Query, Scope, Settings, Uuid},
 };
 use ferrolane_harness::{
-    Guarded, Kind, Launch, Mock, Node, Outcome, Pair, Puppet, Suite, assert_error, cases, skip,
-    warnings,
+    Guarded, Kind, Launch, Mock, Node, Outcome, Pair, Puppet, Suite, assert_error, cases,
+    require_command, warnings,
 };
 use ferrolane_sim_cuda::Simulator;
 
@@ -147,11 +145,7 @@ fn uses_the_owners_pointer_in_its_own_process() -> Outcome {
 
 fn tells_processes_of_equal_pid_apart() -> Outcome {
     const CONTAINER: [&str; 5] = ["unshare", "--map-root-user", "--pid", "--fork", "--kill-child"];
-    match Command::new(CONTAINER[0]).args(&CONTAINER[1..]).arg("true").output() {
-        Ok(output) if output.status.success() => {}
-        Ok(output) => return skip(String::from_utf8_lossy(&output.stderr).trim()),
-        Err(error) => return skip(format!("cannot run unshare: {error}")),
-    }
+    require_command(&[&CONTAINER[..], &["true"]].concat())?;
     let container = Launch::new().set("cuda_alloc", "plain").through(CONTAINER);
     let (mut owner, mut user) = (Puppet::spawn(&container)?, Puppet::spawn(&container)?);
     for puppet in [&mut owner, &mut user] {

@@ -24,7 +24,7 @@ using Handle = uint64_t;
 using Lock = std::lock_guard<std::mutex>;
 
 constexpr unsigned MAX_BATCH = 16;
-constexpr size_t MAX_ENTRY = 1 << 20;
+constexpr size_t MAX_ENTRY = 1 << 20, BLOCK = 4096;
 constexpr int FIRST_CODE = 5000, BAD_TYPE = 5013, BEYOND_BUFFER = 5017, BAD_VALUE = 5022,
               BUFFER_KNOWN = 5023, FILE_KNOWN = 5028, BATCH_FULL = 5037;
 constexpr int RELAXED_CAPTURE_MODE = 2;
@@ -69,6 +69,7 @@ struct Event {
 struct File {
     int theirs, ours;
     ino_t inode;
+    bool has_partial_write = false;
 };
 
 struct Buffer {
@@ -176,6 +177,14 @@ void note_stream_call(Address base, bool starts) {
     found->second.has_stream_call = starts;
 }
 
+void note_partial_write(Handle handle, bool starts) {
+    Lock lock(state.mutex);
+    File& file = state.files[handle];
+    if (!(fcntl(file.theirs, F_GETFL) & O_DIRECT)) return;
+    require(file.has_partial_write != starts, "writes of partial blocks overlap with O_DIRECT");
+    file.has_partial_write = starts;
+}
+
 ssize_t file_io(bool writes, int fd, void* bytes, size_t size, off_t offset) {
     if (const char* most = getenv("SIM_CUFILE_SHORT")) size = std::min<size_t>(size, atol(most));
     return writes ? pwrite(fd, bytes, size, offset) : pread(fd, bytes, size, offset);
@@ -205,7 +214,11 @@ ssize_t transfer(bool writes, Handle file, Address base, size_t size, off_t at, 
 ssize_t data_call(const char* name, bool writes, Handle file, Address base, size_t size, off_t at,
                   off_t offset) {
     if (int code = enter(name, std::to_string(size))) return failure(code);
-    return transfer(writes, file, base, size, at, offset);
+    bool is_partial = writes && (at | size) % BLOCK;
+    if (is_partial) note_partial_write(file, true);
+    ssize_t count = transfer(writes, file, base, size, at, offset);
+    if (is_partial) note_partial_write(file, false);
+    return count;
 }
 
 // The arguments are read, and the result is written, only when the stream gets there.

@@ -21,7 +21,8 @@ pub(crate) fn add(suite: &mut Suite) {
     cases!(suite, [a_rank_that_has_left_is_named, an_interruption_reaches_all]);
     cases!(suite, [a_rank_that_stays_away_is_named_by_all].set("group_timeout", "500ms"));
     cases!(suite, [a_death_releases_the_streams_that_wait, a_death_fails_a_call_that_waits].gpu());
-    cases!(suite, [a_launch_that_fails_reaches_all].simulated(1));
+    cases!(suite, [a_rank_that_leaves_its_part_undone_is_named].simulated(1));
+    cases!(suite, [a_launch_that_fails_reaches_all, a_late_gpu_fault_reaches_all].simulated(1));
 }
 
 fn barrier(rank: &mut Rank, (): ()) -> Outcome<Result<()>> {
@@ -119,6 +120,47 @@ fn a_death_fails_a_call_that_waits() -> Outcome {
     calls.remove(1).wait()??;
     ranks.0.remove(1).kill()?;
     assert_all_fail(wait_for_all(calls)?, ErrorKind::PeerFailed, &["rank 1 has died"]);
+    Ok(())
+}
+
+fn a_rank_that_leaves_its_part_undone_is_named() -> Outcome {
+    let mut ranks = Ranks::new(2)?;
+    ranks.all((), |rank, ()| {
+        let (job, lane) = (Job::new(rank, Kind::Cuda, [9, 9, 9])?, Lane::new()?);
+        job.run(Workspace::Auto)?;
+        if rank.number() == 1 {
+            lane.hold()?;
+        }
+        job.run_on(&job.output, Workspace::Auto, lane.handle())?;
+        rank.kept.extend([Box::new(lane) as _, Box::new(job) as _]);
+        Ok(())
+    })?;
+    ranks.0[1].call((), |rank, ()| {
+        let job = rank.kept.pop().and_then(|job| job.downcast().ok());
+        let Job { grid, input, output, workspace, .. } = *job.expect("it was kept");
+        // Freeing them would wait for the stream.
+        rank.kept.push(Box::new((input, output, workspace)));
+        interruptible(|| true, || drop((grid, rank.group.take())));
+        Ok(())
+    })?;
+    let result = ranks.0[0].call((), |rank, ()| Ok(rank.group().synchronize()));
+    // Its stream is still held.
+    ranks.0.remove(1).kill()?;
+    assert_error(result?, ErrorKind::Closed, &["rank 1"]);
+    Ok(())
+}
+
+fn a_late_gpu_fault_reaches_all() -> Outcome {
+    let results = Ranks::new(2)?.each((), |rank, ()| {
+        let (job, lane) = (Job::new(rank, Kind::Cuda, [9, 9, 9])?, Lane::new()?);
+        job.run_on(&job.output, Workspace::Auto, lane.handle())?;
+        eventually("the stream is idle", || Ok(lane.stream.is_idle()?))?;
+        if rank.number() == 1 {
+            Simulator::get().expect("the case is simulated").fail_always("cuEventQuery", 700);
+        }
+        Ok(rank.group().barrier())
+    })?;
+    assert_all_fail(results, ErrorKind::Device, &["rank 1", "cuEventQuery"]);
     Ok(())
 }
 

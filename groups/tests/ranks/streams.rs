@@ -25,6 +25,7 @@ pub(crate) fn add(suite: &mut Suite) {
             operations_with_their_own_workspaces_run_side_by_side,
             a_graph_replays_transposes_and_halos,
             auto_is_refused_while_capturing,
+            all_ranks_capture_or_none,
         ]
         .gpu()
     );
@@ -197,6 +198,22 @@ fn auto_is_refused_while_capturing() -> Outcome {
         lane.go()?;
         assert_eq!(rank.group().workspace_len(MemoryType::Cuda), 0);
         assert!(job.input.to_vec()?.starts_with(&job.input_of(0)));
+        job.run_and_check()
+    })
+}
+
+fn all_ranks_capture_or_none() -> Outcome {
+    Ranks::new(2)?.all((), |rank, ()| {
+        let (job, lane) = (Job::new(rank, Kind::Cuda, SIZE)?, Lane::new()?);
+        let captures = rank.number() == 1;
+        if captures {
+            lane.stream.begin_capture(CaptureMode::Global)?;
+        }
+        let refused = job.run_on(&job.output, &job.workspace, lane.handle());
+        assert_error(refused, ErrorKind::InvalidArgument, &["capturing", "rank 0 is not"]);
+        if captures {
+            lane.stream.end_capture()?;
+        }
         job.run_and_check()
     })
 }

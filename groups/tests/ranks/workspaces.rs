@@ -2,9 +2,11 @@
 
 use std::sync::Arc;
 
-use ferrolane::{ErrorKind, MemoryType};
+use ferrolane::{ErrorKind, MemoryType, Piece};
 use ferrolane_groups::Workspace;
-use ferrolane_harness::{Kind, Outcome, Suite, assert_error, cases, eventually, warnings};
+use ferrolane_harness::{
+    Kind, Outcome, Suite, assert_error, cases, check_bytes, eventually, pattern, warnings,
+};
 use ferrolane_sim_cuda::Simulator;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
@@ -28,6 +30,10 @@ pub(crate) fn add(suite: &mut Suite) {
     cases!(
         suite,
         [the_old_workspace_makes_room_for_the_new].simulated(1).env("SIM_CUDA_MEMORY", "1100K")
+    );
+    cases!(
+        suite,
+        [the_workspace_follows_a_rank_to_its_gpu].simulated(2).env("SIM_CUDA_PEER_ACCESS", "0")
     );
     cases!(suite, [strict_mode_refuses_memory_that_cannot_be_mapped].gpu().set("strict", "y"));
 }
@@ -111,6 +117,28 @@ fn the_old_workspace_makes_room_for_the_new() -> Outcome {
             Job::new(rank, Kind::Cuda, [32, 32, depth])?.run_and_check()?;
         }
         assert_eq!(rank.group().workspace_len(MemoryType::Cuda), 304 << 10);
+        Ok(())
+    })
+}
+
+fn the_workspace_follows_a_rank_to_its_gpu() -> Outcome {
+    Ranks::new(2)?.all((), |rank, ()| {
+        let own = rank.number();
+        // Rank 1 is idle at first, so its workspace is made before its GPU is known.
+        for len in [if own == 0 { 512 } else { 0 }, 256] {
+            let buffer = match len {
+                0 => rank.context.alloc(MemoryType::Host, 0)?,
+                _ => rank.context.alloc_on(MemoryType::Cuda, 2 * len, own as u32)?,
+            };
+            let (mut sends, mut receives) = ([Piece::default(); 2], [Piece::default(); 2]);
+            (sends[own], receives[own]) = (Piece::new(0, len), Piece::new(len / 2, len));
+            let bytes = pattern(len);
+            buffer.write(0, &bytes)?;
+            let group = rank.group();
+            group.all_to_all((&buffer, &sends), (&buffer, &receives), Workspace::Auto, None)?;
+            assert!(group.workspace_len(MemoryType::Cuda) >= 512);
+            check_bytes("the output", &buffer.to_vec()?[len / 2..][..len], &bytes)?;
+        }
         Ok(())
     })
 }

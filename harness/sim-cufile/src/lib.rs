@@ -7,7 +7,8 @@
 //!
 //! Its limits are small: a batch has up to 16 entries of up to 1 MiB, and ends them last to first.
 //! Only one batch may exist. As in cuFile 1.15, a stream call on a buffer that is not registered ends
-//! with `EIO` unless its offset is 0, and those on a registered one must not overlap.
+//! with `EIO` unless its offset is 0, and those on a registered one must not overlap. Nor must two
+//! synchronous writes of partial blocks to one `O_DIRECT` file, since cuFile rewrites whole blocks.
 //!
 //! | Variable | Meaning |
 //! |---|---|

@@ -1,6 +1,6 @@
 //! The order of cuFile's calls, and its failures. The simulated library aborts on any misuse.
 
-use ferrolane::{Context, ErrorKind, MemoryType, Piece, Request};
+use ferrolane::{Context, ErrorKind, FileOptions, MemoryType, Piece, Request};
 use ferrolane_cuda::{CaptureMode, Driver, Stream};
 use ferrolane_harness::{
     Kind, Outcome, Suite, assert_error, cases, check_bytes, eventually, scratch, skip,
@@ -32,6 +32,7 @@ pub(super) fn add(suite: &mut Suite) {
         suite,
         [a_start_that_would_hang_is_refused].simulated(1).env("SIM_CUFILE_VERSION", "1200")
     );
+    cases!(suite, [partial_blocks_are_written_one_at_a_time].simulated(1));
     let mut failing = |failure: &str, body: Box<dyn FnOnce() -> Outcome>| {
         let name = format!("failing::{}", failure.replace(':', "_"));
         suite.case(name, body).simulated(1).env(trace, "trace").env("SIM_CUFILE_FAIL", failure);
@@ -166,6 +167,16 @@ fn short_counts_are_continued() -> Outcome {
         sample.check()?;
     }
     Ok(())
+}
+
+fn partial_blocks_are_written_one_at_a_time() -> Outcome {
+    ferrolane_harness::warnings::allow("refuses O_DIRECT");
+    let rig = Rig { options: FileOptions::new().direct(true), ..Rig::on(&[CUFILE], Kind::Cuda)? };
+    let (mut sample, buffer) = (rig.sample(200)?, rig.context.alloc(MemoryType::Cuda, 1)?);
+    let writes = Vec::from_iter((0..200).map(|offset| sample.file.write(&buffer, offset)));
+    writes.into_iter().try_for_each(Finish::finish)?;
+    sample.expect(0, &[0; 200]);
+    sample.check()
 }
 
 fn a_failed_start_is_named() -> Outcome {

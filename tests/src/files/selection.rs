@@ -1,22 +1,24 @@
 //! Which backend takes a file, and why not the other.
 
-use std::fs;
+use std::{fs, path::PathBuf, sync::Arc};
 
 use ferrolane::{
     Context, ErrorKind, FileExplanation, FileOptions,
     MemoryType::{Cuda, CudaManaged, Host},
-    Protocol, Reason,
+    Protocol, Reason, Refusal,
+    uct::{Environment, FileBackend, FileDomain, FileIo, MemoryTypes, OpenFile},
 };
 use ferrolane_harness::{
     Kind, Outcome, Suite, assert_error, cases, check_bytes, scratch, skip, warnings,
 };
 use ferrolane_tl_storage::Cufile;
 
-use super::support::{Rig, new_path, provide_cufile, traced_calls};
+use super::support::{CUFILE, Rig, new_path, provide_cufile, traced_calls};
 use crate::support::{Finish, assert_rejected};
 
 pub(super) fn add(suite: &mut Suite) {
     cases!(suite, [the_options_of_cufile_are_refused_without_it, wrong_settings_are_refused]);
+    cases!(suite, [a_failed_create_spares_the_file_that_took_its_name]);
     cases!(suite, [posix_serves_where_cufile_is_missing].simulated(1));
     cases!(
         suite,
@@ -85,6 +87,41 @@ fn posix_serves_where_cufile_is_missing() -> Outcome {
     Ok(())
 }
 
+/// A backend that puts another file at this path, and then refuses.
+#[derive(Clone)]
+struct Usurper(PathBuf);
+
+impl FileBackend for Usurper {
+    fn name(&self) -> &str {
+        "usurper"
+    }
+
+    fn open(&self, _: &Environment, _: bool) -> ferrolane::Result<Box<dyn FileDomain>> {
+        Ok(Box::new(self.clone()))
+    }
+}
+
+impl FileDomain for Usurper {
+    fn access(&self) -> MemoryTypes {
+        MemoryTypes::HOST
+    }
+
+    fn attach(&self, _: &Arc<OpenFile>) -> Result<Arc<dyn FileIo>, Refusal> {
+        fs::remove_file(&self.0).and_then(|()| fs::write(&self.0, "another's")).unwrap();
+        Err(Refusal::new(Reason::FileRefused, "it takes no file"))
+    }
+}
+
+fn a_failed_create_spares_the_file_that_took_its_name() -> Outcome {
+    let path = new_path();
+    let builder = Context::builder().file_backend(Usurper(path.clone()));
+    let worker = builder.set("file_backend", "usurper").build()?.worker()?;
+    let created = worker.open_with(&path, FileOptions::new().create_new(true));
+    assert_error(created, ErrorKind::NoPath, &["it takes no file"]);
+    assert_eq!(fs::read_to_string(path)?, "another's");
+    Ok(())
+}
+
 fn compatibility_mode_is_taken_only_by_name() -> Outcome {
     provide_cufile()?;
     let builder = Context::builder().file_backend(Cufile::with_module_at(new_path()));
@@ -130,6 +167,11 @@ fn a_direct_path_is_taken() -> Outcome {
     assert_path(&cached, ("posix", "page_cache", Protocol::Staged));
     let refusal = assert_rejected(&cached.rejected, "cufile", Reason::CompatMode);
     assert!(refusal.message.contains("O_DIRECT"), "{refusal}");
+
+    let by_name = Rig { options: rig.options, ..Rig::on(&[CUFILE], Kind::Cuda)? }.sample(8)?.file;
+    for (memory, mode) in [(Cuda, "gpudirect"), (Host, "compat"), (CudaManaged, "compat")] {
+        assert_path(&by_name.explain(memory)?, ("cufile", mode, Protocol::Direct));
+    }
     Ok(())
 }
 

@@ -2,7 +2,7 @@
 
 use std::{thread, time::Duration};
 
-use ferrolane::{Buffer, ErrorKind, Piece, Stream};
+use ferrolane::{Buffer, ErrorKind, Piece, Stream, Stride};
 use ferrolane_cuda::{self as cuda, CaptureMode, Driver};
 use ferrolane_harness::{
     Kind, Outcome, Suite, assert_error, cases, check_bytes, eventually, pattern,
@@ -17,15 +17,20 @@ pub(super) const BEHAVIOURS: &[Behaviour] = behaviours![
     bytes_pass_from_the_stream_through_a_file_and_back,
     a_failed_read_lets_the_stream_go_on,
     a_mark_holds_a_write_back,
+    lists_and_blocks_keep_the_streams_order,
 ];
 
 pub(super) fn add(suite: &mut Suite) {
     cases!(suite, [a_capture_is_refused_and_stays_valid, a_read_outlives_all_its_handles].gpu());
     cases!(
         suite,
-        [async_enqueues_on_the_callers_stream, a_refused_report_leaks_no_file]
-            .simulated(1)
-            .env("SIM_CUFILE_TRACE", "trace")
+        [
+            async_enqueues_on_the_callers_stream,
+            a_refused_report_leaks_no_file,
+            async_loads_no_kernel_while_a_stream_waits
+        ]
+        .simulated(1)
+        .env("SIM_CUFILE_TRACE", "trace")
     );
 }
 
@@ -116,6 +121,22 @@ fn a_mark_holds_a_write_back(rig: &Rig) -> Outcome {
     sample.check()
 }
 
+fn lists_and_blocks_keep_the_streams_order(rig: &Rig) -> Outcome {
+    let (sample, buffer) = (rig.sample(0)?, rig.kind.allocate(&rig.context, 12)?);
+    let (blocks, in_file) = (buffer.blocks(Stride::new(4, 3))?, Stride::new(4, 2));
+    let [(_cuda, stream), _] = streams()?;
+    buffer.write(0, b"one two ....")?;
+    let file = sample.file.on(stream);
+    let requests = [
+        file.write_list(&buffer, &[Piece::new(4, 4)], &[Piece::new(0, 4)]),
+        file.write_blocks(&blocks, &[0], in_file, &[1]),
+        file.read_blocks(&blocks, &[2], in_file, &[1]),
+    ];
+    requests.into_iter().try_for_each(Finish::finish)?;
+    assert_eq!(std::fs::read(sample.file.path())?, b"two one ");
+    check_bytes("the buffer", &buffer.to_vec()?, b"one two one ")
+}
+
 fn a_capture_is_refused_and_stays_valid() -> Outcome {
     let rig = Rig::on(&[], Kind::Cuda)?;
     let (sample, buffer) = (rig.sample(8)?, rig.kind.allocate(&rig.context, 8)?);
@@ -156,4 +177,16 @@ fn async_enqueues_on_the_callers_stream() -> Outcome {
     let trace = std::fs::read_to_string("trace")?;
     assert!(trace.contains(&format!("cuFileReadAsync {}\n", stream.as_raw())), "{trace}");
     Ok(())
+}
+
+/// cuFile's first stream call loads one, which would wait for that stream.
+fn async_loads_no_kernel_while_a_stream_waits() -> Outcome {
+    let rig = Rig::on(&[CUFILE, ("file_async", "y")], Kind::Cuda)?;
+    let (sample, buffer) = (rig.sample(8)?, rig.kind.allocate(&rig.context, 8)?);
+    let [(_cuda, stream), _] = streams()?;
+    let brake = sample.file.hold(stream)?;
+    sample.file.read(&buffer, 0).finish()?;
+    drop(brake);
+    assert_eq!(traced_calls().last().map(String::as_str), Some("cuFileRead"));
+    check_bytes("the buffer", &buffer.to_vec()?, &sample.bytes)
 }

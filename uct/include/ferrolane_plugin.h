@@ -21,10 +21,13 @@
 //           beyond the old size of a struct that is not marked "Fixed", with zero meaning what
 //           held before. Each revision adds to `flp_host`, so its `size` tells a plugin which
 //           members of the host's structs exist. A plugin's own structs travel with their sizes.
-//           It is given a new shape, operation, scope or memory type only if its capabilities ask
-//           for that, whichever header it was compiled with. So old plugins load in new hosts, and
-//           new plugins in old ones. Fill each struct with an initializer, so that members which a
-//           later header adds are zero.
+//           A plugin is given a newer value of any type, such as a shape, an atomic or a backing,
+//           only if its capabilities ask for that, whichever header it was compiled with. But it
+//           ignores an `flp_value` of a kind that it does not know, and refuses unknown `needs`.
+//           A host ignores unknown links, abilities and bits of memory types, and takes an unknown
+//           status for a failure. So old plugins load in new hosts, and new plugins in old ones.
+//           Fill each struct with an initializer, so that members which a later header adds are
+//           zero.
 
 #pragma once
 
@@ -60,10 +63,10 @@ typedef uint32_t flp_error;
 // Where bytes live. A plugin is given only the types that its capabilities name.
 typedef uint8_t flp_memory_type;
 
-// What stands behind a range.
+// What stands behind a range. One that the host does not know counts as `FLP_FOREIGN`.
 typedef uint8_t flp_backing;
 
-// What may be done with a range.
+// What may be done with a range. What the host does not know counts as `FLP_READ_ONLY`.
 typedef uint8_t flp_access;
 
 // A one-sided operation.
@@ -313,7 +316,7 @@ typedef struct flp_plugin {
     // Does that work if `run` is true, and frees it. Any thread calls it, with no lock held.
     flp_status (*finish_setup)(void *setup, bool run, flp_reply reply);
     // Starts queued work, and answers with `flp_completed` and `flp_readable`. It is called in a
-    // tight loop. Any failure counts as `FLP_BROKEN`.
+    // tight loop. Any status but `FLP_DONE` counts as `FLP_BROKEN`.
     flp_status (*progress)(void *iface, flp_reply reply);
     // The descriptor to sleep on, or -1. It is the same for the iface's whole life.
     int (*wake_fd)(void *iface);

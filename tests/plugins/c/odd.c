@@ -87,6 +87,16 @@ static int64_t poll_soon(void *iface) {
     return 1000000;
 }
 
+static int64_t arm_in_a_new_way(void *iface) {
+    (void)iface;
+    return -7;
+}
+
+static flp_status progress_in_a_new_way(void *iface, flp_reply reply) {
+    (void)iface, (void)reply;
+    return 7;
+}
+
 // The rest are the careless plugin's. Each makes a mistake that is easy to make.
 #pragma GCC diagnostic ignored "-Wunused-parameter"
 
@@ -165,6 +175,9 @@ const flp_plugin *ferrolane_plugin(flp_reply reply) {
         table->size = offsetof(flp_plugin, connect);
     } else if (is("newer")) {
         table->size = sizeof longer;
+    } else if (is("new_answers")) {
+        table->progress = progress_in_a_new_way;
+        table->arm = arm_in_a_new_way;
     } else if (is("no_reach")) {
         table->reach = NULL;
     } else if (is("stray")) {

@@ -9,6 +9,7 @@ const UCT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../uct");
 
 pub(super) fn add(suite: &mut Suite) {
     cases!(suite, [compiles_as_c_and_cpp, the_first_revision_stays_in_place]);
+    cases!(suite, [the_first_revision_keeps_its_constants_and_functions]);
 }
 
 fn compiles_as_c_and_cpp() -> Outcome {
@@ -20,6 +21,16 @@ fn compiles_as_c_and_cpp() -> Outcome {
             .status()?;
         assert!(status.success(), "as {language}");
     }
+    Ok(())
+}
+
+fn the_first_revision_keeps_its_constants_and_functions() -> Outcome {
+    let status = Command::new("cc")
+        .args(["-std=c11", "-fsyntax-only", "-I"])
+        .arg(Path::new(UCT).join("include"))
+        .arg(concat!(env!("CARGO_MANIFEST_DIR"), "/c/first_revision.c"))
+        .status()?;
+    assert!(status.success());
     Ok(())
 }
 

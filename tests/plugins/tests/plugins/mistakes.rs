@@ -3,22 +3,23 @@
 use std::sync::Arc;
 
 use ferrolane::uct::{plugin::Plugin, *};
-use ferrolane_harness::{Outcome, Suite, assert_error, cases};
+use ferrolane_harness::{Outcome, Suite, assert_error, cases, warnings};
 
-use crate::support::odd;
+use crate::support::{odd, through_table};
 
 pub(super) fn add(suite: &mut Suite) {
     cases!(suite, [memory_that_is_described_wrongly, a_header_that_is_left_pending]);
+    cases!(suite, [unknown_answers_cause_no_hang, an_unknown_memory_type_is_not_reached]);
 }
 
-fn careless() -> Outcome<Arc<dyn Md>> {
+fn open(oddity: &str) -> Outcome<Arc<dyn Md>> {
     // SAFETY: it touches no memory, and one thread uses it.
-    let plugin = unsafe { Plugin::load(odd("careless")?) }?;
+    let plugin = unsafe { Plugin::load(odd(oddity)?) }?;
     Ok(plugin.open(&Environment::new(Identity::current()?, Settings::default()))?)
 }
 
 fn memory_that_is_described_wrongly() -> Outcome {
-    let md = careless()?;
+    let md = open("careless")?;
     let allocator = md.allocator().expect("it claims one");
     for len in [100, 4096] {
         let allocated = allocator.allocate(MemoryType::Host, len, None).map(drop);
@@ -41,7 +42,7 @@ fn memory_that_is_described_wrongly() -> Outcome {
 }
 
 fn a_header_that_is_left_pending() -> Outcome {
-    let mut iface = careless()?.open_iface()?;
+    let mut iface = open("careless")?.open_iface()?;
     let peer = Peer::new(Identity::current()?, Vec::new());
     let channels = iface.channels().expect("it claims messages");
     let (mut channel, _) = channels.offer(&peer, ChannelId(0), None)?;
@@ -49,5 +50,24 @@ fn a_header_that_is_left_pending() -> Outcome {
     let mut send = |len| unsafe { channel.send(&[1], &[HostSpan { address: 8, len }], Token(1)) };
     assert_eq!(send(1)?, Posted::Pending);
     assert_error(send(0), ErrorKind::Protocol, &["no payload pending"]);
+    Ok(())
+}
+
+fn unknown_answers_cause_no_hang() -> Outcome {
+    let mut iface = open("new_answers")?.open_iface()?;
+    assert!(matches!(iface.arm(), Readiness::PollAfter(_)));
+    iface.progress(&mut Vec::new());
+    warnings::expect("new_answers is out of order").map(drop)
+}
+
+/// As a later host would ask a plugin that is built today.
+fn an_unknown_memory_type_is_not_reached() -> Outcome {
+    let environment = Environment::new(Identity::current()?, Settings::default());
+    let iface = through_table(fixture::Fixture).open(&environment)?.open_iface()?;
+    let peer = &Peer::new(environment.identity, iface.address()).over_unix_socket(None);
+    let reach = |needs| iface.reach(&Query { peer, scope: Scope::Network, needs });
+    reach(MemoryTypes::HOST)?;
+    let refusal = reach(MemoryTypes::from_bits_retain(1 | 1 << 9)).expect_err("it is unknown");
+    assert_eq!(refusal.reason, Reason::Unsupported);
     Ok(())
 }

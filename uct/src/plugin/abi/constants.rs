@@ -52,7 +52,7 @@ pub const FLP_CUDA_MANAGED: flp_memory_type = 2;
 /// A set of memory types, with the bit `1 << type` for each.
 pub type flp_memory_types = u32;
 
-/// What stands behind a range.
+/// What stands behind a range. One that the host does not know counts as `FLP_FOREIGN`.
 pub type flp_backing = u8;
 /// Whole pages that an allocator or an import mapped, and that nobody else uses.
 pub const FLP_OWNED: flp_backing = 0;
@@ -61,7 +61,7 @@ pub const FLP_PINNED: flp_backing = 1;
 /// Anything else.
 pub const FLP_FOREIGN: flp_backing = 2;
 
-/// What may be done with a range.
+/// What may be done with a range. What the host does not know counts as `FLP_READ_ONLY`.
 pub type flp_access = u8;
 pub const FLP_READ_ONLY: flp_access = 0;
 pub const FLP_READ_WRITE: flp_access = 1;

@@ -208,7 +208,7 @@ pub struct flp_plugin {
     pub finish_setup:
         Option<unsafe extern "C" fn(setup: *mut c_void, run: bool, reply: flp_reply) -> flp_status>,
     /// Starts queued work, and answers with `flp_completed` and `flp_readable`. It is called in a
-    /// tight loop. Any failure counts as `FLP_BROKEN`.
+    /// tight loop. Any status but `FLP_DONE` counts as `FLP_BROKEN`.
     pub progress: Option<unsafe extern "C" fn(iface: *mut c_void, reply: flp_reply) -> flp_status>,
     /// The descriptor to sleep on, or -1. It is the same for the iface's whole life.
     pub wake_fd: Option<unsafe extern "C" fn(iface: *mut c_void) -> c_int>,

@@ -23,10 +23,10 @@ impl Held {
         unsafe { NonNull::from(&mut *self.endpoint).as_mut() }
     }
 
-    #[cold]
-    fn borrow_rma(&mut self) -> Result<NonNull<dyn Rma>> {
+    fn borrow_rma(&mut self) -> Result<()> {
         let rma = self.endpoint().rma().ok_or_else(|| lacking("put and get"))?;
-        Ok(*self.rma.insert(rma.into()))
+        self.rma = Some(rma.into());
+        Ok(())
     }
 
     #[cold]
@@ -56,10 +56,26 @@ pub(super) unsafe extern "C" fn transfer(
     reply: flp_reply,
 ) -> flp_status {
     // SAFETY: the host passes an open endpoint, and keeps the contract of `Rma::post`.
+    unsafe {
+        let Some(mut rma) = (*endpoint.cast::<Held>()).rma else {
+            return borrow_and_transfer(endpoint, transfer, reply);
+        };
+        reply.answer(move || rma.as_mut().post(&*transfer.cast::<Transfer<'_>>()).map(status_of))
+    }
+}
+
+/// Apart, so that the usual path saves fewer registers.
+#[cold]
+#[inline(never)]
+unsafe extern "C" fn borrow_and_transfer(
+    endpoint: *mut c_void,
+    posted: *const flp_transfer,
+    reply: flp_reply,
+) -> flp_status {
+    // SAFETY: these are the arguments of `transfer`.
     reply.answer(move || unsafe {
-        let held = &mut *endpoint.cast::<Held>();
-        let mut rma = held.rma.map_or_else(|| held.borrow_rma(), Ok)?;
-        rma.as_mut().post(&*transfer.cast::<Transfer<'_>>()).map(status_of)
+        (*endpoint.cast::<Held>()).borrow_rma()?;
+        Ok(transfer(endpoint, posted, reply))
     })
 }
 

@@ -2,6 +2,7 @@
 
 use std::{
     ffi::{c_int, c_void},
+    ops::Range,
     os::fd::AsRawFd,
     ptr,
 };
@@ -59,9 +60,10 @@ pub(super) unsafe extern "C" fn reach(
     needs: flp_memory_types,
     reply: flp_reply,
 ) -> flp_status {
-    let (scope, needs) = (Scope::from_c(scope), MemoryTypes::from_bits_retain(needs));
+    let scope = Scope::from_c(scope);
     // SAFETY: the host passes an open iface, under its lock, and a peer that it holds.
     reply.answer(|| unsafe {
+        let needs = MemoryTypes::from_bits(needs).ok_or_else(|| lacking("such memory type"))?;
         borrow(iface).reach(&Query { peer: &Peer::from_c(peer), scope, needs })?;
         Ok(FLP_DONE)
     })
@@ -110,16 +112,22 @@ pub(super) unsafe extern "C" fn progress(iface: *mut c_void, reply: flp_reply) -
     let Held { iface, events } = unsafe { &mut *iface.cast::<Held>() };
     reply.answer(|| {
         iface.progress(events);
-        if events.is_empty() {
-            return Ok(FLP_DONE);
-        }
-        for event in &*events {
-            match event {
-                Event::Completed(token, result) => reply.completed(token.0, result),
-                Event::Readable(id) => reply.readable(id.0),
+        let Range { start: mut next, end } = events.as_ptr_range();
+        // SAFETY: the list forgets its events, and each is then moved out once. `drain` would go
+        // over them a second time.
+        unsafe {
+            events.set_len(0);
+            while next != end {
+                match *next {
+                    Event::Completed(token, Ok(value)) => reply.completed(token.0, FLP_DONE, value),
+                    Event::Completed(token, Err(ref error)) => {
+                        reply.failed(token.0, ptr::read(error))
+                    }
+                    Event::Readable(id) => reply.readable(id.0),
+                }
+                next = next.add(1);
             }
         }
-        events.clear();
         Ok(FLP_DONE)
     })
 }

@@ -35,7 +35,8 @@ pub(super) unsafe extern "C" fn open(
                 FLP_SETTING_FLAG => Value::Flag(value.number != 0),
                 FLP_SETTING_SIZE => Value::Size(value.number as usize),
                 FLP_SETTING_DURATION => Value::Duration(Duration::from_nanos(value.number)),
-                _ => Value::Text(string(value.text)),
+                FLP_SETTING_TEXT => Value::Text(string(value.text)),
+                _ => continue,
             };
             settings.insert(intern(&string(value.name)), checked);
         }

@@ -121,12 +121,14 @@ impl flp_reply {
     }
 
     #[inline(always)]
-    pub(super) fn completed(self, token: u64, result: &Result<u64>) {
-        let (status, value) = match result {
-            Ok(value) => (FLP_DONE, *value),
-            Err(error) => (self.fail(error), 0),
-        };
+    pub(super) fn completed(self, token: u64, status: flp_status, value: u64) {
         tell!(self.completed(token, status, value));
+    }
+
+    #[cold]
+    #[inline(never)]
+    pub(super) fn failed(self, token: u64, error: Error) {
+        self.completed(token, self.fail(&error), 0);
     }
 
     #[inline(always)]

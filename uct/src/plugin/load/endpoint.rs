@@ -4,8 +4,7 @@ use std::{ffi::c_void, ptr};
 
 use super::session::Membership;
 use crate::{
-    Atomic, Atomics, Endpoint, Memory, Posted, Result, Rma, Token, Transfer,
-    plugin::{abi::*, convert::lacking},
+    Atomic, Atomics, Endpoint, Memory, Posted, Result, Rma, Token, Transfer, plugin::abi::*,
 };
 
 type PostTransfer = unsafe extern "C" fn(*mut c_void, *const flp_transfer, flp_reply) -> flp_status;
@@ -42,7 +41,8 @@ impl Endpoint for LoadedEndpoint {
 
 impl Rma for LoadedEndpoint {
     unsafe fn post(&mut self, transfer: &Transfer<'_>) -> Result<Posted> {
-        let Some(post) = self.transfer else { return Err(lacking("put and get")) };
+        // SAFETY: only `rma` gives this out as an `Rma`, having found the function.
+        let post = unsafe { self.transfer.unwrap_unchecked() };
         let (session, endpoint) = (self.member.session.live()?, self.member.handle.0);
         // SAFETY: the endpoint is open, and our caller keeps the same contract.
         let status =
@@ -58,7 +58,8 @@ impl Atomics for LoadedEndpoint {
         remote: &Memory,
         token: Token,
     ) -> Result<Posted<u64>> {
-        let Some(post) = self.atomic else { return Err(lacking("atomics")) };
+        // SAFETY: only `atomics` gives this out as an `Atomics`, having found the function.
+        let post = unsafe { self.atomic.unwrap_unchecked() };
         let (session, endpoint) = (self.member.session.live()?, self.member.handle.0);
         let (atomic, remote, mut old) =
             (ptr::from_ref(atomic).cast(), ptr::from_ref(remote).cast(), 0);

@@ -3,7 +3,7 @@
 use std::{
     ffi::c_void,
     os::fd::{BorrowedFd, IntoRawFd, OwnedFd},
-    ptr::{self, NonNull},
+    ptr,
     sync::Arc,
     time::Duration,
 };
@@ -22,8 +22,8 @@ use crate::{
     plugin::{abi::*, convert::lacking},
 };
 
-/// How often a broken iface is looked at until everything on it has ended.
-const WINDING_DOWN: Duration = Duration::from_millis(1);
+/// How soon an iface is looked at again that is winding down, or whose `arm` gave an unknown answer.
+const IN_DOUBT: Duration = Duration::from_millis(1);
 
 struct LoadedIface {
     session: Shared,
@@ -126,12 +126,9 @@ impl Iface for LoadedIface {
             return session.wind_down(events);
         }
         let Some(progress) = self.table.progress else { return };
-        session.reply.events = Some(NonNull::from(events));
         // SAFETY: the iface is open.
-        let status = unsafe { progress(self.handle.0, session.reply.lend()) };
-        session.reply.events = None;
-        if status < 0 {
-            session.failure(FLP_BROKEN);
+        if unsafe { progress(self.handle.0, session.progress.lend(events)) } != FLP_DONE {
+            session.fail_progress();
         }
     }
 
@@ -145,13 +142,14 @@ impl Iface for LoadedIface {
     fn arm(&mut self) -> Readiness {
         let session = self.session.get();
         if session.ended.is_some() && session.is_winding_down() {
-            return Readiness::PollAfter(WINDING_DOWN);
+            return Readiness::PollAfter(IN_DOUBT);
         }
         // SAFETY: the iface is open.
         match self.if_live(self.table.arm).map_or(FLP_IDLE, |arm| unsafe { arm(self.handle.0) }) {
             FLP_BUSY => Readiness::Busy,
             ns @ 1.. => Readiness::PollAfter(Duration::from_nanos(ns as u64)),
-            _ => Readiness::Idle,
+            FLP_IDLE => Readiness::Idle,
+            _ => Readiness::PollAfter(IN_DOUBT),
         }
     }
 

@@ -10,6 +10,7 @@ mod library;
 mod log;
 mod md;
 mod pending;
+mod progress;
 mod reply;
 mod session;
 

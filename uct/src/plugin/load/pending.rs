@@ -4,55 +4,56 @@ use std::{collections::BTreeMap, iter, mem::take};
 
 use crate::Token;
 
-const SLOT_BITS: u32 = 10;
+/// The engine's tokens count in fours, so a thousand operations of each kind fit.
+const SLOTS: usize = 4096;
 
 /// A token and its number of operations. A slot with none is free.
 type Slot = (u64, usize);
 
 /// A token takes the one slot that its low bits name, or else goes to the map.
-#[derive(Default)]
 pub(super) struct Pending {
-    slots: Box<[Slot]>,
+    slots: Box<[Slot; SLOTS]>,
     overflow: BTreeMap<u64, usize>,
 }
 
 impl Pending {
-    pub(super) fn for_an_iface() -> Self {
-        Self { slots: vec![(0, 0); 1 << SLOT_BITS].into(), overflow: BTreeMap::new() }
-    }
-
-    #[inline(always)]
-    fn slot(&mut self, token: u64) -> Option<&mut Slot> {
-        self.slots.get_mut((token ^ token >> SLOT_BITS) as usize % (1 << SLOT_BITS))
+    pub(super) fn new() -> Self {
+        // By way of a `Vec`, it is never on the stack.
+        let slots = vec![(0, 0); SLOTS].try_into().expect("it has that length");
+        Self { slots, overflow: BTreeMap::new() }
     }
 
     #[inline(always)]
     pub(super) fn insert(&mut self, Token(token): Token) {
-        match self.slot(token) {
-            Some(slot) if slot.1 == 0 || slot.0 == token => *slot = (token, slot.1 + 1),
-            _ => self.spill(token),
+        match &mut self.slots[token as usize % SLOTS] {
+            slot @ (_, 0) => *slot = (token, 1),
+            _ => self.insert_again(token),
         }
     }
 
-    #[cold]
     #[inline(never)]
-    fn spill(&mut self, token: u64) {
-        *self.overflow.entry(token).or_default() += 1;
+    fn insert_again(&mut self, token: u64) {
+        match &mut self.slots[token as usize % SLOTS] {
+            (held, count) if *held == token => *count += 1,
+            _ => *self.overflow.entry(token).or_default() += 1,
+        }
     }
 
-    /// Says whether it was pending.
+    /// [`Self::remove`], if the token is in its slot.
     #[inline(always)]
-    pub(super) fn remove(&mut self, Token(token): Token) -> bool {
-        match self.slot(token) {
-            Some((held, count @ 1..)) if *held == token => *count -= 1,
-            _ => return self.remove_spilled(token),
+    pub(super) fn remove_quickly(&mut self, Token(token): Token) -> bool {
+        match &mut self.slots[token as usize % SLOTS] {
+            (held, count @ 1..) if *held == token => *count -= 1,
+            _ => return false,
         }
         true
     }
 
-    #[cold]
-    #[inline(never)]
-    fn remove_spilled(&mut self, token: u64) -> bool {
+    /// Says whether it was pending.
+    pub(super) fn remove(&mut self, Token(token): Token) -> bool {
+        if self.remove_quickly(Token(token)) {
+            return true;
+        }
         let count = self.overflow.remove(&token);
         self.overflow.extend(count.filter(|&count| count > 1).map(|count| (token, count - 1)));
         count.is_some()
@@ -63,10 +64,8 @@ impl Pending {
     }
 
     pub(super) fn drain(&mut self) -> impl Iterator<Item = Token> {
-        let Self { slots, overflow } = take(self);
-        slots
-            .into_iter()
-            .chain(overflow)
+        (self.slots.iter_mut().map(take))
+            .chain(take(&mut self.overflow))
             .flat_map(|(token, count)| iter::repeat_n(Token(token), count))
     }
 }
@@ -77,7 +76,7 @@ mod tests {
 
     #[test]
     fn it_counts_repeated_and_colliding_tokens() {
-        let mut pending = Pending::for_an_iface();
+        let mut pending = Pending::new();
         let tokens = [0, 0, 1 << 40, 1 << 40, 2 << 40, u64::MAX].map(Token);
         tokens.into_iter().for_each(|token| pending.insert(token));
         assert!(tokens[..3].iter().all(|&token| pending.remove(token)));

@@ -4,25 +4,23 @@ use std::{
     ffi::{c_char, c_int, c_void},
     mem::MaybeUninit,
     os::fd::BorrowedFd,
-    ptr::{self, NonNull},
-    slice,
+    ptr, slice,
     sync::Arc,
 };
 
 use serde::{Deserialize, de::value::StrDeserializer};
 
-use super::{faulty, log, pending::Pending};
+use super::{faulty, log};
 use crate::{
-    Caps, ChannelId, Cost, DeviceInfo, Error, ErrorKind, Event, Link, Memory, MemoryType,
-    MemoryTypes, MessageCaps, Nic, Operation, Reason, Refusal, Result, Setting, SettingKind,
-    Ticket, Token, Uuid,
+    Caps, Cost, DeviceInfo, Error, ErrorKind, Link, Memory, MemoryType, MemoryTypes, MessageCaps,
+    Nic, Operation, Reason, Refusal, Result, Setting, SettingKind, Ticket, Uuid,
     plugin::{
         abi::*,
         convert::{intern, string},
     },
 };
 
-static HOST: flp_host = flp_host {
+pub(super) const HOST: flp_host = flp_host {
     version: FLP_VERSION,
     size: size_of::<flp_host>() as u32,
     fail,
@@ -36,8 +34,8 @@ static HOST: flp_host = flp_host {
     set_memory,
     add_bytes,
     add_fd,
-    completed,
-    readable,
+    completed: stray_completion,
+    readable: stray_readable,
     log_enabled: log::enabled,
     log: log::log,
 };
@@ -46,9 +44,6 @@ static HOST: flp_host = flp_host {
 #[repr(C)]
 pub(super) struct Reply {
     caller: flp_caller,
-    pub pending: Pending,
-    /// Set while the iface is progressing.
-    pub events: Option<NonNull<Vec<Event>>>,
     error: Option<Error>,
     pub aliases: Vec<&'static str>,
     pub settings: Vec<Setting>,
@@ -68,8 +63,8 @@ impl Default for flp_caller {
 }
 
 impl Reply {
-    pub(super) fn with(pending: Pending) -> Self {
-        Self { pending, ..Self::default() }
+    pub(super) fn with(host: &'static flp_host) -> Self {
+        Self { caller: flp_caller { host }, ..Self::default() }
     }
 
     /// Makes a call that can fail, and returns its answers.
@@ -256,37 +251,11 @@ unsafe extern "C" fn add_fd(reply: flp_reply, fd: c_int) {
     }
 }
 
-unsafe extern "C" fn completed(reply: flp_reply, token: u64, status: flp_status, value: u64) {
-    // SAFETY: the plugin passes its reply.
-    let reply = unsafe { answers(reply) };
-    let Some(mut events) = reply.events.filter(|_| reply.pending.remove(Token(token))) else {
-        return stray_completion();
-    };
-    // SAFETY: `progress` has lent the list for this call.
-    let events = unsafe { events.as_mut() };
-    // With no growing and no error in its way, the event is built in its place.
-    if status == FLP_DONE && events.len() < events.capacity() {
-        return events.push(Event::Completed(Token(token), Ok(value)));
-    }
-    complete_slowly(reply, events, Token(token), (status == FLP_DONE).then_some(value));
-}
-
 #[cold]
-#[inline(never)]
-fn complete_slowly(reply: &mut Reply, events: &mut Vec<Event>, token: Token, value: Option<u64>) {
-    events.push(Event::Completed(token, value.ok_or_else(|| reply.take_error())));
-}
-
-#[cold]
-#[inline(never)]
-fn stray_completion() {
+pub(super) extern "C" fn stray_completion(_: flp_reply, _: u64, _: flp_status, _: u64) {
     let text = "a plugin completed an operation that was not pending, or outside `progress`";
     log::submit(FLP_LOG_ERROR, text.into());
 }
 
-unsafe extern "C" fn readable(reply: flp_reply, channel_id: u32) {
-    // SAFETY: the plugin passes its reply, and `progress` has lent the list for this call.
-    if let Some(events) = unsafe { answers(reply).events.map(|mut events| events.as_mut()) } {
-        events.push(Event::Readable(ChannelId(channel_id)));
-    }
-}
+/// The next `progress` says it again.
+extern "C" fn stray_readable(_: flp_reply, _: u32) {}

@@ -11,7 +11,7 @@ use slab::Slab;
 use super::{
     log,
     md::{Domain, Handle},
-    pending::Pending,
+    progress::Progress,
     reply::Reply,
 };
 use crate::{ChannelId, Error, ErrorKind, Event, Posted, Result, Token, plugin::abi::*};
@@ -20,7 +20,9 @@ use crate::{ChannelId, Error, ErrorKind, Event, Posted, Result, Token, plugin::a
 type Member = (Handle, Option<ChannelId>);
 
 pub(super) struct Session {
+    /// For operations.
     pub reply: Reply,
+    pub progress: Progress,
     /// From then on the plugin's objects are closed, or about to be.
     pub ended: Option<Error>,
     pub domain: Arc<Domain>,
@@ -42,9 +44,9 @@ unsafe impl Sync for SessionCell {}
 
 impl Shared {
     pub(super) fn new(domain: Arc<Domain>, iface: Handle) -> Self {
-        let (ended, members, closer) = Default::default();
-        let reply = Reply::with(Pending::for_an_iface());
-        let session = Session { reply, ended, domain, iface: Some(iface), members, closer };
+        let (reply, ended, members, closer) = Default::default();
+        let (progress, iface) = (Progress::new(), Some(iface));
+        let session = Session { reply, progress, ended, domain, iface, members, closer };
         Self(Arc::new(SessionCell(UnsafeCell::new(session))))
     }
 
@@ -119,7 +121,7 @@ impl Session {
         if status != FLP_PENDING && !self.may_have_started(status)? {
             return Ok(Posted::Full);
         }
-        self.reply.pending.insert(token);
+        self.progress.pending.insert(token);
         Ok(Posted::Pending)
     }
 
@@ -139,6 +141,13 @@ impl Session {
     pub(super) fn failure(&mut self, status: flp_status) -> Error {
         let error = self.reply.take_error();
         self.note_failure(status, error)
+    }
+
+    #[cold]
+    #[inline(never)]
+    pub(super) fn fail_progress(&mut self) {
+        let error = self.progress.reply.take_error();
+        self.note_failure(FLP_BROKEN, error);
     }
 
     fn note_failure(&mut self, status: flp_status, error: Error) -> Error {
@@ -182,7 +191,7 @@ impl Session {
         } else if self.closer.as_ref().is_none_or(JoinHandle::is_finished)
             && let Some(cause) = &self.ended
         {
-            let pending = self.reply.pending.drain();
+            let pending = self.progress.pending.drain();
             events.extend(pending.map(|token| Event::Completed(token, Err(cause.clone()))));
         }
     }
@@ -190,7 +199,7 @@ impl Session {
     /// Whether [`Self::wind_down`] has more to report.
     pub(super) fn is_winding_down(&self) -> bool {
         self.iface.is_some()
-            || !self.reply.pending.is_empty()
+            || !self.progress.pending.is_empty()
             || self.members.iter().any(|(_, member)| member.1.is_some())
     }
 

@@ -12,7 +12,7 @@ use std::{
 
 use ferrolane_uct::{
     Access, Attachment, Channel, ChannelId, Channels, Endpoint, Error, Event, Exporter, Iface,
-    Memory, Peer, Query, Readiness, Reason, Refusal, Result, Scope, Ticket, Uuid,
+    Memory, Peer, Query, Readiness, Reason, Refusal, Result, Scope, Ticket,
 };
 use nix::{
     errno::Errno,
@@ -26,6 +26,7 @@ use crate::{
     keys,
     md::Shared,
     messages::{Mail, OfiChannel},
+    random,
     rma::{Initiator, OfiEndpoint},
     routes::{Card, Rail, Route, damaged, decode, encode},
 };
@@ -54,10 +55,8 @@ pub(crate) struct OfiIface {
     epoll: Epoll,
     watched: Vec<RawFd>,
     rounds: u32,
-}
-
-fn random() -> Result<u64> {
-    Ok(u128::from_ne_bytes(Uuid::random()?.0) as u64)
+    /// The last round did not poll for messages.
+    has_skipped: bool,
 }
 
 impl OfiIface {
@@ -87,7 +86,8 @@ impl OfiIface {
         let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).map_err(failed)?;
         epoll.add(mail.bell(), EpollEvent::new(EpollFlags::EPOLLIN, 0)).map_err(failed)?;
         let (shared, mail) = (shared.clone(), Arc::new(Mutex::new(mail)));
-        Ok(Self { shared, card, mail, initiator: None, epoll, watched: Vec::new(), rounds: 0 })
+        let (initiator, watched, rounds, has_skipped) = Default::default();
+        Ok(Self { shared, card, mail, initiator, epoll, watched, rounds, has_skipped })
     }
 
     fn routes(&self, peer: &Peer) -> Result<(Card, Vec<Route>), Refusal> {
@@ -157,10 +157,13 @@ impl Iface for OfiIface {
     fn progress(&mut self, events: &mut Vec<Event>) {
         let everything = self.rounds.is_multiple_of(IDLE_PERIOD);
         self.rounds = self.rounds.wrapping_add(1);
+        let before = events.len();
         if let Some(initiator) = &self.initiator {
             initiator.lock().progress(everything, events);
         }
-        self.mail.lock().progress(everything, events);
+        // Somebody waits for these completions, so messages may sit out one round.
+        self.has_skipped = events.len() > before && !everything && !self.has_skipped;
+        self.mail.lock().progress(everything, !self.has_skipped, events);
     }
 
     fn wake_fd(&self) -> Option<BorrowedFd<'_>> {

@@ -54,7 +54,7 @@ pub(crate) unsafe fn export<'a>(
             continue;
         };
         // SAFETY: the caller vouches for the memory.
-        let mr = unsafe { port.register(located.range) }.map_err(|error| located.refusal(error))?;
+        let mr = located.register(|range| unsafe { port.register(range) })?;
         doors.push(Some(Door { key: mr.key, base: mr.base, gb_s }));
         mrs.push(mr);
     }

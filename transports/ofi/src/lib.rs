@@ -19,7 +19,7 @@ mod settings;
 
 use std::sync::Arc;
 
-use ferrolane_uct::{Environment, Md, Refusal, Setting, Transport};
+use ferrolane_uct::{Environment, Md, Refusal, Result, Setting, Transport, Uuid};
 
 /// Messages, put, get and atomics through libfabric.
 #[derive(Debug, Clone, Copy, Default)]
@@ -40,3 +40,7 @@ impl Transport for Ofi {
 }
 
 ferrolane_uct::export_plugin!(Ofi);
+
+fn random() -> Result<u64> {
+    Ok(u128::from_ne_bytes(Uuid::random()?.0) as u64)
+}

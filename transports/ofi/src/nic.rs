@@ -46,7 +46,7 @@ pub(crate) struct Nic {
     pub put: Cost,
     pub message: Cost,
     /// Opened with the first worker, since some providers start threads.
-    domain: OnceLock<Result<Arc<Domain>>>,
+    domain: OnceLock<Arc<Domain>>,
 }
 
 impl Nic {
@@ -65,8 +65,12 @@ impl Nic {
     }
 
     pub(crate) fn domain(&self) -> Result<&Arc<Domain>> {
-        let domain = self.domain.get_or_init(|| Domain::open(&self.info));
-        domain.as_ref().map_err(|error| error.context(self.info.device()))
+        if let Some(domain) = self.domain.get() {
+            return Ok(domain);
+        }
+        // A failure is not kept, since it may be a lack of descriptors.
+        let opened = Domain::open(&self.info).map_err(|it| it.context(self.info.device()))?;
+        Ok(self.domain.get_or_init(|| opened))
     }
 
     /// The longest message to give the provider.

@@ -12,6 +12,9 @@ use crate::fabric::Code;
 /// How soon an operation that the provider had no room for is tried again. Room wakes nobody.
 pub(crate) const RETRY: Duration = Duration::from_micros(200);
 
+/// How long a lack of descriptors or memory for a connection is waited out.
+const SHORTAGE: Duration = Duration::from_secs(1);
+
 /// The state of the way from one of our ports to one of a peer's.
 #[derive(Debug, Clone, Copy, Default)]
 pub(crate) enum Contact {
@@ -30,6 +33,11 @@ impl Contact {
             (Err(Code::AGAIN), Self::Made) => {}
             (Err(code), Self::Made) => return Err(code.in_transit()),
             (Err(_), Self::Untried) => *self = Self::TryingSince(Instant::now()),
+            (Err(code), Self::TryingSince(start))
+                if code.is_exhaustion() && start.elapsed() > SHORTAGE =>
+            {
+                return Err(code.cannot("connect"));
+            }
             (Err(code), Self::TryingSince(start)) if start.elapsed() > timeout => {
                 return Err(unreachable(code, timeout).into());
             }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ferrolane_cuda::Driver;
+use ferrolane_cuda::{Context, Driver};
 use ferrolane_uct::{Access, Attachment, Memory, Reason, Refusal, Result};
 use parking_lot::Mutex;
 
@@ -19,16 +19,18 @@ use crate::{
 
 /// Some memory, and how well each adapter reaches it.
 pub(crate) struct Located {
-    pub range: Range,
+    range: Range,
     /// By adapter, in GB/s. One that must not be used has none.
     pub rates: Vec<Option<f64>>,
+    /// The primary context of its GPU, if the program uses that.
+    context: Option<Context>,
 }
 
 impl Located {
     pub(crate) fn new(shared: &Shared, memory: &Memory, rights: u64) -> Result<Self, Refusal> {
         let gpu = (!memory.memory_type.is_host()).then(|| find_gpu(memory)).transpose()?;
         let rates = shared.nics.iter().map(|nic| {
-            let Some((_, place)) = &gpu else { return Some(nic.put.gb_s) };
+            let Some(Gpu { place, .. }) = &gpu else { return Some(nic.put.gb_s) };
             let distance = Distance::between(nic.place.as_ref(), place.as_ref());
             let is_worth_it =
                 distance != Distance::Sockets || shared.config.gpu_direct == GpuDirect::Always;
@@ -41,15 +43,22 @@ impl Located {
                     "add one to FERROLANE_OFI_DEVICES, or set FERROLANE_OFI_GPU_DIRECT=always",
                 ));
         }
-        let gpu = gpu.map(|(ordinal, _)| ordinal);
+        let (gpu, context) = gpu.map_or((None, None), |it| (Some(it.ordinal), it.context));
         Ok(Self {
             range: Range { address: memory.address, len: memory.len.max(1), gpu, rights },
             rates,
+            context,
         })
     }
 
+    /// Providers ask the driver about GPU memory, and this may be a thread with no context.
+    pub(crate) fn register(&self, call: impl FnOnce(Range) -> Result<Mr>) -> Result<Mr, Refusal> {
+        let _entered = self.context.as_ref().and_then(|context| context.enter().ok());
+        call(self.range).map_err(|error| self.refusal(error))
+    }
+
     /// Says what the user can do about a registration that failed.
-    pub(crate) fn refusal(&self, error: ferrolane_uct::Error) -> Refusal {
+    fn refusal(&self, error: ferrolane_uct::Error) -> Refusal {
         Refusal::from(error).with_remedy(match self.range.gpu {
             Some(_) => {
                 "use a libfabric that is built for CUDA and load nvidia-peermem, or set \
@@ -60,14 +69,20 @@ impl Located {
     }
 }
 
-/// The number and the place of the GPU that has this memory.
-fn find_gpu(memory: &Memory) -> Result<(u32, Option<Place>), Refusal> {
+struct Gpu {
+    ordinal: u32,
+    place: Option<Place>,
+    context: Option<Context>,
+}
+
+fn find_gpu(memory: &Memory) -> Result<Gpu, Refusal> {
     let gpus = Driver::if_initialised().and_then(|driver| driver.devices().ok());
     let wanted = memory.device.map(|device| device.uuid.0);
     let gpu = gpus.into_iter().flatten().find(|gpu| gpu.uuid().is_ok_and(|it| Some(it) == wanted));
     let gpu =
         gpu.ok_or_else(|| Refusal::new(Reason::NoDevice, "the memory's GPU is not visible"))?;
-    Ok((gpu.ordinal(), gpu.pci_address().ok().and_then(|address| Place::of_pci(&address))))
+    let place = gpu.pci_address().ok().and_then(|address| Place::of_pci(&address));
+    Ok(Gpu { ordinal: gpu.ordinal(), place, context: gpu.active_context().ok().flatten() })
 }
 
 pub(crate) struct Registration {
@@ -92,9 +107,9 @@ impl Registration {
             let domain = nic.domain()?;
             let is_due = rate.is_some() && !domain.limits.needs(FI_MR_ENDPOINT);
             // SAFETY: the caller vouches for the memory.
-            is_due.then(|| unsafe { domain.register(located.range) }).transpose()
+            is_due.then(|| located.register(|range| unsafe { domain.register(range) })).transpose()
         });
-        let unbound = unbound.collect::<Result<_>>().map_err(|error| located.refusal(error))?;
+        let unbound = unbound.collect::<Result<_, Refusal>>()?;
         let registration = Arc::new(Self { located, unbound, bound: Mutex::default() });
         let mut memory = *memory;
         memory.cookie = Arc::as_ptr(&registration) as u64;
@@ -121,8 +136,7 @@ impl Registration {
         }
         bound.retain(|(_, mr)| mr.is_open());
         // SAFETY: the memory outlives this, as the caller of `attach` has vouched.
-        let mr =
-            unsafe { port.register(self.located.range) }.map_err(|it| self.located.refusal(it))?;
+        let mr = self.located.register(|range| unsafe { port.register(range) })?;
         Ok(bound.push_mut((port.id, mr)).1.descriptor)
     }
 }

@@ -2,10 +2,13 @@
 
 use std::{mem::zeroed, ptr::null_mut, sync::Arc};
 
-use ferrolane_uct::{Result, Uuid};
+use ferrolane_uct::Result;
 use parking_lot::Mutex;
 
 use super::{Info, Port, info::Limits, library::Object, sys::*};
+
+/// A random key may be taken where keys are short.
+const KEY_TRIES: usize = 8;
 
 /// The fields are in the order of their closing.
 pub(crate) struct Domain {
@@ -64,15 +67,21 @@ impl Domain {
         if let Some(ordinal) = gpu {
             (attributes.iface, attributes.device) = (FI_HMEM_CUDA, ordinal.into());
         }
+        let unused_bits = 64 - 8 * self.limits.key_bytes.clamp(1, 8);
+        let mut keys = [0; KEY_TRIES];
         if !self.limits.needs(FI_MR_PROV_KEY) {
-            let unused_bits = 64 - 8 * self.limits.key_bytes.clamp(1, 8);
-            attributes.requested_key = u128::from_ne_bytes(Uuid::random()?.0) as u64 >> unused_bits;
+            let first = crate::random()?;
+            keys = std::array::from_fn(|n| first.rotate_left(8 * n as u32) >> unused_bits);
         }
         // SAFETY: the call opens a registration, of memory that the caller vouches for. Its key
         // and descriptor are final once it is enabled.
         unsafe {
             let object = Object::open(&format!("register {len} bytes"), |out| {
-                ((*(*self.domain.raw()).mr).regattr)(self.domain.fid(), &attributes, 0, out)
+                let register = (*(*self.domain.raw()).mr).regattr;
+                let mut statuses = keys.into_iter().map(|requested_key| {
+                    register(self.domain.fid(), &fi_mr_attr { requested_key, ..attributes }, 0, out)
+                });
+                statuses.find(|&status| status != -FI_ENOKEY).unwrap_or(-FI_ENOKEY)
             })?;
             if let Some(port) = port {
                 object.bind("bind a registration", &port.endpoint, 0)?;

@@ -1,6 +1,7 @@
 //! Loads libfabric, and owns its objects.
 
 use std::{
+    any::type_name,
     ffi::{CStr, c_char, c_int},
     fmt,
     mem::zeroed,
@@ -9,8 +10,9 @@ use std::{
 };
 
 use ferrolane_uct::{Error, ErrorKind, Reason, Refusal, Result};
+use nix::errno::Errno;
 
-use super::sys::{Ptr, fi_fabric_attr, fi_info, fid, fid_fabric};
+use super::sys::{FI_ENOKEY, Ptr, fi_fabric_attr, fi_info, fid, fid_fabric};
 
 const FILE: &str = "libfabric.so.1";
 const OLDEST: u32 = 1 << 16 | 17;
@@ -109,13 +111,15 @@ impl Code {
         usize::try_from(status).map_err(|_| Self(-status as c_int))
     }
 
+    /// Whether this process has run out of something.
+    pub(crate) fn is_exhaustion(self) -> bool {
+        matches!(self.0, libc::ENOMEM | libc::EMFILE | libc::ENFILE)
+    }
+
     /// The failure of a local call. `action` completes "cannot ...".
     #[cold]
     pub(crate) fn cannot(self, action: &str) -> Error {
-        let kind = match self.0 {
-            libc::ENOMEM | libc::EMFILE | libc::ENFILE => ErrorKind::OutOfResources,
-            _ => ErrorKind::Io,
-        };
+        let kind = if self.is_exhaustion() { ErrorKind::OutOfResources } else { ErrorKind::Io };
         Error::new(kind, format!("libfabric cannot {action}: {self}"))
     }
 
@@ -123,8 +127,10 @@ impl Code {
     #[cold]
     pub(crate) fn in_transit(self) -> Error {
         let kind = match self.0 {
-            libc::EACCES | libc::EPERM | libc::ENOKEY => ErrorKind::PermissionDenied,
-            libc::ENOMEM => ErrorKind::OutOfResources,
+            libc::EACCES | libc::EPERM | libc::EKEYREJECTED | FI_ENOKEY => {
+                ErrorKind::PermissionDenied
+            }
+            _ if self.is_exhaustion() => ErrorKind::OutOfResources,
             _ => ErrorKind::PeerFailed,
         };
         Error::new(kind, format!("libfabric reports a failed transfer: {self}"))
@@ -136,6 +142,14 @@ impl fmt::Display for Code {
         let Ok(library) = Library::get() else { return write!(f, "error {}", self.0) };
         // SAFETY: it returns a static string for any number.
         f.write_str(&unsafe { CStr::from_ptr((library.strerror)(self.0)) }.to_string_lossy())
+    }
+}
+
+/// The result of opening something that a provider need not have. A shortage does not tell.
+pub(super) fn if_offered<T>(opened: Result<T>) -> Result<Option<T>> {
+    match opened {
+        Err(error) if error.kind() == ErrorKind::OutOfResources => Err(error),
+        other => Ok(other.ok()),
     }
 }
 
@@ -159,7 +173,11 @@ impl<T> Object<T> {
         open: impl FnOnce(*mut *mut T) -> c_int,
     ) -> Result<Self> {
         let mut raw = null_mut();
-        call(action, open(&mut raw))?;
+        Errno::clear();
+        let status = open(&mut raw);
+        // Providers report a lack of descriptors under other names.
+        let cause = Code(Errno::last_raw());
+        call(action, if status < 0 && cause.is_exhaustion() { -cause.0 } else { status })?;
         NonNull::new(raw).map(Self).ok_or_else(|| Code(libc::EINVAL).cannot(action))
     }
 
@@ -190,6 +208,10 @@ impl<T> Object<T> {
 impl<T> Drop for Object<T> {
     fn drop(&mut self) {
         // SAFETY: it is open, and is closed only here. A refusal leaks it.
-        unsafe { ((*(*self.fid()).ops).close)(self.fid()) };
+        let status = unsafe { ((*(*self.fid()).ops).close)(self.fid()) };
+        if let Err(code) = Code::check(status as isize) {
+            let kind = type_name::<T>().rsplit("::").next().unwrap_or_default();
+            tracing::error!("libfabric cannot close a `{kind}`, which stays in use: {code}");
+        }
     }
 }

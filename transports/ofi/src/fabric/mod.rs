@@ -1,6 +1,7 @@
 //! Owning wrappers over libfabric, which is loaded at run time. They know nothing of Ferrolane's
 //! protocols.
 
+mod alarms;
 mod domain;
 mod info;
 mod library;

@@ -3,7 +3,7 @@
 use std::{
     collections::HashMap,
     mem::zeroed,
-    ptr::null_mut,
+    ptr::{from_ref, null_mut},
     sync::{
         Arc, Weak,
         atomic::{AtomicU64, Ordering::Relaxed},
@@ -15,8 +15,9 @@ use libc::iovec;
 
 use super::{
     Code, Domain, Mr, Range, Slot,
+    alarms::Alarms,
     domain::MrObject,
-    library::{Object, call},
+    library::{Object, call, if_offered},
     queue::Queue,
     sys::*,
 };
@@ -57,6 +58,7 @@ impl Segments {
 pub(crate) struct Port {
     pub(super) endpoint: Object<fid_ep>,
     pub queue: Queue,
+    alarms: Option<Alarms>,
     table: Object<fid_av>,
     /// A peer stays here, since it may not be removed while anything is in flight to it.
     peers: HashMap<Vec<u8>, Address>,
@@ -70,7 +72,7 @@ impl Port {
     pub(crate) fn open(domain: &Arc<Domain>) -> Result<Self> {
         static OPENED: AtomicU64 = AtomicU64::new(0);
         // SAFETY: each call opens an object of a live domain, from attributes that are integers and
-        // null pointers. `FI_ENABLE` takes nothing.
+        // null pointers. The option takes a `bool`, and `FI_ENABLE` nothing.
         unsafe {
             let (raw, calls) = (domain.domain.raw(), &*(*domain.domain.raw()).ops);
             let mut attributes =
@@ -79,14 +81,23 @@ impl Port {
                 (calls.av_open)(raw, &mut attributes, out, null_mut())
             })?;
             let queue = Queue::open(domain)?;
+            let alarms = if_offered(Alarms::open(domain))?;
             let endpoint = Object::open("open an endpoint", |out| {
                 (calls.endpoint)(raw, domain.info.raw(), out, null_mut())
             })?;
             endpoint.bind("bind an address table", &table, 0)?;
             endpoint.bind("bind a completion queue", &queue.object, FI_SEND | FI_RECV)?;
+            // A provider that takes none has no such errors.
+            let alarms = alarms.filter(|it| endpoint.bind("bind an event queue", &it.0, 0).is_ok());
+            if domain.info.has(FI_HMEM) {
+                // Its copies could block behind a waiting stream, under the worker's lock. A
+                // provider that does not know the option, or cannot do without them, says no.
+                let (set, no) = ((*(*endpoint.raw()).ops).setopt, from_ref(&false).cast());
+                set(endpoint.fid(), FI_OPT_ENDPOINT, CUDA_API_PERMITTED, no, size_of::<bool>());
+            }
             endpoint.control("enable an endpoint", FI_ENABLE, null_mut())?;
             let (peers, bound, id) = (HashMap::new(), Vec::new(), OPENED.fetch_add(1, Relaxed));
-            Ok(Self { endpoint, queue, table, peers, bound, id, domain: domain.clone() })
+            Ok(Self { endpoint, queue, alarms, table, peers, bound, id, domain: domain.clone() })
         }
     }
 
@@ -94,6 +105,11 @@ impl Port {
     fn calls(&self) -> &fid_ep {
         // SAFETY: it is open, and its tables are set when it is enabled.
         unsafe { &*self.endpoint.raw() }
+    }
+
+    /// Logs an error that belongs to no operation, if there is one.
+    pub(crate) fn sweep(&self) {
+        self.alarms.iter().for_each(Alarms::log_next);
     }
 
     /// What peers resolve.

@@ -10,7 +10,11 @@ use std::{
 use ferrolane_uct::Result;
 use libc::{POLLIN, pollfd};
 
-use super::{Code, Domain, library::Object, sys::*};
+use super::{
+    Code, Domain,
+    library::{Object, if_offered},
+    sys::*,
+};
 
 /// Room for every operation that the pools allow to be in flight, for very many peers.
 const COMPLETIONS: usize = 8192;
@@ -47,9 +51,13 @@ impl Queue {
             object.map(|object| Self { object, wait, domain: domain.clone() })
         };
         // For one descriptor, `tcp` would nest its epoll set in another, which slows each packet.
-        let set = (domain.info.provider() == "tcp").then(|| open(FI_WAIT_POLLFD).ok()).flatten();
-        let single = || open(FI_WAIT_FD).ok().filter(|queue| queue.descriptors().is_some());
-        set.filter(Self::fills_its_set).or_else(single).map_or_else(|| open(FI_WAIT_NONE), Ok)
+        if domain.info.provider() == "tcp"
+            && let Some(set) = if_offered(open(FI_WAIT_POLLFD))?.filter(Self::fills_its_set)
+        {
+            return Ok(set);
+        }
+        let single = if_offered(open(FI_WAIT_FD))?.filter(|queue| queue.descriptors().is_some());
+        single.map_or_else(|| open(FI_WAIT_NONE), Ok)
     }
 
     /// A new set has only its own wake-up descriptor, until libfabric has waited on it once.
@@ -61,9 +69,9 @@ impl Queue {
     }
 
     /// Lets the provider progress, and appends each context that has ended, with the length of a
-    /// receive. A failure may name a context that is not ours.
+    /// receive. A failure may name a context that is not ours. After an error, completions are lost.
     #[inline]
-    pub(crate) fn poll(&self, ended: &mut Vec<(usize, Result<usize, Code>)>) {
+    pub(crate) fn poll(&self, ended: &mut Vec<(usize, Result<usize, Code>)>) -> Result<(), Code> {
         let mut entries = [MaybeUninit::<fi_cq_msg_entry>::uninit(); BATCH];
         // SAFETY: the queue has this format, and says how many entries it has written. A zeroed
         // error entry asks for no data.
@@ -77,12 +85,17 @@ impl Queue {
                 Err(Code(FI_EAVAIL)) => {
                     let mut entry: fi_cq_err_entry = zeroed();
                     if (calls.readerr)(raw, &mut entry, 0) > 0 {
+                        if entry.err.abs() == FI_EOVERRUN {
+                            return Err(Code(FI_EOVERRUN));
+                        }
                         ended.push((entry.op_context as usize, Err(Code(entry.err.abs()))));
                     }
                 }
-                Err(_) => {}
+                Err(Code::AGAIN | Code(libc::EINTR)) => {}
+                Err(code) => return Err(code),
             }
         }
+        Ok(())
     }
 
     /// What reports work after [`Self::may_sleep`], if the provider has anything that does.

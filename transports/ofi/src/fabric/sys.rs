@@ -43,7 +43,13 @@ pub(crate) const FI_WAIT_POLLFD: c_int = 6;
 pub(crate) const FI_GETWAIT: c_int = 5;
 pub(crate) const FI_ENABLE: c_int = 6;
 pub(crate) const FI_HMEM_CUDA: c_int = 1;
+pub(crate) const FI_OPT_ENDPOINT: c_int = 0;
+/// Since 1.18, so older headers cannot confirm it.
+pub(crate) const CUDA_API_PERMITTED: c_int = 10;
+
 pub(crate) const FI_EAVAIL: c_int = 259;
+pub(crate) const FI_ENOKEY: c_int = 266;
+pub(crate) const FI_EOVERRUN: c_int = 268;
 
 pub(crate) const FI_UINT32: c_int = 5;
 pub(crate) const FI_UINT64: c_int = 7;
@@ -113,9 +119,19 @@ structures! {
     fi_ops_fabric {
         _size: Skip<1>,
         domain: unsafe extern "C" fn(*mut fid_fabric, *mut fi_info, *mut *mut fid_domain, Ptr) -> c_int,
-        _others: Skip<3>,
+        _passive_ep: Skip<1>,
+        eq_open: unsafe extern "C" fn(*mut fid_fabric, *mut fi_eq_attr, *mut *mut fid_eq, Ptr) -> c_int,
+        _wait_open: Skip<1>,
         trywait: unsafe extern "C" fn(*mut fid_fabric, *mut *mut fid, c_int) -> c_int,
     }
+
+    fid_eq { fid: fid, ops: *const fi_ops_eq }
+    fi_ops_eq {
+        _read: Skip<2>,
+        readerr: unsafe extern "C" fn(*mut fid_eq, *mut fi_eq_err_entry, u64) -> isize,
+    }
+    fi_eq_attr { size: usize, _rest: Skip<6> }
+    fi_eq_err_entry { _source: Skip<3>, err: c_int, prov_errno: c_int, _rest: Skip<6> }
 
     fid_domain { fid: fid, ops: *const fi_ops_domain, mr: *const fi_ops_mr }
     fi_ops_domain {
@@ -156,8 +172,12 @@ structures! {
     fi_cq_err_entry { op_context: Ptr, _flags: Skip<6>, err: c_int, _rest: Skip<8> }
 
     fid_ep {
-        fid: fid, _ops: Skip<1>, cm: *const fi_ops_cm, msg: *const fi_ops_msg,
+        fid: fid, ops: *const fi_ops_ep, cm: *const fi_ops_cm, msg: *const fi_ops_msg,
         rma: *const fi_ops_rma, _tagged: Skip<1>, atomic: *const fi_ops_atomic,
+    }
+    fi_ops_ep {
+        _others: Skip<3>,
+        setopt: unsafe extern "C" fn(*mut fid, c_int, c_int, *const c_void, usize) -> c_int,
     }
     fi_ops_cm {
         _others: Skip<2>,
@@ -219,11 +239,11 @@ mod tests {
         }
         let this = Path::new(env!("CARGO_MANIFEST_DIR")).join("src/fabric/sys.rs");
         for line in std::fs::read_to_string(this).unwrap().lines() {
-            if let Some(constant) = line.strip_prefix("pub(crate) const ") {
+            if let Some(constant) = line.strip_prefix("pub(crate) const FI_") {
                 let (name, value) = constant.split_once(':').unwrap();
                 let value = value.split_once("= ").unwrap().1.trim_end_matches(';');
                 let value = value.replace("1 <<", "1ULL <<").replace("u64::MAX", "~0ULL");
-                require(format!("{name} == ({value})"));
+                require(format!("FI_{name} == ({value})"));
             }
         }
         let mut compiler = Command::new("cc");

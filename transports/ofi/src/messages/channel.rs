@@ -1,6 +1,6 @@
 //! The handle to one [`Line`].
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Instant};
 
 use ferrolane_uct::{
     Channel, ChannelId, Envelope, Error, ErrorKind, HostSpan, MAX_HEADER, Posted, Refusal, Result,
@@ -9,7 +9,7 @@ use ferrolane_uct::{
 use parking_lot::Mutex;
 
 use super::{
-    Mail,
+    AUDITS, Mail,
     line::Line,
     list,
     packet::{Label, Message},
@@ -72,7 +72,8 @@ impl Channel for OfiChannel {
             let station = &mut mail.buffers.stations[line.station];
             // SAFETY: the caller vouches for the payload.
             if unsafe { line.send(station, &Message { header, payload, len }) } {
-                if line.is_behind() || line.error.is_some() {
+                if line.is_behind() || line.error.is_some() || mail.audit.is_none() {
+                    mail.audit.get_or_insert_with(|| Instant::now() + mail.timeout / AUDITS);
                     mail.catch_up(self.key);
                 }
                 return Ok(Posted::Done(()));

@@ -63,6 +63,14 @@ impl Inbound {
         }
     }
 
+    /// Notes that the peer has sent all the packets below this number.
+    #[cold]
+    pub(super) fn expect(&mut self, number: u64) {
+        if number > self.next_number {
+            self.missing_since.get_or_insert_with(Instant::now);
+        }
+    }
+
     /// Takes in a packet that has bytes. After an error it must be given no more.
     #[inline]
     pub(super) fn admit(&mut self, packet: Packet) -> Result<()> {
@@ -211,6 +219,17 @@ mod tests {
         inbound.admit(packet(1, (1, 0), b"a")).unwrap();
         std::thread::sleep(Duration::from_millis(2));
         assert_eq!(inbound.misses_one(Duration::from_millis(1)).unwrap_err().kind(), ErrorKind::Io);
+    }
+
+    #[test]
+    fn a_report_shows_that_the_last_packet_is_missing() {
+        let mut inbound = Inbound::new(CAPACITY);
+        inbound.expect(0);
+        assert_eq!(inbound.misses_one(Duration::MAX), Ok(false));
+        inbound.expect(1);
+        assert_eq!(inbound.misses_one(Duration::MAX), Ok(true));
+        inbound.admit(packet(0, (1, 0), b"a")).unwrap();
+        assert_eq!(inbound.misses_one(Duration::MAX), Ok(false));
     }
 
     #[test]

@@ -31,6 +31,8 @@ pub(super) struct Line {
     pub is_listed: bool,
     /// A send was told that there is no room.
     pub is_blocked: bool,
+    /// The peer waits for a report.
+    pub is_asked: bool,
     /// The buffers that the provider has.
     pub sends: usize,
 
@@ -62,6 +64,7 @@ impl Line {
             error: None,
             is_listed: false,
             is_blocked: false,
+            is_asked: false,
             sends: 0,
             to,
             contact: Contact::default(),
@@ -93,7 +96,7 @@ impl Line {
     /// Whether [`Self::catch_up`] has something to send.
     #[inline]
     pub(super) fn is_behind(&self) -> bool {
-        let owes_report = self.inbound.read - self.label.read >= WINDOW / 4;
+        let owes_report = self.is_asked || self.inbound.read - self.label.read >= WINDOW / 4;
         (owes_report || self.unsent.is_some()) && self.error.is_none()
     }
 
@@ -119,7 +122,7 @@ impl Line {
     pub(super) fn catch_up(&mut self, station: &mut Station) {
         let Some(mut unsent) = self.unsent.take() else {
             // SAFETY: it has no payload.
-            unsafe { self.send_packet(station, &Message::NONE, 0, 0) };
+            self.is_asked &= !unsafe { self.send_packet(station, &Message::NONE, 0, 0) };
             return;
         };
         let (header, payload) = unsent.bytes.split_at(unsent.header_len);
@@ -128,6 +131,16 @@ impl Line {
         // SAFETY: the payload is our copy.
         unsent.sent = unsafe { self.send_from(station, &message, unsent.sent) };
         self.unsent = Some(unsent).filter(|it| it.sent < it.bytes.len());
+    }
+
+    /// Asks the peer for a report, unless it has read everything, and says whether it has not.
+    pub(super) fn ask(&mut self, station: &mut Station) -> bool {
+        let is_in_doubt = self.credited < self.sent && self.error.is_none();
+        if is_in_doubt && self.sends < MAX_SENDS {
+            // SAFETY: it has no payload. With no room, the next time will do.
+            unsafe { self.send_packet(station, &Message::QUESTION, 0, 0) };
+        }
+        is_in_doubt
     }
 
     /// Returns how far it got.

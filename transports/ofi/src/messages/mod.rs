@@ -2,6 +2,9 @@
 //!
 //! Each channel has a window, so its unread messages take bounded memory
 //! and hold up no other channel.
+//!
+//! A provider whose connection breaks makes another, and need not say what was lost. So a sender
+//! now and then tells how much it has sent, until the peer has read it all.
 
 mod channel;
 mod inbound;
@@ -9,7 +12,10 @@ mod line;
 mod packet;
 mod station;
 
-use std::{collections::VecDeque, time::Duration};
+use std::{
+    collections::VecDeque,
+    time::{Duration, Instant},
+};
 
 pub(crate) use channel::OfiChannel;
 use ferrolane_uct::{Error, Event, Readiness, Result};
@@ -29,6 +35,8 @@ use crate::{
 
 /// What the packets of channels that are not open may count for. The oldest are dropped.
 const MAX_STRAY: u64 = 8 * WINDOW;
+/// How often within one time-out lost packets are looked for.
+const AUDITS: u32 = 4;
 
 pub(crate) struct Mail {
     buffers: Buffers,
@@ -40,10 +48,12 @@ pub(crate) struct Mail {
     ended: Vec<(usize, Result<usize, Code>)>,
     secret: u64,
     timeout: Duration,
+    /// When to ask about what has been sent, if anything may be unread.
+    audit: Option<Instant>,
 
     /// The completions since a poll last found none.
     streak: usize,
-    /// The last poll found a lone packet, so the look for a second one can be spared.
+    /// The last poll found no stream of packets, so the look for another can be spared.
     was_lone: bool,
     /// Since the last progress, the provider had no room for something.
     must_retry: bool,
@@ -68,6 +78,7 @@ impl Mail {
             ended: Vec::new(),
             secret,
             timeout: shared.config.timeout,
+            audit: None,
             streak: 0,
             was_lone: false,
             must_retry: false,
@@ -87,10 +98,15 @@ impl Mail {
 
     /// With no channel, the ports are polled only if `everything` is asked for.
     #[inline]
-    pub(crate) fn progress(&mut self, everything: bool, events: &mut Vec<Event>) {
+    pub(crate) fn progress(&mut self, everything: bool, may_poll: bool, events: &mut Vec<Event>) {
         (self.must_retry, self.has_news) = (false, false);
         if everything || !self.lines.is_empty() {
-            self.poll();
+            if may_poll {
+                self.poll();
+            }
+            if everything {
+                self.sweep();
+            }
             self.attend(|line| events.push(Event::Readable(line.id)));
         }
     }
@@ -102,11 +118,35 @@ impl Mail {
         self.post_receives();
         let mut is_readable = false;
         self.attend(|_| is_readable = true);
-        match (is_readable || self.has_news, self.must_retry, self.listed.is_empty()) {
+        match (is_readable || self.has_news, self.must_retry, self.audit) {
             (true, ..) => Readiness::Busy,
             (_, true, _) => Readiness::PollAfter(RETRY),
-            (.., false) => Readiness::PollAfter(self.timeout / 4),
-            _ => Readiness::Idle,
+            (.., Some(due)) => Readiness::PollAfter(due.saturating_duration_since(Instant::now())),
+            _ if self.listed.is_empty() => Readiness::Idle,
+            _ => Readiness::PollAfter(self.timeout / AUDITS),
+        }
+    }
+
+    /// Looks for the failures that no completion reports.
+    fn sweep(&mut self) {
+        self.ports().for_each(|port| port.sweep());
+        if self.audit.take_if(|due| *due <= Instant::now()).is_none() {
+            return;
+        }
+        for (&key, line) in &mut self.lines {
+            if line.ask(&mut self.buffers.stations[line.station]) {
+                self.audit.get_or_insert_with(|| Instant::now() + self.timeout / AUDITS);
+                list(&mut self.listed, key, line);
+            }
+        }
+    }
+
+    /// Any of their packets may have been lost.
+    #[cold]
+    fn break_lines(&mut self, station: usize, code: Code) {
+        for (&key, line) in self.lines.iter_mut().filter(|(_, line)| line.station == station) {
+            line.error.get_or_insert_with(|| code.cannot("read its completions"));
+            list(&mut self.listed, key, line);
         }
     }
 
@@ -158,7 +198,9 @@ impl Mail {
         self.post_receives();
         let mut found = 0;
         for station in 0..self.buffers.stations.len() {
-            self.buffers.stations[station].port.queue.poll(&mut self.ended);
+            if let Err(code) = self.buffers.stations[station].port.queue.poll(&mut self.ended) {
+                self.break_lines(station, code);
+            }
             if !self.ended.is_empty() {
                 let mut ended = std::mem::take(&mut self.ended);
                 found += ended.len();
@@ -169,7 +211,8 @@ impl Mail {
             }
         }
         self.streak = if found == 0 { 0 } else { self.streak + found };
-        self.was_lone = self.streak == 1;
+        // The end of one rendezvous and the offer of the next come as two.
+        self.was_lone = matches!(self.streak, 1 | 2);
     }
 
     #[inline]
@@ -221,6 +264,10 @@ impl Mail {
         self.has_news |= std::mem::take(&mut line.is_blocked);
         list(&mut self.listed, key, line);
         line.credit(packet.label.read);
+        if packet.len == 0 {
+            line.is_asked |= packet.label.header_len > 0;
+            line.inbound.expect(packet.label.number);
+        }
         if packet.len == 0 || line.error.is_some() {
             return self.buffers.recycle(packet);
         }

@@ -21,10 +21,10 @@ pub(super) struct Label {
     pub key: u64,
     /// What the packets that the sender has read count for, since the start.
     pub read: u64,
-    /// Counts the channel's packets, but for those that have no bytes and only report `read`.
-    /// Providers need not deliver in order.
+    /// Counts the channel's packets that have bytes, since providers need not deliver in order.
+    /// One with none is a report of `read`, and has the next one's number.
     pub number: u64,
-    /// Those of the whole message.
+    /// Those of the whole message. A report with a `header_len` asks for one in return.
     pub header_len: u32,
     pub payload_len: u32,
 }
@@ -65,6 +65,8 @@ pub(super) struct Message<'a> {
 
 impl Message<'_> {
     pub(super) const NONE: Self = Self { header: &[], payload: &[], len: 0 };
+    /// Only its label is sent.
+    pub(super) const QUESTION: Self = Self { header: &[0], payload: &[], len: 1 };
 
     /// Copies the `len` bytes from `skip` on.
     ///

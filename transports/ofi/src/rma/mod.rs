@@ -2,18 +2,18 @@
 //!
 //! libfabric cannot cancel them, and one that is stuck on a silent host would hold the user's
 //! memory for many minutes. Only closing its port ends it. So they start from ports that no peer
-//! addresses, and a port on which a dropped endpoint's operations are stuck is replaced.
+//! addresses, and a port on which a dropped endpoint's operations are stuck is replaced. So is one
+//! on which an operation has failed, since a provider may then disable it for every peer.
 
 mod endpoint;
+mod recovery;
 mod spans;
 
-use std::{
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{sync::Arc, time::Instant};
 
 pub(crate) use endpoint::OfiEndpoint;
-use ferrolane_uct::{Direction, Error, ErrorKind, Event, Readiness, Result, Span, Token};
+use ferrolane_uct::{Direction, Event, Readiness, Result, Span, Token};
+use recovery::GRACE;
 use slab::Slab;
 use spans::{Bases, Cursor};
 
@@ -24,8 +24,6 @@ use crate::{
     routes::Route,
 };
 
-/// How long a dropped endpoint's operations may show no progress before they are cut off.
-const GRACE: Duration = Duration::from_millis(200);
 /// The most that one peer has in a port's queue, where that is long enough for four of them.
 const MAX_IN_FLIGHT: usize = 256;
 
@@ -101,7 +99,7 @@ pub(crate) struct Initiator {
     dropped: Vec<(usize, Instant)>,
     ended: Vec<(usize, Result<usize, Code>)>,
     events: Vec<Event>,
-    /// Since the last progress, the provider had no room for something.
+    /// Since the last progress, the provider had no room for something, or a sender was retired.
     must_retry: bool,
 }
 
@@ -134,9 +132,15 @@ impl Initiator {
             else {
                 continue;
             };
-            sender.port.queue.poll(&mut self.ended);
+            if everything {
+                sender.port.sweep();
+            }
+            let polled = sender.port.queue.poll(&mut self.ended);
             while let Some((context, result)) = self.ended.pop() {
                 self.on_ended(at, context, result);
+            }
+            if let Err(code) = polled {
+                self.close(at, &code.cannot("read its completions"));
             }
         }
         if !self.rests.is_empty() {
@@ -273,6 +277,10 @@ impl Initiator {
         if let Some((_, since)) = self.dropped.iter_mut().find(|(link, _)| *link == way.link) {
             *since = Instant::now();
         }
+        if result.is_err() {
+            self.retire(sender);
+            self.must_retry = true;
+        }
         self.end_part(id, result.map(|_| old.unwrap_or(0)).map_err(Code::in_transit));
     }
 
@@ -290,49 +298,4 @@ impl Initiator {
             self.events.push(Event::Completed(token, result));
         }
     }
-
-    fn drop_link(&mut self, link: usize) {
-        if let Some(at) = self.rests.iter().position(|rest| rest.link == link) {
-            let rest = self.rests.remove(at);
-            self.end_part(rest.operation, Err(abandoned()));
-        }
-        match self.links[link].operations {
-            0 => drop(self.links.remove(link)),
-            _ => self.dropped.push((link, Instant::now())),
-        }
-    }
-
-    /// Takes senders with stuck operations out of use, and closes them once they have no other.
-    #[cold]
-    fn cut_off(&mut self) {
-        let stuck = self.dropped.iter().filter(|(_, since)| since.elapsed() > GRACE);
-        let stuck: Vec<_> = stuck.map(|&(link, _)| link).collect();
-        for at in 0..self.senders.capacity() {
-            let Some(sender) = self.senders.get(at) else { continue };
-            let is_stuck = |it: &&Operation| it.way.sender == at && stuck.contains(&it.way.link);
-            let count = self.operations.iter().map(|(_, it)| it).filter(is_stuck).count();
-            if count > 0 {
-                self.current.iter_mut().for_each(|current| _ = current.take_if(|it| *it == at));
-            }
-            if count == sender.operations && !self.current.contains(&Some(at)) {
-                self.close(at);
-            }
-        }
-        let finished = self.dropped.extract_if(.., |(link, _)| self.links[*link].operations == 0);
-        for (link, _) in finished.collect::<Vec<_>>() {
-            self.links.remove(link);
-        }
-    }
-
-    fn close(&mut self, sender: usize) {
-        for id in self.senders[sender].pool.notes().copied().collect::<Vec<_>>() {
-            self.end_part(id, Err(abandoned()));
-        }
-        // Nobody hears of those ends before this.
-        self.senders.remove(sender);
-    }
-}
-
-fn abandoned() -> Error {
-    Error::new(ErrorKind::Closed, "the endpoint was dropped before the transfer ended")
 }

@@ -6,6 +6,7 @@
 //! | `FERROLANE_TEST_OFI_STRICT` | the cases for `strict.c`, which must be first in `LD_LIBRARY_PATH` |
 
 mod conformance;
+mod faults;
 mod workers;
 
 use std::{env, path::PathBuf, process::ExitCode};
@@ -33,6 +34,7 @@ fn main() -> ExitCode {
                 &[("ofi_provider", "tcp"), ("ofi_gpu_direct", "always")],
             );
             suite.group("workers", workers::add_gpu_direct);
+            suite.group("faults", faults::add_injected);
         } else {
             suite.all_with(
                 |case| case.between_hosts().set("ofi_devices", INTERFACE),
@@ -43,6 +45,7 @@ fn main() -> ExitCode {
                 },
             );
             suite.group("workers", workers::add);
+            suite.group("faults", faults::add);
         }
     })
 }

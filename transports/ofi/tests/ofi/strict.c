@@ -2,6 +2,13 @@
 // on a breach. It asks for every registration mode and for contexts, has short queues and vectors,
 // often says to try again, and takes the simulated driver's GPU memory as an adapter would.
 //
+// With STRICT_FAULTS set, a put or a short message that ends in one of these words causes a fault:
+//
+//   get lost   the message vanishes
+//   wrongkey   the put fails, and its endpoint is disabled
+//   cq fails   the endpoint's completion queue fails from then on
+//   an alarm   an event queue has an error
+//
 // Compile it with -DREAL="the real library's path".
 #define _GNU_SOURCE
 #include <assert.h>
@@ -9,6 +16,7 @@
 #include <rdma/fi_endpoint.h>
 #include <rdma/fi_rma.h>
 #include <stdatomic.h>
+#include <stdbool.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -16,12 +24,14 @@
 #define MODES \
     (FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY | FI_MR_ENDPOINT | FI_MR_HMEM)
 enum { MAX_LEN = 96 << 10, MAX_VECTOR = 3, QUEUE = 64, INJECT = 64, PAGE = 4096, SERIAL_BITS = 16 };
+enum { CUDA_API_PERMITTED = 10 };  // It is newer than Debian's headers.
 
 #define real(name) ((typeof(&name))dlsym(dlopen(REAL, RTLD_NOW | RTLD_DEEPBIND), #name))
 
 // Each table is the real one but for the functions below. The originals are kept here.
 static struct { struct fi_ops_fabric fabric; struct fi_ops_domain domain; struct fi_ops_mr mr;
-                struct fi_ops ep; struct fi_ops_msg msg; struct fi_ops_rma rma; } original, ours;
+                struct fi_ops ep; struct fi_ops_msg msg; struct fi_ops_rma rma;
+                struct fi_ops_ep options; struct fi_ops_cq cq; struct fi_ops_eq eq; } original, ours;
 #define PATCH(pointer, table, changes)                      \
     do {                                                    \
         if (!original.table.size) {                         \
@@ -45,9 +55,34 @@ static int is_busy(void) {
     return ++calls % 7 == 0;
 }
 
-// An endpoint's context counts the registrations that are bound to it.
-static void count_bound(struct fid *endpoint, intptr_t change) {
-    __atomic_add_fetch((intptr_t *)&endpoint->context, change, __ATOMIC_SEQ_CST);
+// An endpoint's context. That of a completion queue is set when the queue has failed.
+struct endpoint {
+    atomic_int regions;
+    struct fid *cq, *eq;
+    bool calls_cuda, is_disabled;
+};
+static struct endpoint *state(struct fid *endpoint) { return endpoint->context; }
+static atomic_bool has_alarm;
+
+static bool ends_in(struct iovec bytes, const char *word) {
+    return getenv("STRICT_FAULTS") && bytes.iov_len >= 8 &&
+           !memcmp((char *)bytes.iov_base + bytes.iov_len - 8, word, 8);
+}
+
+static void cause_faults(struct fid_ep *ep, struct iovec bytes) {
+    if (ends_in(bytes, "cq fails")) state(&ep->fid)->cq->context = ep;
+    if (ends_in(bytes, "wrongkey")) state(&ep->fid)->is_disabled = true;
+    if (ends_in(bytes, "an alarm")) has_alarm = true;
+}
+
+static ssize_t read_completions(struct fid_cq *cq, void *entries, size_t count) {
+    return cq->fid.context ? -FI_EIO : original.cq.read(cq, entries, count);
+}
+
+static ssize_t read_alarm(struct fid_eq *eq, struct fi_eq_err_entry *entry, uint64_t flags) {
+    if (!atomic_exchange(&has_alarm, false)) return original.eq.readerr(eq, entry, flags);
+    *entry = (struct fi_eq_err_entry){.err = FI_EHOSTUNREACH, .prov_errno = 4242};
+    return sizeof *entry;
 }
 
 static void *checked(struct fid_ep *ep, const void *at, size_t len, void *desc, uint64_t access) {
@@ -73,7 +108,11 @@ static ssize_t send_message(struct fid_ep *ep, const struct fi_msg *msg, uint64_
 
 static ssize_t inject(struct fid_ep *ep, const void *at, size_t len, fi_addr_t to) {
     assert(len <= INJECT);
-    return is_busy() ? -FI_EAGAIN : original.msg.inject(ep, at, len, to);
+    if (is_busy()) return -FI_EAGAIN;
+    struct iovec bytes = {(void *)at, len};
+    ssize_t status = ends_in(bytes, "get lost") ? 0 : original.msg.inject(ep, at, len, to);
+    if (!status) cause_faults(ep, bytes);
+    return status;
 }
 
 // The real provider takes offsets, so a key also holds its region's address.
@@ -96,7 +135,12 @@ static ssize_t transfer(struct fid_ep *ep, const struct fi_msg_rma *msg, uint64_
     struct fi_msg_rma plain = *msg;
     plain.msg_iov = local, plain.rma_iov = remote, plain.desc = NULL;
     if (is_busy()) return -FI_EAGAIN;
-    return (access == FI_READ ? original.rma.readmsg : original.rma.writemsg)(ep, &plain, flags);
+    if (state(&ep->fid)->is_disabled) return -FI_EOPBADSTATE;
+    if (access == FI_READ) return original.rma.readmsg(ep, &plain, flags);
+    remote->key += ends_in(*local, "wrongkey") << 8;
+    ssize_t status = original.rma.writemsg(ep, &plain, flags);
+    if (!status) cause_faults(ep, *local);
+    return status;
 }
 
 static ssize_t get(struct fid_ep *ep, const struct fi_msg_rma *msg, uint64_t flags) {
@@ -109,13 +153,42 @@ static ssize_t put(struct fid_ep *ep, const struct fi_msg_rma *msg, uint64_t fla
 }
 
 static int close_endpoint(struct fid *fid) {
-    assert(!fid->context);
+    assert(!state(fid)->regions);
+    free(state(fid));
     return original.ep.close(fid);
+}
+
+static int bind_endpoint(struct fid *fid, struct fid *other, uint64_t flags) {
+    if (other->fclass == FI_CLASS_CQ) {
+        state(fid)->cq = other;
+        PATCH(((struct fid_cq *)other)->ops, cq, ours.cq.read = read_completions);
+    } else if (other->fclass == FI_CLASS_EQ) {
+        state(fid)->eq = other;
+        PATCH(((struct fid_eq *)other)->ops, eq, ours.eq.readerr = read_alarm);
+    }
+    return original.ep.bind(fid, other, flags);
+}
+
+static int set_option(struct fid *fid, int level, int name, const void *value, size_t len) {
+    assert(level == FI_OPT_ENDPOINT && name == CUDA_API_PERMITTED && len == sizeof(bool));
+    state(fid)->calls_cuda = *(bool *)value;
+    return 0;
+}
+
+static int enable_endpoint(struct fid *fid, int command, void *argument) {
+    assert(command == FI_ENABLE && state(fid)->eq && !state(fid)->calls_cuda);
+    return original.ep.control(fid, command, argument);
+}
+
+static bool has_cuda_context(void) {
+    int (*get)(void **) = dlsym(dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD), "cuCtxGetCurrent");
+    void *context = NULL;
+    return !get(&context) && context;
 }
 
 static int bind_region(struct fid *fid, struct fid *endpoint, uint64_t flags) {
     assert(!flags && endpoint->fclass == FI_CLASS_EP && !((struct region *)fid)->endpoint);
-    count_bound(((struct region *)fid)->endpoint = endpoint, 1);
+    state(((struct region *)fid)->endpoint = endpoint)->regions++;
     return 0;
 }
 
@@ -129,7 +202,7 @@ static int enable_region(struct fid *fid, int command, void *argument) {
 
 static int close_region(struct fid *fid) {
     struct region *region = (struct region *)fid;
-    if (region->endpoint) count_bound(region->endpoint, -1);
+    if (region->endpoint) state(region->endpoint)->regions--;
     size_t skew = (uintptr_t)region->start % PAGE;
     int status = fi_close(&region->inner->fid);
     if (region->alias != region->start) munmap(region->alias - skew, region->len + skew);
@@ -141,9 +214,11 @@ static int register_region(struct fid *domain, const struct fi_mr_attr *attr, ui
     static struct fi_ops ops = {sizeof ops, close_region, bind_region, enable_region};
     static atomic_uint serial;
     assert(attr->iov_count == 1 && !attr->offset);
+    if (is_busy()) return -FI_ENOKEY;  // As if the key were taken.
     struct region *region = calloc(1, sizeof *region);
     region->start = region->alias = attr->mr_iov->iov_base, region->len = attr->mr_iov->iov_len;
     if (attr->iface == FI_HMEM_CUDA) {
+        assert(has_cuda_context());
         if (getenv("STRICT_REFUSES_GPU")) return free(region), -FI_EFAULT;
         size_t skew = (uintptr_t)region->start % PAGE;
         char *pages = mremap(region->start - skew, 0, region->len + skew, MREMAP_MAYMOVE);
@@ -164,10 +239,14 @@ static struct fi_info *unchanged(struct fi_info *info) {
 }
 
 static int open_endpoint(struct fid_domain *domain, struct fi_info *info, struct fid_ep **ep, void *context) {
+    bool takes_gpu_memory = info->caps & FI_HMEM;
     int status = original.domain.endpoint(domain, info = unchanged(info), ep, context);
     fi_freeinfo(info);
     if (status) return status;
-    PATCH((*ep)->fid.ops, ep, ours.ep.close = close_endpoint);
+    (*ep)->fid.context = calloc(1, sizeof(struct endpoint));
+    state(&(*ep)->fid)->calls_cuda = takes_gpu_memory;
+    PATCH((*ep)->fid.ops, ep, (ours.ep.close = close_endpoint, ours.ep.bind = bind_endpoint, ours.ep.control = enable_endpoint));
+    PATCH((*ep)->ops, options, ours.options.setopt = set_option);
     PATCH((*ep)->rma, rma, (ours.rma.readmsg = get, ours.rma.writemsg = put));
     PATCH((*ep)->msg, msg, (ours.msg.recv = receive, ours.msg.sendmsg = send_message, ours.msg.inject = inject));
     return 0;

@@ -70,7 +70,7 @@ fn refusal(context: &Context) -> Option<Refusal> {
     ofi.expect("the plugin is listed").refusal
 }
 
-fn require_libfabric() -> Outcome {
+pub(crate) fn require_libfabric() -> Outcome {
     refusal(&Context::new()?)
         .filter(|it| it.message.contains("cannot be loaded"))
         .map_or(Ok(()), skip)

@@ -1,0 +1,71 @@
+//! Ends the operations that a provider will not, by replacing their port.
+
+use std::time::{Duration, Instant};
+
+use ferrolane_uct::{Error, ErrorKind};
+
+use super::{Initiator, Operation};
+
+/// How long a dropped endpoint's operations may show no progress before they are cut off.
+pub(super) const GRACE: Duration = Duration::from_millis(200);
+
+impl Initiator {
+    pub(super) fn drop_link(&mut self, link: usize) {
+        if let Some(at) = self.rests.iter().position(|rest| rest.link == link) {
+            let rest = self.rests.remove(at);
+            self.end_part(rest.operation, Err(abandoned()));
+        }
+        match self.links[link].operations {
+            0 => drop(self.links.remove(link)),
+            _ => self.dropped.push((link, Instant::now())),
+        }
+    }
+
+    /// Takes senders with stuck operations out of use, and closes them once they have no other.
+    #[cold]
+    pub(super) fn cut_off(&mut self) {
+        let stuck = self.dropped.iter().filter(|(_, since)| since.elapsed() > GRACE);
+        let stuck: Vec<_> = stuck.map(|&(link, _)| link).collect();
+        for at in 0..self.senders.capacity() {
+            let Some(operations) = self.senders.get(at).map(|it| it.operations) else { continue };
+            let is_stuck = |it: &&Operation| it.way.sender == at && stuck.contains(&it.way.link);
+            let count = self.operations.iter().map(|(_, it)| it).filter(is_stuck).count();
+            if count > 0 {
+                self.retire(at);
+            }
+            if count == operations && !self.current.contains(&Some(at)) {
+                self.close(at, &abandoned());
+            }
+        }
+        let finished = self.dropped.extract_if(.., |(link, _)| self.links[*link].operations == 0);
+        for (link, _) in finished.collect::<Vec<_>>() {
+            self.links.remove(link);
+        }
+    }
+
+    /// It takes no new operation.
+    #[cold]
+    pub(super) fn retire(&mut self, sender: usize) {
+        self.current.iter_mut().for_each(|current| _ = current.take_if(|it| *it == sender));
+    }
+
+    /// Fails all that it has.
+    #[cold]
+    pub(super) fn close(&mut self, sender: usize, error: &Error) {
+        self.retire(sender);
+        let rests =
+            self.rests.extract_if(.., |it| self.operations[it.operation].way.sender == sender);
+        let mut parts: Vec<_> = rests.map(|rest| rest.operation).collect();
+        for &id in self.senders[sender].pool.notes() {
+            self.links[self.operations[id].way.link].in_flight -= 1;
+            parts.push(id);
+        }
+        parts.into_iter().for_each(|id| self.end_part(id, Err(error.clone())));
+        // Nobody hears of those ends before this.
+        self.senders.remove(sender);
+    }
+}
+
+fn abandoned() -> Error {
+    Error::new(ErrorKind::Closed, "the endpoint was dropped before the transfer ended")
+}

@@ -1,11 +1,13 @@
 //! A peer that is killed, or whose channel breaks, ends its own operations and no others.
 
 use std::{
+    env,
+    sync::Arc,
     thread,
     time::{Duration, Instant},
 };
 
-use ferrolane::{Access, AtomicOp, ErrorKind, Match, Slice};
+use ferrolane::{Access, AtomicOp, ErrorKind, Match, Slice, uct::plugin::Plugin};
 use ferrolane_harness::{
     Faults, Faulty, Kind, Launch, Node, Outcome, Pair, Puppet, Suite, TransportSet, assert_error,
     eventually,
@@ -30,7 +32,7 @@ pub(super) fn add(suite: &mut Suite) {
         let streaming = || killed_while_we_stream(Kind::Cuda);
         suite.case_on(set, "killed_while_we_stream_on_the_gpu", streaming).gpu();
     }
-    for set in [TransportSet::ALL, TransportSet::TCP] {
+    for set in [TransportSet::ALL, TransportSet::TCP, TransportSet::OFI] {
         suite.case_on(set, "a_broken_channel_ends_both_sides", a_broken_channel_ends_both_sides);
     }
 }
@@ -121,7 +123,13 @@ fn killed_while_we_stream(kind: Kind) -> Outcome {
 
 fn a_broken_channel_ends_both_sides() -> Outcome {
     let faulty = Faulty::new(Faults::default());
-    let mut pair = Pair::of(faulty.builder().build()?, Puppet::spawn(&Launch::new())?)?;
+    let mut builder = faulty.builder();
+    if let Some(path) = env::var_os("FERROLANE_PLUGIN_PATH") {
+        // SAFETY: it is this workspace's plugin, which only a worker uses.
+        let plugin = Arc::new(unsafe { Plugin::load(path) }?);
+        builder = builder.set("plugin_path", "").shared_transport(faulty.wrap(plugin));
+    }
+    let mut pair = Pair::of(builder.build()?, Puppet::spawn(&Launch::new())?)?;
     let (mut local, mut window) = (pair.local(Kind::Host, MIB)?, pair.window(Kind::Host, MIB)?);
     pair.put_and_get(&mut local, &mut window)?;
 

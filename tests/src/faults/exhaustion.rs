@@ -8,7 +8,7 @@ use std::{
     time::Duration,
 };
 
-use ferrolane::{Access, Address, Context, ErrorKind, Key, MemoryType, Result};
+use ferrolane::{Access, Address, Context, ErrorKind, Key, MemoryType, Result, Slice};
 use ferrolane_harness::{
     Kind, Launch, Outcome, Pair, Puppet, Suite, TransportSet, assert_error, cases, check_bytes,
     pattern, warnings,
@@ -22,7 +22,7 @@ use crate::support::{Finish, MIB};
 const PLENTY: usize = 32;
 
 pub(super) fn add(suite: &mut Suite) {
-    for set in [TransportSet::ALL, TransportSet::SHM, TransportSet::TCP] {
+    for set in [TransportSet::ALL, TransportSet::SHM, TransportSet::TCP, TransportSet::OFI] {
         suite.case_on(set, "a_dialer_runs_out_of_descriptors", dialer_without_descriptors);
         suite.case_on(set, "a_listener_runs_out_of_descriptors", listener_without_descriptors);
     }
@@ -85,8 +85,10 @@ fn assert_lacks_descriptors(result: Result<()>) {
     println!("{result:?}");
     let Err(error) = result else { return };
     // Where it is the transports that find none, each gives that as its reason.
-    assert!(matches!(error.kind(), ErrorKind::OutOfResources | ErrorKind::NoPath), "{error:?}");
+    let is_at_once = matches!(error.kind(), ErrorKind::OutOfResources | ErrorKind::NoPath);
+    // A provider connects at the first message, and so it is the channel that breaks.
     let text = error.to_string();
+    assert!(is_at_once || text.contains("libfabric cannot connect"), "{error:?}");
     assert!(text.contains("Too many open files") || text.contains("descriptors"), "{text}");
     assert!(!text.contains("FERROLANE_NET_DEVICES"), "a misleading hint: {text}");
 }
@@ -123,6 +125,8 @@ fn listener_without_descriptors() -> Outcome {
     let region =
         pair.worker.expose(&filled(&pair.context, Kind::Host, 0, MIB)?, Access::ReadWrite)?;
     let arguments = (pair.worker.address(), region.key());
+    // By its first message a channel has all of its descriptors.
+    pair.endpoint.send(0, Slice::EMPTY).finish()?;
     for spare in 0..8 {
         let visiting = pair.puppet.start(arguments.clone(), |node, (address, key)| {
             node.worker.notification().finish()?;

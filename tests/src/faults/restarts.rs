@@ -12,8 +12,9 @@ use ferrolane_harness::{
 use crate::support::Finish;
 
 const LEN: usize = 256 << 10;
-const WARM_UP: usize = 4;
 const RESTARTS: usize = 100;
+/// The restarts that warm up, and those that count.
+const ROUNDS: (usize, usize) = (4, RESTARTS);
 
 pub(super) fn add(suite: &mut Suite) {
     let path = || format!("unix:{}", scratch().join("socket").display());
@@ -26,10 +27,16 @@ pub(super) fn add(suite: &mut Suite) {
     let needs = |case: &mut Case| {
         case.set("spin", "0").timeout(Duration::from_secs(300));
     };
-    needs(suite.case("on_a_path", move || restarts(path(), Kind::Host)));
-    needs(suite.case("on_the_gpu", move || restarts(path(), Kind::Cuda)).gpu());
-    let on_a_port = move || restarts(port(), Kind::Host);
+    needs(suite.case("on_a_path", move || restarts(path(), Kind::Host, ROUNDS)));
+    needs(suite.case("on_the_gpu", move || restarts(path(), Kind::Cuda, ROUNDS)).gpu());
+    let on_a_port = move || restarts(port(), Kind::Host, ROUNDS);
     needs(suite.case_on(TransportSet::TCP, "on_a_port", on_a_port));
+    // Each takes most of a second, since a dead peer's bytes may still be on the wire.
+    needs(
+        suite.case_on(TransportSet::OFI, "a_few_times", move || {
+            restarts(path(), Kind::Host, (1, 3))
+        }),
+    );
 }
 
 /// What this process holds.
@@ -127,7 +134,7 @@ impl Survivor {
     }
 }
 
-fn restarts(place: String, kind: Kind) -> Outcome {
+fn restarts(place: String, kind: Kind, (warm_up, counted): (usize, usize)) -> Outcome {
     warnings::allow("falls back to");
     let mut steady = Pair::new(&Launch::new())?;
     let (mut local, mut window) = (steady.local(kind, LEN)?, steady.window(Kind::Host, LEN)?);
@@ -143,9 +150,9 @@ fn restarts(place: String, kind: Kind) -> Outcome {
             restarting.join().expect("a restart panicked")
         })
     };
-    under_load(0..WARM_UP)?;
+    under_load(0..warm_up)?;
     let before = Usage::now(kind)?;
-    under_load(WARM_UP..WARM_UP + RESTARTS)?;
+    under_load(warm_up..warm_up + counted)?;
     let flat = eventually("all is given back", || Ok(Usage::now(kind)?.is_within(&before)));
     eprintln!("before: {before:?}\nafter: {:?}", Usage::now(kind)?);
     assert_eq!(steady.worker.counters().connections, 1);

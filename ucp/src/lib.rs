@@ -35,6 +35,7 @@ mod chores;
 mod config;
 mod connect;
 mod domains;
+mod effort;
 mod engine;
 mod files;
 mod fork;

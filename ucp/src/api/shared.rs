@@ -177,7 +177,7 @@ impl Shared {
         let ready = |engine: &mut Engine| match step(engine) {
             Ok(value) => Some(Ok(value)),
             Err(Stop::Failed(error)) => Some(Err(error)),
-            Err(Stop::Wait) => None,
+            Err(Stop::Wait(_)) => None,
         };
         self.block_until(Duration::MAX, ready).expect("the wait has no time-out")
     }
@@ -191,7 +191,7 @@ impl Drop for Shared {
         let handlers = self.core.lock().clear_handlers(None);
         drop(handlers);
         self.core.lock().close_all();
-        self.block_until(LINGER, |engine| engine.connections.iter().next().is_none().then_some(()));
+        self.block_until(LINGER, |engine| engine.connections.is_empty().then_some(()));
         self.finish_files();
         let lanes = self.core.lock().shut_down();
         let (on_device, others): (Vec<_>, Vec<_>) =

@@ -116,7 +116,7 @@ impl OnStream<'_> {
             match engine.pin_for_streams(&slot.storage, opened.device) {
                 Ok(pinned) => direct.slot = Some((slot.clone(), slot.within(&pinned))),
                 Err(Stop::Failed(why)) => return Ok(Err(why)),
-                Err(Stop::Wait) => return Err(Stop::Wait),
+                Err(wait) => return Err(wait),
             }
         }
         if !opened.queue.is_capturing() {
@@ -147,7 +147,7 @@ impl OnStream<'_> {
                     Ok(mapping) => mapping.ok().map(|(storage, _)| SlotAt { storage, offset }),
                     Err(Stop::Failed(error)) => return Err(error),
                     // No stream can have raised it yet.
-                    Err(Stop::Wait) => None,
+                    Err(Stop::Wait(_)) => None,
                 };
                 let follows = mapped.as_ref().is_some_and(|it| numbering.before_raising(it.get()));
                 let after = (follows && !numbering.on_device).then_some(numbering.issued);

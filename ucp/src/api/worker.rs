@@ -30,7 +30,7 @@ use crate::{
 /// second to finish.
 #[derive(Clone)]
 pub struct Worker {
-    pub(super) shared: Arc<Shared>,
+    pub(crate) shared: Arc<Shared>,
     address: Arc<Address>,
     /// The listener behind its address.
     door: DoorId,

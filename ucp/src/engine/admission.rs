@@ -1,6 +1,7 @@
 //! The listener's half of the handshake. It never blocks, so a stranger cannot hold others up.
 
 use std::{
+    collections::HashMap,
     io::{self, Read},
     os::fd::OwnedFd,
     time::{Duration, Instant},
@@ -50,15 +51,19 @@ struct Handshake {
 #[derive(Default)]
 pub(super) struct Admission {
     handshakes: Slab<Handshake>,
+    /// The handshakes that were unproved at the last count, or have begun since.
+    unproved: Vec<usize>,
+    /// Those that have been greeted, by their cookies. Some may have ended.
+    greeted: HashMap<Uuid, usize>,
     paused: bool,
     pub dropped: u64,
 }
 
 impl Admission {
-    fn is_full(&self) -> bool {
-        let unproved =
-            self.handshakes.iter().filter(|(_, it)| matches!(it.stage, Stage::Proving { .. }));
-        self.handshakes.len() >= MAX_HANDSHAKES || unproved.count() >= MAX_UNPROVED
+    fn is_full(&mut self) -> bool {
+        let stage = |index| self.handshakes.get(index).map(|it| &it.stage);
+        self.unproved.retain(|&index| matches!(stage(index), Some(Stage::Proving { .. })));
+        self.handshakes.len() >= MAX_HANDSHAKES || self.unproved.len() >= MAX_UNPROVED
     }
 
     pub(super) fn turn_away(&mut self, door: DoorId) {
@@ -121,6 +126,7 @@ impl Engine {
         let entry = self.admission.handshakes.vacant_entry();
         let control = self.watcher.watch(Control::new(socket), Source::Handshake, entry.key())?;
         let stage = Stage::Proving { greeting, received: Vec::new() };
+        self.admission.unproved.push(entry.key());
         entry.insert(Handshake { control, door, remote, started: Instant::now(), stage });
         self.schedule_housekeeping();
         Ok(())
@@ -161,7 +167,9 @@ impl Engine {
                 let cookie = Uuid::random()?;
                 let local_name = self.doors.open[&door].local_name;
                 let (hello, fds) = self.hello(remote, Some((cookie, local_name)));
-                let handshake = &mut self.admission.handshakes[index];
+                let Admission { handshakes, greeted, .. } = &mut self.admission;
+                let handshake = &mut handshakes[index];
+                greeted.insert(cookie, index);
                 handshake.control.queue(&Frame::Hello(hello), &fds);
                 handshake.stage = Stage::Greeted { peer, cookie, joined: None };
                 Ok(())
@@ -195,10 +203,13 @@ impl Engine {
     /// Hands this socket to the handshake that has the cookie, for its channel.
     fn join(&mut self, index: usize, wanted: Uuid) -> Result<()> {
         let mut joining = self.admission.handshakes.remove(index);
+        let other = self.admission.greeted.remove(&wanted);
         let slot =
-            self.admission.handshakes.iter_mut().find_map(|(_, other)| match &mut other.stage {
-                Stage::Greeted { cookie, joined, .. } if *cookie == wanted => Some(joined),
-                _ => None,
+            other.and_then(|other| self.admission.handshakes.get_mut(other)).and_then(|other| {
+                match &mut other.stage {
+                    Stage::Greeted { cookie, joined, .. } if *cookie == wanted => Some(joined),
+                    _ => None,
+                }
             });
         let socket = joining.control.socket().try_clone();
         *slot.ok_or_else(out_of_turn)? =
@@ -209,11 +220,15 @@ impl Engine {
 
     /// Says whether any handshake is left.
     pub(super) fn expire_handshakes(&mut self) -> bool {
-        let Admission { handshakes, paused, dropped } = &mut self.admission;
+        let Admission { handshakes, greeted, paused, dropped, .. } = &mut self.admission;
         let (before, timeout) = (handshakes.len(), self.domains.config.timeout);
         handshakes.retain(|_, handshake| {
             let crowded = *paused && matches!(handshake.stage, Stage::Proving { .. });
             handshake.started.elapsed() < if crowded { CROWDED_PATIENCE } else { timeout }
+        });
+        greeted.retain(|wanted, index| {
+            let stage = handshakes.get(*index).map(|it| &it.stage);
+            matches!(stage, Some(Stage::Greeted { cookie, .. }) if cookie == wanted)
         });
         *dropped += (before - handshakes.len()) as u64;
         self.resume_accepting();

@@ -104,14 +104,16 @@ impl Engine {
         let mut worked = false;
         let mut at = 0;
         while let Some(&id) = self.attention.get(at) {
+            self.connections.effort.step();
             worked |= self.flush_outbox(id) | self.take_back_overdue(id);
             while self.take_closing_step(id) {
                 worked = true;
             }
             let done = self.connections.get_mut(id).is_none_or(|conn| {
-                // An ended connection goes on by events, once its operations are over.
-                let closing =
-                    conn.refusing.is_some() && !(conn.has_ended() && conn.order.is_idle());
+                // Once our own part is done, the rest follows from events.
+                let Closing { bye_sent, bye_received, .. } = conn.closing;
+                let waits = conn.has_ended() || (bye_sent && !bye_received);
+                let closing = conn.refusing.is_some() && !(waits && conn.order.is_idle());
                 conn.needs_attention =
                     closing || !conn.outbox.is_empty() || conn.handovers.due.is_some();
                 !conn.needs_attention
@@ -237,10 +239,10 @@ impl Engine {
 
     /// Ends everything that uses the connection.
     fn wind_up(&mut self, id: ConnId, end: Error) {
-        let conn = &mut self.connections[id];
-        if conn.link.end.set(end.clone()).is_err() {
+        if !self.connections.end(id, end.clone()) {
             return;
         }
+        let conn = &mut self.connections[id];
         conn.refusing = Some(end.clone());
         conn.lanes.iter_mut().for_each(|lane| lane.endpoint = None);
         conn.staging = Default::default();

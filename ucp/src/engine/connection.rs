@@ -1,13 +1,13 @@
 //! The state of one connection.
 
 use std::{
-    collections::VecDeque,
+    collections::{VecDeque, hash_map::Entry},
     ops::{Index, IndexMut},
     os::fd::OwnedFd,
     sync::{Arc, OnceLock},
 };
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use slab::Slab;
 use smallvec::SmallVec;
 
@@ -17,11 +17,13 @@ use super::{
     loans::{Loan, LoanId},
     order::Order,
     regions::Holding,
+    shared_files::SharedFiles,
 };
 use crate::{
     Counters, Error, PeerId, Result,
     api::counters::Tally,
     connect::{control::Control, frames::RegionId, sockets::Remote},
+    effort::Effort,
     protocol::{Account, Carried, Duties, Flights, Handovers, Inbound, Queued, Sending},
     select::{Topology, sharing::Sharing},
     service::Watched,
@@ -29,7 +31,7 @@ use crate::{
 };
 
 /// Names a connection. Indices are reused; serial numbers tell the users apart.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct ConnId {
     pub index: u32,
     serial: u32,
@@ -105,6 +107,9 @@ pub(crate) struct Connection {
     pub(super) loans: HashMap<LoanId, Loan>,
     /// Our leases on the peer's regions.
     pub(super) leases: HashMap<RegionId, SmallVec<[LeaseId; 2]>>,
+    /// The same, with those that have not been granted or have ended.
+    pub(super) all_leases: HashSet<LeaseId>,
+    pub(super) shared_files: SharedFiles,
     /// How many leases the peer has granted that we have not given back.
     pub(super) unreleased: usize,
 }
@@ -131,6 +136,9 @@ pub(crate) struct Connections {
     /// With their serial numbers, so that a look-up touches nothing else.
     all: Slab<(u32, Connection)>,
     last_serial: u32,
+    /// How many that have not ended lead to each peer.
+    live: HashMap<PeerId, usize>,
+    pub(super) effort: Effort,
 }
 
 impl Connections {
@@ -142,8 +150,30 @@ impl Connections {
 
     pub(super) fn insert(&mut self, connection: Connection) {
         let id = connection.link.id;
+        *self.live.entry(connection.link.peer).or_default() += 1;
         let index = self.all.insert((id.serial, connection));
         debug_assert_eq!(index, id.index as usize);
+    }
+
+    /// Says whether it had not ended before.
+    pub(super) fn end(&mut self, id: ConnId, why: Error) -> bool {
+        let (peer, is_news) = (self[id].link.peer, self[id].link.end.set(why).is_ok());
+        if is_news && let Entry::Occupied(mut live) = self.live.entry(peer) {
+            *live.get_mut() -= 1;
+            if *live.get() == 0 {
+                live.remove();
+            }
+        }
+        is_news
+    }
+
+    /// Whether one that has not ended leads to this peer.
+    pub(crate) fn reach(&self, peer: PeerId) -> bool {
+        self.live.contains_key(&peer)
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.all.is_empty()
     }
 
     pub(super) fn remove(&mut self, id: ConnId) -> Connection {
@@ -176,7 +206,7 @@ impl Connections {
     }
 
     pub(crate) fn iter(&self) -> impl Iterator<Item = &Connection> {
-        self.all.iter().map(|(_, (_, connection))| connection)
+        self.all.iter().inspect(|_| self.effort.step()).map(|(_, (_, connection))| connection)
     }
 
     /// What to give [`Self::at`] to visit every connection, with no list and no borrow.

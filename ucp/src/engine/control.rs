@@ -4,7 +4,7 @@ use std::{os::fd::OwnedFd, sync::Arc};
 
 use nix::sys::epoll::EpollFlags;
 
-use super::{ConnId, Engine, Link};
+use super::{ConnId, Engine, LeaseId, Link, stale_key};
 use crate::{
     Result,
     connect::{
@@ -55,18 +55,31 @@ impl Engine {
     }
 
     pub(super) fn read_control(&mut self, id: ConnId) -> Result<()> {
+        let mut revoked = Vec::new();
+        let result = self.read_frames(id, &mut revoked);
+        self.stop_tasks_of(revoked, stale_key, false);
+        result
+    }
+
+    /// `revoked` gets the leases that have ended while in use.
+    fn read_frames(&mut self, id: ConnId, revoked: &mut Vec<LeaseId>) -> Result<()> {
         for handled in 0.. {
             let Some(control) = &mut self.connections[id].control else { break };
             // What is left in the socket raises another event; what has been read would not.
             let next =
                 if handled < FRAMES_PER_TURN { control.receive() } else { control.buffered() };
             let Some(delivery) = next? else { break };
-            self.on_frame(id, delivery)?;
+            self.on_frame(id, delivery, revoked)?;
         }
         Ok(())
     }
 
-    fn on_frame(&mut self, id: ConnId, (frame, fds): Delivery) -> Result<()> {
+    fn on_frame(
+        &mut self,
+        id: ConnId,
+        (frame, fds): Delivery,
+        revoked: &mut Vec<LeaseId>,
+    ) -> Result<()> {
         match frame {
             Frame::Opened(answer) => {
                 answer?;
@@ -77,7 +90,7 @@ impl Engine {
             Frame::Import { lease, key } => self.on_import(id, lease, key),
             Frame::Granted { lease, grant } => self.on_granted(id, lease as usize, grant, fds)?,
             Frame::Lend(grant) => self.on_lend(id, grant, fds)?,
-            Frame::Revoke(region) => self.on_revoke(id, region),
+            Frame::Revoke(region) => self.on_revoke(id, region, revoked),
             Frame::Release(region) => self.on_release(id, region),
             Frame::Closed => self.on_closed(id)?,
             _ => return Err(out_of_turn()),

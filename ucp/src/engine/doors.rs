@@ -133,8 +133,10 @@ impl Engine {
         if let Some(request) = door.waiting.pop_front() {
             return self.complete(request, Ok(Outcome::Accepted(id, link)));
         }
-        if door.arrived.len() >= UNACCEPTED {
+        // Only when it must grow, and then to twice what is left, which pays for the pass.
+        if door.arrived.len() >= UNACCEPTED.max(door.arrived.capacity()) {
             door.arrived.retain(|link| link.end.get().is_none());
+            door.arrived.reserve(door.arrived.len());
         }
         door.arrived.insert(if again { 0 } else { door.arrived.len() }, link);
         self.announce();

@@ -9,7 +9,7 @@ use std::{
 use crossbeam_channel::{Receiver, Sender};
 use parking_lot::Mutex;
 
-use super::{Core, Engine, Pool, Slot, Stop};
+use super::{Cause, Core, Engine, Pool, Slot, Stop};
 use crate::{
     Error, Result,
     files::{Job, contained},
@@ -110,7 +110,7 @@ impl Engine {
         for chunk in self.files.pool.chunks().to_vec() {
             self.reach_by_copier(Some(&chunk), device_memory)?;
         }
-        if self.files.growing { Err(Stop::Wait) } else { Ok(()) }
+        if self.files.growing { Err(Stop::Wait(Cause::FilePool)) } else { Ok(()) }
     }
 
     fn grow_file_pool(&mut self) {
@@ -121,6 +121,7 @@ impl Engine {
         let domains = self.domains.clone();
         let arrive = |engine: &mut Self, chunk: Result<Held>| {
             engine.files.growing = false;
+            engine.tasks.unpark(Cause::FilePool);
             engine.schedule_housekeeping();
             engine.files.shortage = chunk.as_ref().err().cloned();
             match chunk {

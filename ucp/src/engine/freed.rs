@@ -16,14 +16,17 @@ impl Core {
 
 impl Engine {
     fn recall_freed(&mut self, storage: &Storage) -> usize {
-        let exposed = self.regions.exposed.iter().filter(|(_, it)| it.storage.id() == storage.id());
-        let regions: Vec<_> = exposed.map(|(&region, it)| (region, it.key.is_some())).collect();
+        let of_storage = self.regions.watched.range((storage.id(), 0)..(storage.id() + 1, 0));
+        let regions = of_storage.map(|&(_, id)| (id, self.regions.exposed[&id].key.is_some()));
+        let regions: Vec<_> = regions.collect();
         for &(region, has_key) in &regions {
             if has_key {
                 self.recall(region);
             }
         }
-        self.end_idle_loans_of(storage.id());
+        if regions.iter().any(|&(_, has_key)| !has_key) {
+            self.end_idle_loans_of(storage.id());
+        }
         regions.len()
     }
 }

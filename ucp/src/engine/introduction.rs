@@ -263,6 +263,8 @@ impl Engine {
             holdings: Default::default(),
             loans: Default::default(),
             leases: Default::default(),
+            all_leases: Default::default(),
+            shared_files: Default::default(),
             unreleased: 0,
         });
         self.activate(carrier);

@@ -5,7 +5,9 @@ use std::{
     sync::{Arc, Weak},
 };
 
-use super::{ConnId, Core, Engine, Link, reach::Import, regions::stale_key, routing::Routing};
+use super::{
+    Cause, ConnId, Core, Engine, Link, reach::Import, regions::stale_key, routing::Routing,
+};
 use crate::{
     Error, ErrorKind, Refusal, Result,
     chores::Chores,
@@ -107,6 +109,7 @@ impl Engine {
     pub(crate) fn ask_lease(&mut self, link: &Link, key: Uuid) -> Result<LeaseId> {
         self.connections.open(link)?;
         let lease = self.leases.insert(Lease::new(link.id, Keeper::Handle));
+        self.connections[link.id].all_leases.insert(lease);
         self.send_control(link.id, &Frame::Import { lease: lease as u32, key }, &[]);
         Ok(lease)
     }
@@ -136,10 +139,12 @@ impl Engine {
 
     /// The lease on a buffer that the peer has lent. Its grant may still be on the control socket.
     pub(crate) fn borrow(&mut self, id: ConnId, region: RegionId) -> LeaseId {
-        let known = self.connections[id].leases.entry(region).or_default();
+        let conn = &mut self.connections[id];
+        let known = conn.leases.entry(region).or_default();
         known.iter().copied().find(|&lease| self.leases[lease].is_borrowed()).unwrap_or_else(|| {
             let lease = self.leases.insert(Lease::new(id, Keeper::Lender));
             known.push(lease);
+            conn.all_leases.insert(lease);
             lease
         })
     }
@@ -159,42 +164,55 @@ impl Engine {
     }
 
     fn install_grant(&mut self, lease: LeaseId, grant: Grant, fds: Vec<OwnedFd>) {
-        let mut fds = fds.into_iter();
+        self.tasks.unpark(Cause::Lease(lease));
+        let (mut fds, region) = (fds.into_iter(), grant.region);
+        let files = &mut self.connections[self.leases[lease].conn].shared_files;
         let tickets = grant.tickets.into_iter().filter_map(|(name, ticket)| {
             let ticket = ticket.and_then(|ticket| ticket.join(&mut fds));
+            let ticket = ticket.map(|ticket| files.share(ticket, &region));
             Some((self.domains.lane_named(&name)?, ticket))
         });
         let lease = &mut self.leases[lease];
         let (core, chores) = (self.this.clone(), self.domains.chores.clone());
         lease.tickets = tickets.collect();
-        lease.region = Some(grant.region);
+        lease.region = Some(region);
         lease.release =
-            Some(Arc::new(Release { core, chores, conn: lease.conn, region: grant.region.id }));
+            Some(Arc::new(Release { core, chores, conn: lease.conn, region: region.id }));
         self.connections[lease.conn].unreleased += 1;
     }
 
-    pub(super) fn on_revoke(&mut self, id: ConnId, region: RegionId) {
-        let leases = self.connections[id].leases.remove(&region).unwrap_or_default();
-        for &lease in &leases {
+    /// The caller must stop the tasks on the leases that this adds to `in_use`.
+    pub(super) fn on_revoke(&mut self, id: ConnId, region: RegionId, in_use: &mut Vec<LeaseId>) {
+        for lease in self.connections[id].leases.remove(&region).unwrap_or_default() {
             self.leases[lease].ended.get_or_insert_with(stale_key);
+            in_use.extend((self.leases[lease].users > 0).then_some(lease));
+            self.tidy_lease(lease);
         }
-        if leases.iter().any(|&lease| self.leases[lease].users > 0) {
-            self.stop_tasks_on(|lease| leases.contains(&lease), &stale_key(), false);
+    }
+
+    /// Takes one pass over the tasks, however many leases there are, and none if there are none.
+    pub(super) fn stop_tasks_of(
+        &mut self,
+        mut leases: Vec<LeaseId>,
+        why: impl Fn() -> Error,
+        all: bool,
+    ) {
+        if !leases.is_empty() {
+            leases.sort_unstable();
+            self.stop_tasks_on(|lease| leases.binary_search(&lease).is_ok(), &why(), all);
         }
-        leases.into_iter().for_each(|lease| self.tidy_lease(lease));
     }
 
     pub(super) fn end_leases(&mut self, id: ConnId, end: &Error) {
         self.connections[id].leases.clear();
-        let of_connection = self.leases.iter_mut().filter(|(_, lease)| lease.conn == id);
-        let ended = of_connection.map(|(key, lease)| {
+        let mut in_use = Vec::new();
+        for lease in std::mem::take(&mut self.connections[id].all_leases) {
             // A peer revokes its regions when it closes, so the close is the better explanation.
-            lease.ended = Some(end.clone());
-            key
-        });
-        let ended: Vec<_> = ended.collect();
-        self.stop_tasks_on(|lease| ended.binary_search(&lease).is_ok(), end, true);
-        ended.into_iter().for_each(|lease| self.tidy_lease(lease));
+            self.leases[lease].ended = Some(end.clone());
+            in_use.extend((self.leases[lease].users > 0).then_some(lease));
+            self.tidy_lease(lease);
+        }
+        self.stop_tasks_of(in_use, || end.clone(), true);
     }
 
     pub(crate) fn drop_lease(&mut self, lease: LeaseId) {
@@ -220,11 +238,14 @@ impl Engine {
             return;
         }
         (lease.tickets, lease.imports, lease.routings, lease.release) = Default::default();
+        self.tasks.unpark(Cause::Lease(id));
         if lease.keeper == Keeper::Handle {
             return;
         }
         let Lease { conn, region, .. } = self.leases.remove(id);
-        if let (Some(conn), Some(region)) = (self.connections.get_mut(conn), region)
+        let Some(conn) = self.connections.get_mut(conn) else { return };
+        conn.all_leases.remove(&id);
+        if let Some(region) = region
             && let Some(known) = conn.leases.get_mut(&region.id)
         {
             known.retain(|lease| *lease != id);

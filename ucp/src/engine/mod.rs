@@ -19,11 +19,15 @@ mod loans;
 mod lock;
 mod on_stream;
 mod order;
+mod prune;
 mod reach;
 mod regions;
 mod requests;
 mod routing;
+mod shared_files;
 mod staging;
+#[cfg(test)]
+mod tests;
 mod watches;
 
 use std::{
@@ -35,12 +39,13 @@ use std::{
 pub(crate) use connection::{ConnId, Connections, Link};
 pub(crate) use doors::DoorId;
 pub(crate) use driver::SHORTCUTS_PER_POLL;
+use foldhash::HashSet;
 pub(crate) use introduction::Introduction;
 pub(crate) use leases::LeaseId;
 pub(crate) use loans::LoanId;
 pub(crate) use lock::{Core, Locked};
 pub(crate) use on_stream::{Admitted, Exposure, StreamCopy};
-pub(crate) use reach::{Hold, Reach};
+pub(crate) use reach::{Cause, Hold, Reach};
 pub(crate) use regions::stale_key;
 pub(crate) use requests::{Follower, Outcome, RequestId, Subject};
 pub(crate) use routing::{Picked, Stop};
@@ -109,8 +114,8 @@ pub(crate) struct Engine {
 
     pub regions: regions::Regions,
     pub leases: Slab<leases::Lease>,
-    /// Registrations under way, by storage and lane.
-    registering: Vec<(usize, usize)>,
+    /// Registrations under way.
+    registering: HashSet<Cause>,
     /// Staging for the peers' accesses to our device memory.
     pub serving_pool: Pool,
     /// Staging for eager messages on their way to device memory.
@@ -168,7 +173,7 @@ impl Engine {
             admission: admission::Admission::default(),
             regions: regions::Regions::default(),
             leases: Slab::new(),
-            registering: Vec::new(),
+            registering: HashSet::default(),
             serving_pool: Pool::default(),
             unpacking_pool: Pool::default(),
             files: Default::default(),
@@ -282,9 +287,8 @@ impl Engine {
         }
     }
 
-    /// Something that tasks or callers may have been waiting for has come about.
+    /// Something that callers may have been waiting for has come about.
     fn reconsider(&mut self) {
-        self.tasks.unpark();
         self.wakers.append(&mut self.onlookers);
     }
 

@@ -5,7 +5,7 @@ use std::sync::{Arc, Weak};
 use foldhash::HashMap;
 use parking_lot::Mutex;
 
-use super::{ConnId, Core, Engine, Hold, LeaseId, RequestId, Stop, Subject};
+use super::{ConnId, Core, Engine, Hold, LeaseId, RequestId, Stop, Subject, prune::prune};
 use crate::{
     Error, ErrorKind, MemoryType, PeerId, Reason, Refusal, Result,
     chores::Chores,
@@ -84,7 +84,13 @@ impl Engine {
 
     pub(crate) fn numbering(&mut self, key: Uuid) -> Arc<Mutex<Numbering>> {
         let numberings = &mut self.streams.numberings;
-        numberings.retain(|_, it| Arc::get_mut(it).is_none_or(|it| !it.get_mut().is_idle()));
+        let lives = |it: &mut Arc<Mutex<Numbering>>| {
+            Arc::get_mut(it).is_none_or(|it| !it.get_mut().is_idle())
+        };
+        if numberings.get_mut(&key).is_some_and(|it| !lives(it)) {
+            numberings.remove(&key);
+        }
+        prune(numberings, lives);
         numberings.entry(key).or_default().clone()
     }
 
@@ -112,7 +118,7 @@ impl Engine {
             match self.pin_for_streams(&page, device) {
                 Ok(registered) => self.streams.cells.grow(page, registered),
                 Err(stop) => {
-                    self.streams.next_page = matches!(stop, Stop::Wait).then_some(page);
+                    self.streams.next_page = matches!(stop, Stop::Wait(_)).then_some(page);
                     return Err(stop);
                 }
             }
@@ -130,7 +136,7 @@ impl Engine {
                 let reached = surveyed.reaches(MemoryType::Host).map_err(Hold::Refused);
                 match reached.and_then(|()| self.import(lease, lane, None)) {
                     Ok(mapping) => return Ok(Ok((mapping, lane as u8))),
-                    Err(Hold::Wait) => return Err(Stop::Wait),
+                    Err(Hold::Wait(cause)) => return Err(Stop::Wait(cause)),
                     Err(Hold::Refused(why)) => refusal = Some(why),
                 }
             }

@@ -1,6 +1,6 @@
 //! Flushes and fences. Each one ends an epoch of a connection's puts, gets and atomics.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 
 use super::{ConnId, Engine, Link, Outcome, RequestId, Subject};
 use crate::{
@@ -14,13 +14,9 @@ struct Ended {
     flush: Option<RequestId>,
 }
 
-/// An error that no flush has reported and nobody has read.
-struct Unread {
-    epoch: u64,
-    /// `None` once its request has been dropped.
-    request: Option<RequestId>,
-    error: Error,
-}
+/// An operation's epoch, and its request until that is dropped. A flush reports one error, so those
+/// of an epoch's dropped requests need only one place.
+type Place = (u64, Option<RequestId>);
 
 #[derive(Default)]
 pub(crate) struct Order {
@@ -32,7 +28,9 @@ pub(crate) struct Order {
     /// New operations may start once this epoch is the first.
     gate: u64,
     fenced: VecDeque<(u64, TaskId)>,
-    unread: Vec<Unread>,
+    /// The errors that no flush has reported and nobody has read, numbered as they came.
+    unread: BTreeMap<Place, (u64, Error)>,
+    errors: u64,
 }
 
 impl Order {
@@ -76,33 +74,33 @@ impl Order {
         self.ended.push_back(Ended { outstanding: std::mem::take(&mut self.current), flush });
     }
 
-    pub(super) fn forget_error(&mut self, request: RequestId) {
-        self.unread.retain(|unread| unread.request != Some(request));
+    pub(super) fn forget_error(&mut self, epoch: u64, request: RequestId) {
+        self.unread.remove(&(epoch, Some(request)));
     }
 
-    pub(super) fn orphan_error(&mut self, request: RequestId) {
-        if let Some(at) = self.unread.iter().position(|unread| unread.request == Some(request)) {
-            let unread = self.unread.remove(at);
-            self.note(Unread { request: None, ..unread });
+    pub(super) fn orphan_error(&mut self, epoch: u64, request: RequestId) {
+        if let Some((_, error)) = self.unread.remove(&(epoch, Some(request))) {
+            self.note((epoch, None), error);
         }
     }
 
     pub(super) fn first_orphan(&self) -> Option<Error> {
-        self.unread.iter().find(|unread| unread.request.is_none()).map(|it| it.error.clone())
+        let orphans = self.unread.iter().filter(|((_, request), _)| request.is_none());
+        orphans.map(|(_, it)| it).min_by_key(|it| it.0).map(|it| it.1.clone())
     }
 
-    /// A flush reports one error, so one orphan per epoch is enough.
-    fn note(&mut self, new: Unread) {
-        let same = |old: &Unread| (old.epoch, old.request) == (new.epoch, None);
-        if new.request.is_some() || !self.unread.iter().any(same) {
-            self.unread.push(new);
+    pub(super) fn note(&mut self, place: Place, error: Error) {
+        self.errors += 1;
+        self.unread.entry(place).or_insert((self.errors, error));
+    }
+
+    pub(super) fn report(&mut self, epoch: u64) -> Option<Error> {
+        if self.unread.is_empty() {
+            return None;
         }
-    }
-
-    fn report(&mut self, epoch: u64) -> Option<Error> {
-        let first = self.unread.iter().find(|it| it.epoch <= epoch).map(|it| it.error.clone());
-        self.unread.retain(|unread| unread.epoch > epoch);
-        first
+        let later = self.unread.split_off(&(epoch + 1, None));
+        let reported = std::mem::replace(&mut self.unread, later);
+        reported.into_values().min_by_key(|it| it.0).map(|it| it.1)
     }
 }
 
@@ -131,12 +129,11 @@ impl Engine {
 
     pub(crate) fn flush_all(&mut self) -> RequestId {
         let mut flushes = vec![self.flush_forgotten()];
-        for id in self.connections.ids() {
-            // A peer that died with nothing of ours in flight is no failure of the whole worker.
-            let conn = &self.connections[id];
-            if !(conn.has_ended() && conn.order.is_idle() && conn.order.unread.is_empty()) {
-                flushes.push(self.flush_connection(id));
-            }
+        // A peer that died with nothing of ours in flight is no failure of the whole worker.
+        let busy =
+            self.connections.iter().filter(|it| !it.order.is_idle() || !it.order.unread.is_empty());
+        for id in Vec::from_iter(busy.map(|conn| conn.link.id)) {
+            flushes.push(self.flush_connection(id));
         }
         self.group(flushes)
     }
@@ -156,8 +153,9 @@ impl Engine {
                 self.complete(request, Ok(Outcome::Word(done.value)));
             }
             Err(error) => {
-                let request = self.complete_ordered(request, id, error.clone()).then_some(request);
-                self.connections[id].order.note(Unread { epoch, request, error });
+                let request =
+                    self.complete_ordered(request, (id, epoch), error.clone()).then_some(request);
+                self.connections[id].order.note((epoch, request), error);
             }
         }
         let order = &mut self.connections[id].order;

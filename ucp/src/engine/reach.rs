@@ -13,10 +13,21 @@ use crate::{
     uct::{Attachment, Backing, Device, Memory},
 };
 
+/// What a task can be parked for. Each ends by unparking its own tasks and no others.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) enum Cause {
+    /// Its grant, or one of its imports.
+    Lease(LeaseId),
+    /// Of the storage with this id, with this lane.
+    Registration(usize, usize),
+    /// The preparation of one of this lane's devices.
+    Device(usize),
+    FilePool,
+}
+
 /// Why a plan is not ready.
 pub(crate) enum Hold {
-    /// A chore is under way; its end unparks every task.
-    Wait,
+    Wait(Cause),
     Refused(Arc<Refusal>),
 }
 
@@ -164,9 +175,8 @@ impl Engine {
         if let Some((_, why)) = storage.setbacks.lock().extract_if(.., |it| it.0 == lane).next() {
             return Err(why.into());
         }
-        let chore = (storage.id(), lane);
-        if !self.registering.contains(&chore) {
-            self.registering.push(chore);
+        let cause = Cause::Registration(storage.id(), lane);
+        if self.registering.insert(cause) {
             let storage = Held::new(storage);
             let register = move || {
                 register_once(&storage, lane, device);
@@ -174,16 +184,17 @@ impl Engine {
                 storage
             };
             self.in_background(register, move |engine, _| {
-                engine.registering.retain(|it| *it != chore)
+                engine.registering.remove(&cause);
+                engine.tasks.unpark(cause);
             });
         }
-        Err(Hold::Wait)
+        Err(Hold::Wait(cause))
     }
 
     fn prepare_device(&mut self, lane: usize, device: Device) -> Result<(), Hold> {
         let devices = &mut self.lanes[lane].devices;
         if let Some(at) = devices.iter().position(|(known, _)| *known == device) {
-            let verdict = devices[at].1.clone().ok_or(Hold::Wait)?;
+            let verdict = devices[at].1.clone().ok_or(Hold::Wait(Cause::Device(lane)))?;
             // A failure may pass, as a lack of memory does, so the next key tries again.
             return Ok(verdict.inspect_err(|_| drop(devices.remove(at)))?);
         }
@@ -195,8 +206,9 @@ impl Engine {
             if let Some((_, verdict)) = devices.find(|(known, _)| *known == device) {
                 *verdict = Some(result.map_err(Arc::new));
             }
+            engine.tasks.unpark(Cause::Device(lane));
         });
-        Err(Hold::Wait)
+        Err(Hold::Wait(Cause::Device(lane)))
     }
 
     /// A lane's import of a lease that is live.
@@ -206,14 +218,14 @@ impl Engine {
         lane: usize,
         near: Option<Device>,
     ) -> Result<Held, Hold> {
-        let lease = &mut self.leases[id];
+        let (lease, cause) = (&mut self.leases[id], Cause::Lease(id));
         let (Some(region), Some(release)) = (lease.region, &lease.release) else {
-            return Err(Hold::Wait);
+            return Err(Hold::Wait(cause));
         };
         let near = near.filter(|_| !region.memory_type.is_host());
         let is_this = move |import: &&mut Import| (import.lane, import.near) == (lane, near);
         if let Some(import) = lease.imports.iter_mut().find(is_this) {
-            return Ok(import.result.clone().ok_or(Hold::Wait)??);
+            return Ok(import.result.clone().ok_or(Hold::Wait(cause))??);
         }
         let ticket = lease.tickets.iter().find(|(other, _)| *other == lane);
         let ticket = ticket.ok_or_else(|| unsupported("the owner did not export it"))?.1.clone()?;
@@ -248,9 +260,10 @@ impl Engine {
             if let Some(import) = engine.leases[id].imports.iter_mut().find(is_this) {
                 import.result = Some(result);
             }
+            engine.tasks.unpark(cause);
             engine.stop_using_lease(id);
         });
-        Err(Hold::Wait)
+        Err(Hold::Wait(cause))
     }
 }
 

@@ -1,8 +1,8 @@
 //! The owner's side of keys: what is exposed, who holds it, and taking it back.
 
-use std::{os::fd::OwnedFd, sync::Arc};
+use std::{collections::BTreeSet, os::fd::OwnedFd, sync::Arc};
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 
 use super::{ConnId, Engine, RequestId, Subject, allocations::Allocations};
 use crate::{
@@ -23,9 +23,9 @@ pub(crate) struct Exposed {
     /// By lane.
     tickets: Vec<(usize, Result<Ticket, Refusal>)>,
     /// The connections that hold it.
-    holders: usize,
-    /// The peer of each copy and send of ours that is using it.
-    serving: Vec<ConnId>,
+    holders: HashSet<ConnId>,
+    /// How many copies and sends of ours are using it for each peer.
+    serving: HashMap<ConnId, usize>,
     /// Peers may no longer use it.
     recalled: bool,
     revoked: bool,
@@ -59,6 +59,8 @@ pub(crate) struct Regions {
     /// Keys are secrets that peers could guess at, so this one hashes with a strong function.
     by_key: std::collections::HashMap<Uuid, RegionId>,
     allocations: Allocations,
+    /// Those whose storage the call hook watches, by its id.
+    pub(super) watched: BTreeSet<(usize, RegionId)>,
     last_id: RegionId,
 }
 
@@ -84,15 +86,18 @@ impl Engine {
             access,
             key,
             tickets,
-            holders: 0,
-            serving: Vec::new(),
+            holders: HashSet::default(),
+            serving: HashMap::default(),
             recalled: false,
             revoked: false,
             revocation: None,
         };
-        storage.watch.get().into_iter().for_each(|watch| watch.note_exposure(&self.this));
         self.regions.last_id += 1;
         let id = self.regions.last_id;
+        if let Some(watch) = storage.watch.get() {
+            watch.note_exposure(&self.this);
+            self.regions.watched.insert((storage.id(), id));
+        }
         self.regions.exposed.insert(id, exposed);
         self.regions.by_key.extend(key.map(|key| (key, id)));
         if !memory.memory_type.is_host()
@@ -155,7 +160,7 @@ impl Engine {
         });
         let tickets: Vec<_> = tickets.collect();
         let holding = conn.holdings.entry(region).or_default();
-        exposed.holders += usize::from(holding.leases == 0);
+        exposed.holders.insert(id);
         holding.leases += 1;
         holding.direct |= tickets.iter().any(|(_, ticket)| ticket.is_ok());
         holding.by_nic |= !nics.is_empty();
@@ -180,14 +185,19 @@ impl Engine {
 
     /// Keeps a revocation waiting until [`Self::unpin_region`].
     pub(crate) fn pin_region(&mut self, region: RegionId, id: ConnId) {
-        self.regions.exposed.entry(region).and_modify(|exposed| exposed.serving.push(id));
+        if let Some(exposed) = self.regions.exposed.get_mut(&region) {
+            *exposed.serving.entry(id).or_default() += 1;
+        }
     }
 
     pub(crate) fn unpin_region(&mut self, region: RegionId, id: ConnId) {
         if let Some(Exposed { serving, .. }) = self.regions.exposed.get_mut(&region)
-            && let Some(at) = serving.iter().position(|&served| served == id)
+            && let Some(count) = serving.get_mut(&id)
         {
-            serving.swap_remove(at);
+            *count -= 1;
+            if *count == 0 {
+                serving.remove(&id);
+            }
         }
         self.finish_revocation(region);
     }
@@ -214,10 +224,9 @@ impl Engine {
         if let Some(key) = exposed.key {
             self.regions.by_key.remove(&key);
         }
-        let holders = self.connections.iter().filter_map(|conn| {
-            conn.holdings.get(&region).map(|holding| (conn.link.id, holding.direct))
-        });
-        for (id, direct) in holders.take(exposed.holders).collect::<Vec<_>>() {
+        for id in Vec::from_iter(exposed.holders.iter().copied()) {
+            let holding = self.connections.get(id).and_then(|conn| conn.holdings.get(&region));
+            let Some(&Holding { direct, .. }) = holding else { continue };
             self.send_control(id, &Frame::Revoke(region), &[]);
             // We check each access of a peer that has no ticket, so we need not hear from it.
             if !direct {
@@ -247,26 +256,27 @@ impl Engine {
 
     fn drop_holding(&mut self, id: ConnId, region: RegionId) {
         self.connections[id].holdings.remove(&region);
-        self.regions.exposed.entry(region).and_modify(|exposed| exposed.holders -= 1);
+        self.regions.exposed.entry(region).and_modify(|exposed| _ = exposed.holders.remove(&id));
         self.finish_revocation(region);
     }
 
     fn finish_revocation(&mut self, region: RegionId) {
-        let free = |it: &Exposed| it.revoked && it.holders == 0 && it.serving.is_empty();
+        let free = |it: &Exposed| it.revoked && it.holders.is_empty() && it.serving.is_empty();
         if self.regions.exposed.get(&region).is_some_and(free)
             && let Some(exposed) = self.regions.exposed.remove(&region)
         {
             let address = exposed.storage.memory.address + exposed.piece.offset;
             self.regions.allocations.remove(address, region);
+            self.regions.watched.remove(&(exposed.storage.id(), region));
             self.withdraw(exposed);
         }
     }
 
     pub(super) fn holders_of(&self, region: RegionId) -> String {
-        let serving = self.regions.exposed.get(&region).map_or(&[][..], |it| &it.serving);
-        let holders = self.connections.iter();
-        let holders = holders
-            .filter(|conn| conn.holdings.contains_key(&region) || serving.contains(&conn.link.id));
+        let exposed = self.regions.exposed.get(&region).into_iter();
+        let ids =
+            BTreeSet::from_iter(exposed.flat_map(|it| it.holders.iter().chain(it.serving.keys())));
+        let holders = ids.into_iter().filter_map(|&id| self.connections.get(id));
         match holders.map(|conn| &*conn.link.name).collect::<Vec<_>>() {
             holders if holders.is_empty() => "a transfer that we are serving for a peer".into(),
             holders => {
@@ -280,7 +290,7 @@ impl Engine {
     pub(super) fn leak_held_regions(&mut self) {
         /// Kept in reach, so that a program's leak check does not report it.
         static QUARANTINE: parking_lot::Mutex<Vec<Held>> = parking_lot::Mutex::new(Vec::new());
-        let held = self.regions.exposed.values().filter(|exposed| exposed.holders > 0);
+        let held = self.regions.exposed.values().filter(|exposed| !exposed.holders.is_empty());
         QUARANTINE.lock().extend(held.map(|exposed| exposed.storage.clone()));
     }
 }

@@ -47,8 +47,15 @@ pub(crate) enum Subject {
     After(RequestId),
     /// It will end with an error, and this is set once that has been read.
     Report(Arc<AtomicBool>),
-    /// This many other requests, and the first error among them.
-    Group(usize, Option<Error>),
+    Group(Box<Group>),
+}
+
+/// Requests that end as one.
+pub(crate) struct Group {
+    /// The ids of those that have ended may be others' by now.
+    members: Vec<RequestId>,
+    left: usize,
+    first_error: Option<Error>,
 }
 
 /// What is set off when a request ends.
@@ -61,8 +68,8 @@ pub(crate) enum Follower {
 struct State {
     result: Option<Result<Outcome>>,
     subject: Subject,
-    /// The connection whose flushes report this request's error, unless it is read first.
-    ordered_by: Option<ConnId>,
+    /// The connection whose flushes report this request's error, unless it is read first, and its epoch.
+    ordered_by: Option<(ConnId, u64)>,
     waker: Option<Waker>,
     abandoned: bool,
     follower: Option<Follower>,
@@ -120,9 +127,14 @@ impl Engine {
     }
 
     /// Ends a request whose error a flush must report if nobody reads it. Says whether one may.
-    pub(super) fn complete_ordered(&mut self, id: RequestId, conn: ConnId, error: Error) -> bool {
+    pub(super) fn complete_ordered(
+        &mut self,
+        id: RequestId,
+        by: (ConnId, u64),
+        error: Error,
+    ) -> bool {
         let state = &mut self.requests.states[id];
-        state.ordered_by = Some(conn);
+        state.ordered_by = Some(by);
         let readable = !state.abandoned;
         self.complete(id, Err(error));
         readable
@@ -146,7 +158,8 @@ impl Engine {
 
     /// A request that ends when all of these have.
     pub(crate) fn group(&mut self, members: Vec<RequestId>) -> RequestId {
-        let group = self.open_request(Subject::Group(members.len() + 1, None));
+        let group = Group { members: members.clone(), left: members.len() + 1, first_error: None };
+        let group = self.open_request(Subject::Group(Box::new(group)));
         for member in members {
             self.abandon(member, Some(Follower::Group(group)));
         }
@@ -161,19 +174,27 @@ impl Engine {
         request
     }
 
+    /// None, unless this is a group.
+    fn unfinished_members(&self, id: RequestId) -> Vec<RequestId> {
+        let Subject::Group(group) = &self.requests.states[id].subject else { return Vec::new() };
+        group.members.iter().copied().filter(|&member| self.is_member(member, id)).collect()
+    }
+
+    fn is_member(&self, id: RequestId, group: RequestId) -> bool {
+        matches!(self.requests.states[id].follower, Some(Follower::Group(of)) if of == group)
+    }
+
     fn cancel_members(&mut self, group: RequestId) {
-        for member in 0..self.requests.states.len() {
-            if matches!(self.requests.states[member].follower, Some(Follower::Group(it)) if it == group)
-            {
+        for member in self.unfinished_members(group) {
+            if self.is_member(member, group) {
                 self.cancel(member);
             }
         }
     }
 
     fn leave_group(&mut self, group: RequestId, error: Option<Error>) {
-        let Subject::Group(left, first_error) = &mut self.requests.states[group].subject else {
-            return;
-        };
+        let Subject::Group(state) = &mut self.requests.states[group].subject else { return };
+        let Group { left, first_error, .. } = &mut **state;
         *left -= 1;
         *first_error = first_error.take().or(error);
         if *left == 0 {
@@ -222,10 +243,10 @@ impl Engine {
                 if let Subject::Report(is_read) = &state.subject {
                     is_read.store(true, Relaxed);
                 }
-                if let Some(conn) =
-                    state.ordered_by.take().and_then(|conn| self.connections.get_mut(conn))
+                if let Some((conn, epoch)) = state.ordered_by.take()
+                    && let Some(conn) = self.connections.get_mut(conn)
                 {
-                    conn.order.forget_error(id);
+                    conn.order.forget_error(epoch, id);
                 }
             }
         }
@@ -247,9 +268,12 @@ impl Engine {
         let state = &mut self.requests.states[id];
         (state.abandoned, state.follower) = (true, follower);
         if let Some(result) = state.result.take() {
-            match (state.ordered_by.map(|conn| self.connections.get_mut(conn)), &result) {
-                (Some(Some(conn)), _) => conn.order.orphan_error(id),
-                (Some(None), Err(error)) => drop(self.unflushed.get_or_insert(error.clone())),
+            match (
+                state.ordered_by.map(|(conn, epoch)| (self.connections.get_mut(conn), epoch)),
+                &result,
+            ) {
+                (Some((Some(conn), epoch)), _) => conn.order.orphan_error(epoch, id),
+                (Some((None, _)), Err(error)) => drop(self.unflushed.get_or_insert(error.clone())),
                 _ => {}
             }
             self.complete_abandoned(id, result);
@@ -275,9 +299,8 @@ impl Engine {
 
     /// What a request that has timed out is still waiting for.
     pub(crate) fn describe_wait(&self, id: RequestId) -> String {
-        let is_member = |it: &State| matches!(it.follower, Some(Follower::Group(of)) if of == id);
-        let member = self.requests.states.iter().find(|it| is_member(it) && it.result.is_none());
-        match member.unwrap_or(&self.requests.states[id]).subject {
+        let member = self.unfinished_members(id).first().copied();
+        match self.requests.states[member.unwrap_or(id)].subject {
             Subject::Revocation(region) => {
                 format!("the region is still held by {}", self.holders_of(region))
             }

@@ -5,7 +5,7 @@ mod reports;
 
 use std::sync::Arc;
 
-use super::{Engine, Hold, LeaseId, Reach, leases::Lease};
+use super::{Cause, Engine, Hold, LeaseId, Reach, leases::Lease};
 use crate::{
     Error, ErrorKind, Protocol, Reason, Refusal, Result,
     protocol::Carried,
@@ -35,7 +35,7 @@ pub(crate) struct Ready {
 
 /// Why an operation cannot start.
 pub(crate) enum Stop {
-    Wait,
+    Wait(Cause),
     Failed(Error),
 }
 
@@ -48,7 +48,7 @@ impl From<Error> for Stop {
 impl From<Hold> for Stop {
     fn from(hold: Hold) -> Self {
         match hold {
-            Hold::Wait => Self::Wait,
+            Hold::Wait(cause) => Self::Wait(cause),
             Hold::Refused(refusal) => Self::Failed(Arc::unwrap_or_clone(refusal).into()),
         }
     }
@@ -119,7 +119,7 @@ impl Engine {
         if let Some(index) = lease.routing(purpose, class_of(local)) {
             return Ok(index);
         }
-        let region = lease.region.ok_or(Stop::Wait)?;
+        let region = lease.region.ok_or(Stop::Wait(Cause::Lease(id)))?;
         let class = local.map_or(Class::OPERANDS, |local| Class::of(&local.memory));
         let cross_device = class.device.zip(region.device).is_some_and(|(a, b)| a.uuid != b);
         let shares_device = class.device.is_some_and(|ours| Some(ours.uuid) == region.device)
@@ -183,7 +183,7 @@ impl Engine {
         while let Some(plan) = self.leases[lease].routings[routing].table.pick(bytes, pieces) {
             match self.ready_or_refuse(lease, (routing, plan), local) {
                 Ok(picked) => return Ok(Some(picked)),
-                Err(Hold::Wait) => return Err(Stop::Wait),
+                Err(Hold::Wait(cause)) => return Err(Stop::Wait(cause)),
                 Err(Hold::Refused(_)) => {}
             }
         }
@@ -269,7 +269,8 @@ impl Engine {
         if afresh {
             lease.forget_refusals();
         }
-        let (conn, memory) = (lease.conn, lease.region.ok_or(Stop::Wait)?.memory_type);
+        let (conn, memory) =
+            (lease.conn, lease.region.ok_or(Stop::Wait(Cause::Lease(id)))?.memory_type);
         let mut reasons = String::new();
         for lane in 0..self.lanes.len() {
             let surveyed = &self.connections[conn].topology.lanes[lane];
@@ -279,7 +280,7 @@ impl Engine {
             let reached = surveyed.reaches(memory).map_err(Hold::Refused);
             match reached.and_then(|()| self.import(id, lane, near)) {
                 Ok(mapping) => return Ok(Arc::clone(&mapping)),
-                Err(Hold::Wait) => return Err(Stop::Wait),
+                Err(Hold::Wait(cause)) => return Err(Stop::Wait(cause)),
                 Err(Hold::Refused(why)) => {
                     reasons += &format!("\n  {}: {why}", self.domains.lanes[lane].name);
                 }

@@ -7,7 +7,7 @@ use super::{
 use crate::{
     Access, Error, ErrorKind, Piece, Result,
     bounds::check_range,
-    engine::{Engine, LeaseId, Picked, Reach, Stop},
+    engine::{Cause, Engine, LeaseId, Picked, Reach, Stop},
     select::{Purpose, Route, Way},
 };
 
@@ -68,7 +68,7 @@ impl Engine {
         purpose: Purpose,
         operand: Operand<'_>,
     ) -> Result<(), Stop> {
-        let region = self.leases[lease].region.ok_or(Stop::Wait)?;
+        let region = self.leases[lease].region.ok_or(Stop::Wait(Cause::Lease(lease)))?;
         if purpose == Purpose::Put && region.access == Access::ReadOnly {
             return Err(
                 Error::new(ErrorKind::PermissionDenied, "the lent buffer is read-only").into()

@@ -45,7 +45,7 @@ impl Mailboxes {
         self.of(space).withdraw(posted);
     }
 
-    pub(crate) fn probe(&self, pattern: &Pattern) -> Option<Received> {
+    pub(crate) fn probe(&mut self, pattern: &Pattern) -> Option<Received> {
         self.tagged.peek_message(pattern).map(|arrival| arrival.summary())
     }
 

@@ -2,20 +2,27 @@
 //! receive with the earliest such message.
 //!
 //! Receives are hashed by pattern, so a message costs one look-up per distinct mask, however many
-//! are posted. Messages are hashed by tag, so only a receive with a wildcard has to search.
+//! are posted. Messages are hashed by tag, so only a receive with a wildcard or a peer has to
+//! search, and one whose search is long gets an [`index`].
+
+mod index;
+mod lists;
 
 use std::{
-    collections::hash_map::Entry,
     hash::{Hash, Hasher},
+    iter::successors,
 };
 
 use foldhash::HashMap;
-use slab::Slab;
+use index::{Entry, Indexes, Kind};
+use lists::{END, Links, Node, Nodes, unlink};
 
-use crate::PeerId;
+use crate::{PeerId, effort::Effort};
 
 pub(crate) type PostedId = u32;
-const END: u32 = u32::MAX;
+
+/// How many messages a receive passes over before it turns to an index.
+const SHORT_SEARCH: usize = 32;
 
 /// Which messages a receive takes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -37,6 +44,15 @@ impl Pattern {
         Self::new(tag, u64::MAX)
     }
 
+    fn any_from(peer: PeerId) -> Self {
+        Self { peer: Some(peer), ..Self::new(0, 0) }
+    }
+
+    #[inline]
+    fn kind(&self) -> Kind {
+        (self.mask, self.peer.is_some())
+    }
+
     #[inline(always)]
     pub(super) fn matches(&self, tag: u64, peer: PeerId) -> bool {
         tag & self.mask == self.tag && self.peer.is_none_or(|named| named == peer)
@@ -51,87 +67,30 @@ impl Hash for Pattern {
     }
 }
 
-/// A node's neighbours in a circular list that lies in a slab. The list itself is the node [`END`],
-/// so its `next` is its first member.
-#[derive(Clone, Copy)]
-struct Links {
-    next: u32,
-    previous: u32,
-}
-
-impl Default for Links {
-    fn default() -> Self {
-        Self { next: END, previous: END }
-    }
-}
-
-/// A value that is in `N` lists.
-struct Node<T, const N: usize> {
-    value: T,
-    links: [Links; N],
-}
-
-type Nodes<T, const N: usize> = Slab<Node<T, N>>;
-
-impl Links {
-    /// The links of a member of this list, which is the members' `which`th.
-    #[inline]
-    fn of<'a, T, const N: usize>(
-        &'a mut self,
-        nodes: &'a mut Nodes<T, N>,
-        which: usize,
-        at: u32,
-    ) -> &'a mut Self {
-        if at == END { self } else { &mut nodes[at as usize].links[which] }
-    }
-
-    #[inline]
-    fn insert<T, const N: usize>(
-        &mut self,
-        nodes: &mut Nodes<T, N>,
-        which: usize,
-        node: u32,
-        in_front: bool,
-    ) {
-        let (previous, next) = if in_front { (END, self.next) } else { (self.previous, END) };
-        *self.of(nodes, which, node) = Self { next, previous };
-        self.of(nodes, which, previous).next = node;
-        self.of(nodes, which, next).previous = node;
-    }
-
-    #[inline]
-    fn remove<T, const N: usize>(&mut self, nodes: &mut Nodes<T, N>, which: usize, node: u32) {
-        let Self { next, previous } = *self.of(nodes, which, node);
-        self.of(nodes, which, previous).next = next;
-        self.of(nodes, which, next).previous = previous;
-    }
-}
-
-/// Takes a node out of the list that a map has for `key`, and the list out of the map if empty.
-#[inline]
-fn unlink<K: Hash + Eq, T, const N: usize>(
-    lists: &mut HashMap<K, Links>,
-    key: K,
-    (nodes, which, node): (&mut Nodes<T, N>, usize, u32),
-) {
-    if let Entry::Occupied(mut list) = lists.entry(key) {
-        list.get_mut().remove(nodes, which, node);
-        if list.get().next == END {
-            list.remove();
-        }
-    }
-}
-
 struct Receive<R> {
     pattern: Pattern,
-    turn: u64,
+    turn: i64,
     receive: R,
+}
+
+impl<R> Receive<R> {
+    /// Only those that name a peer are ever searched for.
+    fn entry(&self, id: u32) -> Option<Entry> {
+        Some(Entry { tag: 0, peer: self.pattern.peer?, turn: self.turn, id })
+    }
 }
 
 struct Kept<M> {
     tag: u64,
     peer: PeerId,
+    turn: i64,
     message: M,
+}
+
+impl<M> Kept<M> {
+    fn entry(&self, id: u32) -> Entry {
+        Entry { tag: self.tag, peer: self.peer, turn: self.turn, id }
+    }
 }
 
 /// The posted receives that have one mask, and all or none of which name a peer.
@@ -151,24 +110,39 @@ pub(super) struct Matcher<R, M> {
     receives: Nodes<Receive<R>, 1>,
     by_pattern: HashMap<Pattern, Links>,
     families: Vec<Family>,
-    turns: u64,
+    receive_indexes: Indexes,
+    turns: i64,
     messages: Nodes<Kept<M>, 2>,
     by_age: Links,
     by_tag: HashMap<u64, Links>,
+    message_indexes: Indexes,
+    effort: Effort,
 }
 
 impl<R, M> Default for Matcher<R, M> {
     fn default() -> Self {
         let (receives, by_pattern, families, messages, by_age, by_tag) = Default::default();
-        Self { lone: None, receives, by_pattern, families, turns: 0, messages, by_age, by_tag }
+        let (receive_indexes, message_indexes, effort) = Default::default();
+        Self {
+            lone: None,
+            receives,
+            by_pattern,
+            families,
+            receive_indexes,
+            turns: 0,
+            messages,
+            by_age,
+            by_tag,
+            message_indexes,
+            effort,
+        }
     }
 }
 
 impl<R, M> Matcher<R, M> {
     #[inline]
     fn family(&self, pattern: &Pattern) -> Option<usize> {
-        let kin = (pattern.mask, pattern.peer.is_some());
-        self.families.iter().position(|family| (family.mask, family.names_peer) == kin)
+        self.families.iter().position(|family| (family.mask, family.names_peer) == pattern.kind())
     }
 
     /// Posts a receive that no kept message matches.
@@ -210,6 +184,7 @@ impl<R, M> Matcher<R, M> {
         let value = Receive { pattern, turn: self.turns, receive };
         let id = self.receives.insert(Node { value, links: Default::default() }) as u32;
         self.by_pattern.entry(pattern).or_default().insert(&mut self.receives, 0, id, false);
+        self.receive_indexes.toggle(|| self.receives[id as usize].value.entry(id));
         id
     }
 
@@ -238,6 +213,7 @@ impl<R, M> Matcher<R, M> {
         if let Some((_, receive)) = self.lone.take_if(|_| id == END) {
             return receive;
         }
+        self.receive_indexes.toggle(|| self.receives[id as usize].value.entry(id));
         let pattern = self.receives[id as usize].value.pattern;
         unlink(&mut self.by_pattern, pattern, (&mut self.receives, 0, id));
         if let Some(family) = self.family(&pattern) {
@@ -250,35 +226,56 @@ impl<R, M> Matcher<R, M> {
     }
 
     pub(super) fn withdraw_naming(&mut self, peer: PeerId) -> Vec<R> {
-        let naming = self.receives.iter().filter(|(_, node)| node.value.pattern.peer == Some(peer));
-        let lone = self.lone.iter().filter(|(pattern, _)| pattern.peer == Some(peer)).map(|_| END);
-        let ids: Vec<_> = lone.chain(naming.map(|(id, _)| id as u32)).collect();
+        let lone = self.lone.iter().filter(|(pattern, _)| pattern.peer == Some(peer));
+        let mut ids: Vec<_> = lone.map(|_| END).collect();
+        if self.families.iter().any(|family| family.names_peer) {
+            let all = self.receives.iter().inspect(|_| self.effort.step());
+            let all = all.filter_map(|(id, node)| node.value.entry(id as u32));
+            ids.extend(self.receive_indexes.search(&Pattern::any_from(peer), all));
+        }
         ids.into_iter().map(|id| self.withdraw(id)).collect()
     }
 
     /// Keeps a message that no posted receive matches, as the newest or else as the oldest.
     pub(super) fn keep(&mut self, tag: u64, peer: PeerId, message: M, oldest: bool) {
-        let node = Node { value: Kept { tag, peer, message }, links: Default::default() };
+        self.turns += 1;
+        let turn = if oldest { -self.turns } else { self.turns };
+        let node = Node { value: Kept { tag, peer, turn, message }, links: Default::default() };
         let id = self.messages.insert(node) as u32;
         self.by_age.insert(&mut self.messages, BY_AGE, id, oldest);
         self.by_tag.entry(tag).or_default().insert(&mut self.messages, BY_TAG, id, oldest);
+        self.message_indexes.toggle(|| Some(self.messages[id as usize].value.entry(id)));
     }
 
-    fn find_message(&self, pattern: &Pattern) -> Option<u32> {
+    fn find_message(&mut self, pattern: &Pattern) -> Option<u32> {
         let (mut at, which) = match pattern.mask {
             u64::MAX => (self.by_tag.get(&pattern.tag)?.next, BY_TAG),
             _ => (self.by_age.next, BY_AGE),
         };
+        let mut passed = 0;
         while let Some(node) = self.messages.get(at as usize) {
+            self.effort.step();
             if pattern.matches(node.value.tag, node.value.peer) {
                 return Some(at);
             }
-            at = node.links[which].next;
+            (at, passed) = (node.links[which].next, passed + 1);
+            if passed == SHORT_SEARCH && self.message_indexes.have_room_for(pattern) {
+                return self.search_messages(pattern).next();
+            }
         }
         None
     }
 
-    pub(super) fn peek_message(&self, pattern: &Pattern) -> Option<&M> {
+    #[cold]
+    fn search_messages(&mut self, pattern: &Pattern) -> impl Iterator<Item = u32> {
+        // The slab itself is as long as the longest backlog that there ever was.
+        let node = |id: u32| Some((id, self.messages.get(id as usize)?));
+        let by_age = successors(node(self.by_age.next), move |(_, it)| node(it.links[BY_AGE].next));
+        let all = by_age.inspect(|_| self.effort.step()).map(|(id, node)| node.value.entry(id));
+        self.message_indexes.search(pattern, all)
+    }
+
+    pub(super) fn peek_message(&mut self, pattern: &Pattern) -> Option<&M> {
         self.find_message(pattern).map(|id| &self.messages[id as usize].value.message)
     }
 
@@ -290,13 +287,17 @@ impl<R, M> Matcher<R, M> {
         self.find_message(pattern).map(|id| self.remove_message(id))
     }
 
-    pub(super) fn extract_messages(&mut self, which: impl Fn(&M) -> bool) -> Vec<M> {
-        let chosen = self.messages.iter().filter(|(_, node)| which(&node.value.message));
-        let ids: Vec<_> = chosen.map(|(id, _)| id as u32).collect();
+    pub(super) fn extract_messages(&mut self, from: PeerId, which: impl Fn(&M) -> bool) -> Vec<M> {
+        if self.messages.is_empty() {
+            return Vec::new();
+        }
+        let mut ids: Vec<_> = self.search_messages(&Pattern::any_from(from)).collect();
+        ids.retain(|&id| which(&self.messages[id as usize].value.message));
         ids.into_iter().map(|id| self.remove_message(id)).collect()
     }
 
     fn remove_message(&mut self, id: u32) -> M {
+        self.message_indexes.toggle(|| Some(self.messages[id as usize].value.entry(id)));
         let tag = self.messages[id as usize].value.tag;
         self.by_age.remove(&mut self.messages, BY_AGE, id);
         unlink(&mut self.by_tag, tag, (&mut self.messages, BY_TAG, id));
@@ -305,59 +306,4 @@ impl<R, M> Matcher<R, M> {
 }
 
 #[cfg(test)]
-mod tests {
-    use proptest::prelude::*;
-
-    use super::*;
-
-    #[derive(Debug, Clone)]
-    enum Step {
-        Post(Pattern),
-        Arrive(u64, PeerId),
-        Withdraw(prop::sample::Index),
-    }
-
-    fn step() -> impl Strategy<Value = Step> {
-        let (tag, peer) = (0..4u64, (1..3u64).prop_map(PeerId));
-        let mask = prop::sample::select(vec![0, 1, 2, u64::MAX]);
-        prop_oneof![
-            4 => (tag.clone(), mask, prop::option::of(peer.clone()))
-                .prop_map(|(tag, mask, peer)| Step::Post(Pattern { peer, ..Pattern::new(tag, mask) })),
-            4 => (tag, peer).prop_map(|(tag, peer)| Step::Arrive(tag, peer)),
-            1 => any::<prop::sample::Index>().prop_map(Step::Withdraw),
-        ]
-    }
-
-    proptest! {
-        #[test]
-        fn it_pairs_like_two_plain_lists(steps in prop::collection::vec(step(), 0..200)) {
-            let mut matcher = Matcher::default();
-            let mut receives: Vec<(Pattern, usize, PostedId)> = Vec::new();
-            let mut messages: Vec<(u64, PeerId, usize)> = Vec::new();
-            for (serial, step) in steps.into_iter().enumerate() {
-                match step {
-                    Step::Post(pattern) => {
-                        let at = messages.iter().position(|&(tag, peer, _)| pattern.matches(tag, peer));
-                        prop_assert_eq!(matcher.take_message(&pattern), at.map(|at| messages.remove(at).2));
-                        if at.is_none() {
-                            receives.push((pattern, serial, matcher.post(pattern, serial)));
-                        }
-                    }
-                    Step::Arrive(tag, peer) => {
-                        let at = receives.iter().position(|(pattern, ..)| pattern.matches(tag, peer));
-                        prop_assert_eq!(matcher.take_receive(tag, peer), at.map(|at| receives.remove(at).1));
-                        if at.is_none() {
-                            matcher.keep(tag, peer, serial, false);
-                            messages.push((tag, peer, serial));
-                        }
-                    }
-                    Step::Withdraw(_) if receives.is_empty() => {}
-                    Step::Withdraw(index) => {
-                        let (_, serial, id) = receives.remove(index.index(receives.len()));
-                        prop_assert_eq!(matcher.withdraw(id), serial);
-                    }
-                }
-            }
-        }
-    }
-}
+mod tests;

@@ -54,7 +54,7 @@ impl Engine {
         if let Some(arrival) = self.mailboxes.of(space).take_message(&pattern) {
             self.hand_to(Posted::new(request, buffer), arrival);
         } else if let Some(link) = from
-            && let Some(end) = link.end.get().filter(|_| !self.is_connected_to(link.peer))
+            && let Some(end) = link.end.get().filter(|_| !self.connections.reach(link.peer))
         {
             self.complete(request, Err(end.clone()));
         } else {
@@ -72,10 +72,6 @@ impl Engine {
     pub(super) fn keep_last_buffer(&mut self, storage: Held) {
         self.mailboxes.last_buffer = Some(storage);
         self.schedule_housekeeping();
-    }
-
-    pub(super) fn is_connected_to(&self, peer: PeerId) -> bool {
-        self.connections.iter().any(|conn| conn.link.peer == peer && !conn.has_ended())
     }
 
     pub(super) fn fail_receives_from(&mut self, peer: PeerId, error: &Error) {
@@ -220,9 +216,10 @@ impl Engine {
             self.mailboxes.active.iter().zip(0..=u16::MAX).filter(|(mailbox, _)| mailbox.is_some());
         let spaces: Vec<_> =
             active.map(|(_, id)| Space::Active(id)).chain([Space::Tagged]).collect();
+        let peer = self.connections[id].link.peer;
         for space in spaces {
             let waits = |arrival: &Arrival| arrival.link.id == id && arrival.sender_waits();
-            for arrival in self.mailboxes.of(space).extract_messages(|arrival| waits(arrival)) {
+            for arrival in self.mailboxes.of(space).extract_messages(peer, |it| waits(it)) {
                 self.decline(arrival, Err(closed_unreceived()));
             }
         }

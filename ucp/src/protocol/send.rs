@@ -365,7 +365,7 @@ impl Engine {
         }
         // The message may still come over another connection to the same worker.
         let peer = self.connections[id].link.peer;
-        if !self.is_connected_to(peer) {
+        if !self.connections.reach(peer) {
             self.fail_receives_from(peer, error);
         }
     }

@@ -5,7 +5,9 @@
 
 use std::{collections::VecDeque, sync::Arc, time::Instant};
 
+use foldhash::HashMap;
 use slab::Slab;
+use smallvec::SmallVec;
 
 use super::{
     Carried, Done, FileTarget, Then,
@@ -16,7 +18,8 @@ use super::{
 };
 use crate::{
     Error, Result,
-    engine::{Engine, LeaseId, Stop},
+    effort::Effort,
+    engine::{Cause, Engine, LeaseId, Stop},
     select::{Purpose, Route, Way},
     storage::{Held, Storage},
     uct::{Atomic, Backing, Layout},
@@ -91,12 +94,10 @@ impl Errand {
 #[derive(Clone, Copy)]
 pub(super) enum Queue {
     Runnable = 1,
-    /// For a chore or a grant.
-    Parked = 2,
     /// For room in a transport.
-    Stalled = 4,
-    Credits = 8,
-    Staging = 16,
+    Stalled = 2,
+    Credits = 4,
+    Staging = 8,
 }
 
 pub(super) struct Task {
@@ -157,8 +158,9 @@ pub(crate) struct Tasks {
     pub(super) all: Slab<Task>,
     pub(super) fragments: Slab<Fragment>,
     runnable: VecDeque<TaskId>,
-    parked: VecDeque<TaskId>,
+    parked: HashMap<Cause, SmallVec<[TaskId; 2]>>,
     pub(super) stalled: VecDeque<TaskId>,
+    pub effort: Effort,
 }
 
 impl Tasks {
@@ -182,11 +184,14 @@ impl Tasks {
         }
     }
 
-    pub(crate) fn unpark(&mut self) {
-        while let Some(id) = self.parked.pop_front() {
-            self.leave(id, Queue::Parked);
-            self.wake(id);
-        }
+    fn park(&mut self, id: TaskId, cause: Cause) {
+        let parked = self.parked.entry(cause).or_default();
+        parked.extend((parked.last() != Some(&id)).then_some(id));
+    }
+
+    /// What these tasks wait for has come about, or never will.
+    pub(crate) fn unpark(&mut self, cause: Cause) {
+        self.parked.remove(&cause).into_iter().flatten().for_each(|id| self.wake(id));
     }
 
     fn leave(&mut self, id: TaskId, queue: Queue) {
@@ -248,6 +253,7 @@ impl Engine {
     }
 
     pub(super) fn advance(&mut self, id: TaskId) {
+        self.tasks.effort.step();
         let Some(task) = self.tasks.all.get_mut(id) else { return };
         if task.error.is_none()
             && task.cursor.bytes < task.bytes
@@ -259,9 +265,7 @@ impl Engine {
             match stepped {
                 Ok(()) => {}
                 Err(Stop::Failed(error)) => task.error = Some(error),
-                Err(Stop::Wait) => {
-                    self.tasks.parked.extend(task.enters(Queue::Parked).then_some(id))
-                }
+                Err(Stop::Wait(cause)) => self.tasks.park(id, cause),
             }
         }
         let task = &self.tasks.all[id];
@@ -386,6 +390,7 @@ impl Engine {
         all: bool,
     ) {
         let stopped = self.tasks.all.iter_mut().filter_map(|(id, task)| {
+            self.tasks.effort.step();
             let hit = matches!(task.errand.target, Target::Lease(lease) if leases(lease));
             (hit && (all || task.cursor.bytes < task.bytes)).then(|| {
                 task.error = Some(error.clone());

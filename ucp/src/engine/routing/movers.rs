@@ -71,7 +71,7 @@ impl Engine {
             let rate = plan.cost.gb_s / table.plans()[table.find(own)?].cost.gb_s;
             match self.ready_or_refuse(lease, (routing, index), Some(local)) {
                 Ok(picked) => return Some((picked.route, rate)),
-                Err(Hold::Wait) => return None,
+                Err(Hold::Wait(_)) => return None,
                 Err(Hold::Refused(_)) => {}
             }
         }

@@ -1,0 +1,156 @@
+//! How the engine's work grows. These count steps, and time nothing.
+
+use std::{collections::HashSet, os::fd::AsRawFd, sync::mpsc};
+
+use super::{Locked, order::Order};
+use crate::{
+    Access, Buffer, Context, Endpoint, Error, ErrorKind, MemoryType, Region, RemoteRegion, Request,
+    Worker,
+};
+
+const REGIONS: usize = 100;
+const CONNECTIONS: usize = 24;
+
+/// Each has a context, and so threads, of its own.
+fn worker() -> Worker {
+    Context::builder().ignore_environment().set("tls", "shm").build().unwrap().worker().unwrap()
+}
+
+fn engine(worker: &Worker) -> Locked<'_> {
+    worker.shared.lock().unwrap()
+}
+
+fn bytes(worker: &Worker, len: usize) -> Buffer {
+    worker.context().alloc(MemoryType::Host, len).unwrap()
+}
+
+/// Regions of one byte each in one allocation, all imported and none used yet.
+struct Imports {
+    _owner: Worker,
+    importer: Worker,
+    endpoint: Endpoint,
+    pool: Buffer,
+    regions: Vec<Region>,
+    remotes: Vec<RemoteRegion>,
+}
+
+impl Imports {
+    fn new() -> Self {
+        let (owner, importer) = (worker(), worker());
+        let (endpoint, pool) =
+            (importer.connect(&owner.address()).unwrap(), bytes(&owner, REGIONS));
+        let expose = |at| owner.expose(pool.slice(at, 1), Access::ReadWrite).unwrap();
+        let regions = Vec::from_iter((0..REGIONS).map(expose));
+        let remotes =
+            regions.iter().map(|region| endpoint.import(&region.key()).unwrap()).collect();
+        Self { _owner: owner, importer, endpoint, pool, regions, remotes }
+    }
+
+    /// Puts a 1 into each. None can be mapped until the sender is dropped.
+    fn park_puts(&self) -> (Vec<Request>, mpsc::Sender<()>) {
+        let (release, wait) = mpsc::channel();
+        self.importer.context().domains.chores.run(move || _ = wait.recv());
+        let one = self.importer.context().adopt(vec![1]);
+        let puts = self.remotes.iter().map(|remote| self.endpoint.put(&one, remote).unwrap());
+        (puts.collect(), release)
+    }
+}
+
+#[test]
+fn a_finished_mapping_wakes_only_its_own_tasks() {
+    let imports = Imports::new();
+    let (puts, release) = imports.park_puts();
+    drop(release);
+    puts.into_iter().for_each(|put| put.wait().unwrap());
+    assert_eq!(imports.pool.to_vec().unwrap(), [1; REGIONS]);
+    let engine = engine(&imports.importer);
+    assert_eq!(engine.tasks.effort.take(), 2 * REGIONS);
+    assert!(!engine.tasks.any_parked());
+}
+
+#[test]
+fn revocations_that_come_together_take_one_pass_over_the_tasks() {
+    let mut imports = Imports::new();
+    let (puts, release) = imports.park_puts();
+    let busy = engine(&imports.importer);
+    imports.regions.clear();
+    drop(busy);
+    for put in puts {
+        assert_eq!(put.wait().unwrap_err().kind(), ErrorKind::StaleKey);
+    }
+    drop(release);
+    assert!(engine(&imports.importer).tasks.effort.take() <= 5 * REGIONS);
+}
+
+#[test]
+fn the_regions_of_one_allocation_share_a_descriptor() {
+    let imports = Imports::new();
+    let engine = engine(&imports.importer);
+    let tickets = engine.leases.iter().flat_map(|(_, lease)| &lease.tickets);
+    let fds = tickets.filter_map(|(_, ticket)| ticket.as_ref().ok()).flat_map(|it| &it.fds);
+    let fds = Vec::from_iter(fds.map(|fd| fd.as_raw_fd()));
+    assert_eq!((fds.len(), HashSet::<_>::from_iter(fds).len()), (REGIONS, 1));
+}
+
+/// A worker, its peer, and many connections between them.
+fn crowd() -> (Worker, Worker, Vec<Endpoint>) {
+    let (hub, peer) = (worker(), worker());
+    let endpoints = (0..CONNECTIONS).map(|_| peer.connect(&hub.address()).unwrap()).collect();
+    (hub, peer, endpoints)
+}
+
+#[test]
+fn a_revocation_visits_only_the_holders() {
+    let (hub, _, endpoints) = crowd();
+    let region = hub.expose(&bytes(&hub, 1), Access::ReadWrite).unwrap();
+    let _remote = endpoints[CONNECTIONS - 1].import(&region.key()).unwrap();
+    let mut engine = engine(&hub);
+    let id = *engine.regions.exposed.keys().next().unwrap();
+    engine.connections.effort.take();
+    engine.recall(id);
+    assert!(engine.holders_of(id).starts_with("peer "));
+    assert_eq!(engine.connections.effort.take(), 0);
+}
+
+#[test]
+fn a_failure_visits_no_other_connection() {
+    let (hub, peer, _endpoints) = crowd();
+    let mut engine = engine(&hub);
+    for id in engine.connections.ids() {
+        assert!(engine.connections.reach(peer.id()));
+        engine.connections.effort.take();
+        engine.break_connection(id, Error::new(ErrorKind::Io, "broken"));
+        engine.settle();
+        assert_eq!(engine.connections.effort.take(), 0);
+    }
+    assert!(!engine.connections.reach(peer.id()));
+}
+
+#[test]
+fn closes_that_wait_for_their_peers_cost_a_poll_nothing() {
+    let (hub, peer, endpoints) = crowd();
+    let (stopped, mut engine) = (engine(&peer), engine(&hub));
+    engine.close_all();
+    engine.poll();
+    engine.connections.effort.take();
+    (0..10).for_each(|_| _ = engine.poll());
+    assert_eq!(engine.connections.effort.take(), 0);
+    drop((stopped, engine));
+    endpoints.iter().for_each(|endpoint| endpoint.closed().wait().unwrap());
+}
+
+#[test]
+fn a_flush_reports_the_earliest_unread_error_of_its_epochs() {
+    let error = |text: &str| Error::new(ErrorKind::Io, text);
+    let mut order = Order::default();
+    for (place, text) in
+        [((2, 1), "later"), ((0, 9), "read"), ((1, 8), "first"), ((0, 2), "second")]
+    {
+        order.note((place.0, Some(place.1)), error(text));
+    }
+    order.forget_error(0, 9);
+    assert_eq!((order.report(1), order.report(1)), (Some(error("first")), None));
+    assert_eq!(order.first_orphan(), None);
+    order.orphan_error(2, 1);
+    assert_eq!(order.first_orphan(), Some(error("later")));
+}

@@ -7,14 +7,8 @@ use std::{
     process::Command,
 };
 
-/// Where kernels are, from this crate's folder.
-const KERNEL_FOLDERS: &[&str] = &[
-    "../../transports/cuda/kernels",
-    "../../groups/kernels",
-    "../../tools/kernels",
-    "../../tests/kernels",
-    "tests/kernels",
-];
+/// The first holds links to the other crates' kernels, which puts copies into this one's package.
+const KERNEL_FOLDERS: &[&str] = &["kernels", "tests/kernels"];
 
 /// These make the compiler call the driver's hooks before every load and store of a kernel.
 const INSTRUMENT: &str = "-fsanitize=kernel-address,alignment -fno-strict-aliasing -fno-exceptions";
@@ -75,14 +69,12 @@ fn include(path: &Path) -> String {
     format!("#include \"{}\"\n", path.display())
 }
 
-/// The files of one kind in a folder, which need not exist. Any change there starts a new build.
+/// The files of one kind in a folder. Any change there starts a new build.
 fn sources(folder: &str, extension: &str) -> io::Result<Vec<PathBuf>> {
     println!("cargo::rerun-if-changed={folder}");
     let mut paths = Vec::new();
-    if Path::new(folder).exists() {
-        for entry in fs::read_dir(fs::canonicalize(folder)?)? {
-            paths.push(entry?.path());
-        }
+    for entry in fs::read_dir(fs::canonicalize(folder)?)? {
+        paths.push(entry?.path());
     }
     paths.retain(|path| path.extension().is_some_and(|found| found == extension));
     paths.sort();

@@ -1,0 +1,1 @@
+../../../groups/kernels/boxes.cu

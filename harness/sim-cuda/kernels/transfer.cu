@@ -1,0 +1,1 @@
+../../../transports/cuda/kernels/transfer.cu

@@ -1,0 +1,66 @@
+"""Checks that the arrows of docs/architecture.md point one way."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from workspace import ROOT, Crate, crates, judge
+
+# A crate's layer is its top folder. These are the layers that each may be built from.
+PRODUCT = {"uct", "cuda", "transports", "ucp", "groups", "tools", "bindings"}
+MAY_USE: dict[str, set[str]] = {
+    "uct": set(),
+    "cuda": set(),
+    "transports": {"uct", "cuda"},
+    "ucp": {"uct", "transports"},
+    "groups": {"ucp", "cuda"},
+    "tools": {"groups", "ucp", "cuda"},
+    "bindings": {"bindings", "tools", "groups", "ucp", "cuda"},
+    "harness": PRODUCT | {"harness"},
+    "tests": PRODUCT | {"harness", "tests"},
+}
+
+NEUTRAL = ("ucp", "uct")
+LIST_OF_TRANSPORTS = Path("ucp/src/builtin.rs")
+CUDA = re.compile(r"\b(ferrolane[-_]cuda|cudarc|libcuda|cu[A-Z]\w+\()")
+# The last three are also ordinary words, and are names only as a whole string.
+TRANSPORT = re.compile(
+    r'\b(ferrolane_tl_\w+|cuda_ipc|cuda_copy|shm|cma|cufile|ofi)\b|"(self|tcp|posix)"'
+)
+
+
+def wrong_dependencies(crate: Crate) -> Iterator[str]:
+    layer = crate.folder.parts[0]
+    if layer not in MAY_USE:
+        yield f"{crate.folder} is in no layer"
+        return
+    for dependency in crate.manifest["dependencies"]:
+        name = dependency["name"]
+        if layer in NEUTRAL and CUDA.match(name):
+            yield f"{crate.folder} depends on {name}, but must not use CUDA"
+        elif "path" in dependency and dependency["kind"] != "dev":
+            used = Path(dependency["path"]).relative_to(ROOT).parts[0]
+            if used not in MAY_USE[layer]:
+                yield f"{crate.folder} depends on {name}, but {layer} must not use {used}"
+
+
+def wrong_names(source: Path) -> Iterator[str]:
+    code = re.split(r"#\[cfg\(test\)\]\nmod \w+ \{", (ROOT / source).read_text())[0]
+    for number, line in enumerate(code.splitlines(), 1):
+        line = line.partition("//")[0]
+        if found := CUDA.search(line):
+            yield f"{source}:{number} uses CUDA: {found[0]}"
+        if source != LIST_OF_TRANSPORTS and (found := TRANSPORT.search(line)):
+            yield f"{source}:{number} names {found[0]}, which only {LIST_OF_TRANSPORTS} may"
+
+
+def faults() -> Iterator[str]:
+    for crate in crates():
+        yield from wrong_dependencies(crate)
+    for layer in NEUTRAL:
+        for source in sorted(ROOT.glob(f"{layer}/src/**/*.rs")):
+            if source.name != "tests.rs":
+                yield from wrong_names(source.relative_to(ROOT))
+
+
+judge(faults(), "the layers' arrows point one way")

@@ -42,6 +42,8 @@ mod plan;
 mod planning;
 mod route;
 mod sharing;
+#[cfg(test)]
+mod wire_v1;
 
 pub use bootstrap::{Launcher, LauncherKind};
 pub use exchange::all_to_all_workspace_len;

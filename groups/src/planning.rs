@@ -24,15 +24,15 @@ use crate::{
 
 /// Where one part can land.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-struct Offer {
+pub(crate) struct Offer {
     /// Its place in the output.
-    view: View,
-    in_place: bool,
-    output: Option<Share>,
-    workspace: Option<Share>,
-    workspace_offset: usize,
+    pub view: View,
+    pub in_place: bool,
+    pub output: Option<Share>,
+    pub workspace: Option<Share>,
+    pub workspace_offset: usize,
     /// The board and the word with which two streams take turns.
-    flag: Option<(Share, usize)>,
+    pub flag: Option<(Share, usize)>,
 }
 
 impl Offer {

@@ -23,7 +23,7 @@ pub(crate) type ShareId = (usize, u64);
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(crate) struct Share {
     pub number: u64,
-    key: Key,
+    pub key: Key,
     /// Where the operation's part of it starts.
     pub offset: usize,
 }

@@ -3,13 +3,14 @@
 //! These travel as notifications, which the endpoint's counters leave out. The peer speaks first.
 //! After a [`Reply::Failed`] it closes the connection.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use ferrolane::{Endpoint, Key, MemoryType};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use crate::perf::Spec;
 
-/// Changes whenever the messages, the patterns or the drawing of indices do.
+/// Covers the messages, the patterns and the drawing of indices. A listener speaks this one until
+/// its client asks for a later one.
 pub(crate) const VERSION: u32 = 1;
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -37,9 +38,10 @@ pub(crate) enum Order {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Reply {
-    /// `channel` keeps this client's active messages apart from those of others.
     Hello {
-        version: u32,
+        /// The oldest and the newest that the listener speaks.
+        versions: [u32; 2],
+        /// Keeps this client's active messages apart from those of others.
         channel: u16,
     },
     HasGpu(bool),
@@ -48,6 +50,15 @@ pub(crate) enum Reply {
     Verdict(Option<String>),
     Done,
     Failed(String),
+}
+
+pub(crate) fn check_versions([oldest, newest]: [u32; 2]) -> Result<()> {
+    ensure!(
+        (oldest..=newest).contains(&VERSION),
+        "the listener speaks versions {oldest} to {newest} of this command's protocol, and we only \
+         {VERSION}; upgrade `ferrolane` on this side"
+    );
+    Ok(())
 }
 
 pub(crate) fn send(endpoint: &Endpoint, message: &impl Serialize) -> Result<()> {

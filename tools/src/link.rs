@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, anyhow, bail, ensure};
+use anyhow::{Result, anyhow, bail};
 use ferrolane::{Context, Endpoint, ErrorKind, Key, Message, Worker};
 
 use crate::{
@@ -50,10 +50,10 @@ impl Link {
 
     fn greeted(mut self) -> Result<Self> {
         let greeting = self.next_message(Some(Instant::now() + GREETING_LIMIT))?;
-        let Reply::Hello { version, channel } = control::decode(greeting.header())? else {
+        let Reply::Hello { versions, channel } = control::decode(greeting.header())? else {
             bail!("the listener is not `ferrolane perf --listen`");
         };
-        ensure!(version == control::VERSION, "the listener is another version of `ferrolane`");
+        control::check_versions(versions)?;
         self.channel = channel;
         Ok(self)
     }

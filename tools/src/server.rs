@@ -89,7 +89,7 @@ impl Server<'_> {
         let wire = Wire { worker: self.worker, endpoint, channel };
         let mut session =
             Session { server: self, wire, test: None, sample: None, computation: None };
-        control::send(endpoint, &Reply::Hello { version: control::VERSION, channel })?;
+        control::send(endpoint, &Reply::Hello { versions: [control::VERSION; 2], channel })?;
         let mut closed = endpoint.closed();
         while let Some(order) = block_on(or(async { orders.recv().await.ok() }, async {
             // However the client left, there is nothing more to do for it.

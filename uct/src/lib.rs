@@ -36,6 +36,8 @@ mod refusal;
 mod settings;
 mod stream;
 mod threads;
+#[cfg(test)]
+mod wire_v1;
 
 pub use caps::{Caps, Cost, Link, MessageCaps, Nic, Operation};
 pub use channel::{

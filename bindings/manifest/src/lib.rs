@@ -14,6 +14,7 @@ use serde::{Deserialize, Serialize};
 /// GPU allocators round sizes up to this, so a smaller gap is padding.
 pub const PADDING: usize = 512;
 
+/// It ends in the version of the format.
 const MAGIC: &[u8; 8] = b"fl-many1";
 /// Room for a million arrays.
 const MANIFEST_LIMIT: usize = 256 << 20;
@@ -43,6 +44,22 @@ pub struct Entry<Name> {
 
 fn invalid(message: impl Into<String>) -> Error {
     Error::new(ErrorKind::InvalidArgument, message)
+}
+
+fn foreign() -> Error {
+    invalid("the key is not from expose_all; import it as one region's key")
+}
+
+impl Manifest {
+    fn read(bytes: &[u8]) -> Result<Self> {
+        match bytes.strip_prefix(MAGIC) {
+            Some(fields) => postcard::from_bytes(fields).map_err(|_| foreign()),
+            None if bytes.starts_with(&MAGIC[..MAGIC.len() - 1]) => Err(invalid(
+                "the peer lists its arrays in a later format; upgrade Ferrolane on this side",
+            )),
+            None => Err(foreign()),
+        }
+    }
 }
 
 /// Gives the manifest's region, and the regions of the runs.
@@ -87,7 +104,6 @@ pub struct List<'a> {
 impl Imported {
     /// Fetches the manifest that has this key, and imports its regions.
     pub fn new(endpoint: &Endpoint, key: &Key) -> Result<Self> {
-        let foreign = || invalid("the key is not from expose_all; import it as one region's key");
         let listed = endpoint.import(key)?;
         let fits = (MAGIC.len()..=MANIFEST_LIMIT).contains(&listed.len());
         if !fits || !listed.memory_type().is_host() || listed.access() != Access::ReadOnly {
@@ -95,9 +111,7 @@ impl Imported {
         }
         let buffer = endpoint.context().alloc(MemoryType::Host, listed.len())?;
         endpoint.get(&buffer, &listed)?.wait()?;
-        let bytes = buffer.to_vec()?;
-        let manifest = bytes.strip_prefix(MAGIC).and_then(|it| postcard::from_bytes(it).ok());
-        let Manifest { keys, places } = manifest.ok_or_else(foreign)?;
+        let Manifest { keys, places } = Manifest::read(&buffer.to_vec()?)?;
         let regions = keys.iter().map(|key| endpoint.import(key)).collect::<Result<Vec<_>>>()?;
         let is_inside = |&(_, Place { region, offset, len }): &(String, Place)| {
             regions.get(region).is_some_and(|region| offset.saturating_add(len) <= region.len())
@@ -154,5 +168,23 @@ impl Imported {
             )));
         }
         Ok(place)
+    }
+}
+
+#[cfg(test)]
+mod wire_v1 {
+    use super::*;
+
+    #[test]
+    fn manifests() {
+        let key = "SwGsAmEgc2VjcmV0IG9mIDE2IEJa3avj";
+        let places = vec![("bias".into(), Place { region: 0, offset: 4096, len: 8 })];
+        let manifest = Manifest { keys: vec![key.parse().unwrap()], places };
+        let record = [&b"fl-many1\x01\x20"[..], key.as_bytes(), b"\x01\x04bias\0\x80\x20\x08"];
+        ferrolane_recorded::pin(&(*MAGIC, manifest), &record);
+        assert!(Manifest::read(&record.concat()).is_ok());
+        assert!(
+            Manifest::read(b"fl-many2").is_err_and(|it| it.to_string().contains("later format"))
+        );
     }
 }

@@ -24,14 +24,18 @@ use crate::{
 
 /// What each rank gives to an all-gather. The longest address fits.
 const SLOT: usize = 2048;
+/// A slot starts with this, and then the oldest and the newest version that its rank speaks. The
+/// group uses the newest that all speak.
+const MAGIC: &[u8] = b"fl-group";
+const VERSION: u8 = 1;
 
 type AllGather<'a> = &'a mut dyn FnMut(&[u8]) -> Result<Vec<u8>>;
 
 #[derive(Serialize, Deserialize)]
-struct Card {
-    worker: PeerId,
-    host: Uuid,
-    address: Address,
+pub(crate) struct Card {
+    pub worker: PeerId,
+    pub host: Uuid,
+    pub address: Address,
 }
 
 fn duration(context: &Context, setting: &str) -> Duration {
@@ -89,7 +93,7 @@ fn accept(worker: &Worker, patience: &Patience) -> Result<ferrolane::Endpoint> {
 }
 
 /// The values of all ranks, or the first one's error.
-fn gather<T: Serialize + DeserializeOwned>(
+pub(crate) fn gather<T: Serialize + DeserializeOwned>(
     all_gather: AllGather<'_>,
     own: Result<T>,
 ) -> Result<Vec<T>> {
@@ -97,7 +101,7 @@ fn gather<T: Serialize + DeserializeOwned>(
         let text = error.to_string();
         Error::new(error.kind(), &text[..text.floor_char_boundary(SLOT / 2)])
     };
-    let mut slot = encode(&own.map_err(shorten));
+    let mut slot = [MAGIC, &[VERSION; 2], &encode(&own.map_err(shorten))].concat();
     slot.resize(SLOT, 0);
     let all = all_gather(&slot)?;
     if all.is_empty() || !all.len().is_multiple_of(SLOT) {
@@ -106,12 +110,21 @@ fn gather<T: Serialize + DeserializeOwned>(
             "the all-gather returned {len} bytes, and not {SLOT} for each rank"
         )));
     }
-    let read = |(rank, slot)| match postcard::from_bytes::<Result<T>>(slot) {
-        Ok(value) => value.map_err(|error| error.context(format_args!("rank {rank}"))),
-        Err(cause) => Err(Error::new(
-            ErrorKind::Protocol,
-            format!("the all-gather damaged the bytes of rank {rank}: {cause}"),
-        )),
+    all.chunks(SLOT).enumerate().map(|(rank, slot)| read_slot(rank, slot)).collect()
+}
+
+fn read_slot<T: DeserializeOwned>(rank: usize, slot: &[u8]) -> Result<T> {
+    let wrong = |message| Error::new(ErrorKind::Protocol, message);
+    let damaged = || wrong(format!("the all-gather damaged the bytes of rank {rank}"));
+    let Some([oldest, newest, value @ ..]) = slot.strip_prefix(MAGIC) else {
+        return Err(damaged());
     };
-    all.chunks(SLOT).enumerate().map(read).collect()
+    if !(oldest..=newest).contains(&&VERSION) {
+        return Err(wrong(format!(
+            "rank {rank} speaks versions {oldest} to {newest} of the groups' protocol, and this \
+             one only {VERSION}; upgrade Ferrolane here"
+        )));
+    }
+    let value: Result<T> = postcard::from_bytes(value).map_err(|_| damaged())?;
+    value.map_err(|error| error.context(format_args!("rank {rank}")))
 }

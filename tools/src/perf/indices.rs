@@ -1,8 +1,18 @@
 //! The random block indices of the list tests. Both sides can draw them from the seed.
 
-use fastrand::Rng;
-
 use super::Spec;
+
+/// SplitMix64. A crate may change its numbers, and a listener of another build must draw the same.
+struct Rng(u64);
+
+impl Rng {
+    fn below(&mut self, bound: u32) -> u32 {
+        self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
+        let mixed = (self.0 ^ self.0 >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+        let mixed = (mixed ^ mixed >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
+        (((mixed >> 32) * u64::from(bound)) >> 32) as u32
+    }
+}
 
 pub(super) struct Indices {
     rng: Rng,
@@ -14,7 +24,7 @@ pub(super) struct Indices {
 impl Indices {
     pub(super) fn new(spec: &Spec, seed: u64) -> Self {
         let (slots, list) = (spec.target_slots() as u32, vec![0; spec.blocks]);
-        Self { rng: Rng::with_seed(seed), slots, sources: list.clone(), targets: list }
+        Self { rng: Rng(seed), slots, sources: list.clone(), targets: list }
     }
 
     /// Draws the next transfer's lists.
@@ -45,11 +55,11 @@ fn scatter(rng: &mut Rng, slots: u32, list: &mut [u32]) {
     let (mut place, mut picked) = (0, 0);
     while picked < count {
         list[picked as usize] = place + picked;
-        picked += u32::from(rng.u32(..places - place) < count - picked);
+        picked += u32::from(rng.below(places - place) < count - picked);
         place += 1;
     }
     for last in 1..count {
-        list.swap(last as usize, rng.u32(..=last) as usize);
+        list.swap(last as usize, rng.below(last + 1) as usize);
     }
 }
 
@@ -59,7 +69,7 @@ mod tests {
 
     #[test]
     fn lists_are_fresh_shuffled_and_never_adjacent() {
-        let mut rng = Rng::with_seed(1);
+        let mut rng = Rng(1);
         for count in [1, 2, 3, 1000] {
             let mut previous = Vec::new();
             for _ in 0..50 {

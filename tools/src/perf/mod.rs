@@ -19,6 +19,8 @@ mod side;
 mod signals;
 mod spec;
 mod wire;
+#[cfg(test)]
+mod wire_v1;
 
 use std::path::Path;
 

@@ -28,6 +28,8 @@ mod presence;
 mod queue;
 mod settings;
 mod streams;
+#[cfg(test)]
+mod wire_v1;
 
 pub use copy::CudaCopy;
 pub use ipc::CudaIpc;

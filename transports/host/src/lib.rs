@@ -20,6 +20,8 @@ mod prefetch;
 mod same_process;
 mod shm;
 mod ticket;
+#[cfg(test)]
+mod wire_v1;
 
 pub use cma::Cma;
 pub use same_process::SelfTransport;

@@ -39,10 +39,10 @@ const NAP: Duration = Duration::from_micros(500);
 
 /// What a channel's ticket says.
 #[derive(Serialize, Deserialize)]
-struct Offer {
+pub(crate) struct Offer {
     /// As the accepting side sees it.
-    route: Route,
-    key: u64,
+    pub route: Route,
+    pub key: u64,
 }
 
 pub(crate) struct OfiIface {

@@ -2,6 +2,8 @@
 
 use ferrolane_uct::{Envelope, Error, ErrorKind, MAX_HEADER, Result};
 
+/// Names it in an offer's ticket.
+pub(crate) const FORMAT: &[u8] = b"frames/1";
 pub(crate) const MAX_PAYLOAD: usize = 1 << 20;
 pub(crate) const PREFIX_LEN: usize = 8;
 
@@ -20,4 +22,17 @@ pub(crate) fn decode(prefix: [u8; PREFIX_LEN]) -> Result<Envelope> {
          the limits are 1 to {MAX_HEADER} and {MAX_PAYLOAD}"
     );
     Err(Error::new(ErrorKind::Protocol, message))
+}
+
+#[cfg(test)]
+mod wire_v1 {
+    use super::*;
+
+    #[test]
+    fn frames() {
+        let envelope = Envelope { header_len: 2, payload_len: 0x1_0003 };
+        let record = *b"\x02\0\0\0\x03\0\x01\0";
+        assert_eq!((encode(envelope), decode(record)), (record, Ok(envelope)));
+        assert_eq!((FORMAT, MAX_HEADER, MAX_PAYLOAD), (&b"frames/1"[..], 16 << 10, 1 << 20));
+    }
 }

@@ -13,10 +13,7 @@ use ferrolane_uct::{
 use nix::sys::epoll::{Epoll, EpollCreateFlags};
 use parking_lot::Mutex;
 
-use crate::{connection::Connection, outbox::Desk, poller::Poller, socket::Socket};
-
-/// Names the wire format in an offer's ticket.
-const FORMAT: &[u8] = b"frames/1";
+use crate::{connection::Connection, frame::FORMAT, outbox::Desk, poller::Poller, socket::Socket};
 
 struct Shared {
     epoll: Epoll,

@@ -141,7 +141,7 @@ mod tests {
 
     /// The proofs were computed with Python's `hmac`.
     #[test]
-    fn version_1_is_as_recorded() {
+    fn the_handshake_of_wire_v1() {
         let greeting = |nonce| Greeting { nonce, ..Greeting::new().unwrap() };
         let (listener, dialer) = (greeting(*b"listener's nonce"), greeting(*b"a dialer's nonce"));
         assert_eq!(listener.as_bytes(), b"FERROLAN\x01\0\x01\0listener's nonce");

@@ -13,3 +13,5 @@ pub(crate) mod frames;
 pub(crate) mod interfaces;
 mod race;
 pub(crate) mod sockets;
+#[cfg(test)]
+mod wire_v1;

@@ -255,3 +255,6 @@ impl Answer {
         header.extend(bytes);
     }
 }
+
+#[cfg(test)]
+mod wire_v1;

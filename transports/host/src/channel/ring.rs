@@ -29,7 +29,6 @@ use std::sync::atomic::{
     Ordering::{Relaxed, SeqCst},
 };
 
-use crossbeam_utils::CachePadded;
 use ferrolane_uct::{Error, ErrorKind};
 pub(crate) use reader::Reader;
 pub(crate) use writer::Writer;
@@ -53,8 +52,8 @@ const _: () = {
 #[derive(Default)]
 #[repr(C, align(128))]
 pub(crate) struct Ring {
-    /// The reader's last reported [`Position`].
-    freed: CachePadded<AtomicU64>,
+    /// The reader's last reported [`Position`]. The flags' alignment gives it a line of its own.
+    freed: AtomicU64,
     reader_sleeps: Flag,
     writer_sleeps: Flag,
     slots: Slots,
@@ -80,8 +79,8 @@ struct Slot {
 
 /// Raised by a side that wants its doorbell rung.
 #[derive(Default)]
-#[repr(transparent)]
-struct Flag(CachePadded<AtomicU64>);
+#[repr(C, align(128))]
+struct Flag(AtomicU64);
 
 impl Flag {
     /// The caller must look for work after this.

@@ -11,6 +11,8 @@ mod inbound;
 mod line;
 mod packet;
 mod station;
+#[cfg(test)]
+mod wire_v1;
 
 use std::{
     collections::VecDeque,

@@ -78,7 +78,7 @@ fn description() -> Description {
     let atomic = Some(Cost::new(0.0, 0.0, 2.0));
     let copier = Copier { lane: 3, to_device, to_host, atomic, max_len: 4096 };
     Description {
-        lanes: vec![LaneOffer { name: "shm".into(), usage, address: b"at".into() }],
+        lanes: vec![LaneOffer { name: "one".into(), usage, address: b"at".into() }],
         copiers: Copiers(vec![
             (MemoryType::Cuda, Ok(copier)),
             (MemoryType::CudaManaged, Err(refusal().into())),
@@ -89,7 +89,7 @@ fn description() -> Description {
 fn description_record() -> Vec<u8> {
     let (zero, two) = (b"\0\0\0\0\0\0\0\0", b"\0\0\0\0\0\0\0\x40");
     let record: [&[&[u8]]; 6] = [
-        &[b"\x01", b"\x03shm\0\x01\x02at"],
+        &[b"\x01", b"\x03one\0\x01\x02at"],
         &[b"\x02", b"\x01\0\x03"],
         &[two, zero, zero],
         &[zero, two, zero],
@@ -119,14 +119,14 @@ fn grant() -> Grant {
     let device = Some(Uuid(*b"the GPU's   uuid"));
     Grant {
         region: RegionInfo { id: 5, len: 4096, memory_type, device, access, phase: 0x88 },
-        tickets: vec![("shm".into(), Ok(ticket())), ("cma".into(), Err(refusal()))],
+        tickets: vec![("one".into(), Ok(ticket())), ("two".into(), Err(refusal()))],
     }
 }
 
 #[test]
 fn frames() {
     let region = b"\x05\x80\x20\x01\x01the GPU's   uuid\0\x88";
-    let granted = [region, &b"\x02\x03shm\0"[..], TICKET, b"\x03cma\x01", REFUSAL].concat();
+    let granted = [region, &b"\x02\x03one\0"[..], TICKET, b"\x03two\x01", REFUSAL].concat();
     let stale = Error::new(ErrorKind::StaleKey, "old");
     each_variant!(pin, Frame {
         Hello(hello()) => &[
@@ -137,7 +137,7 @@ fn frames() {
         Moved => &[b"\x01"],
         Join(SECRET) => &[b"\x02a secret of 16 B"],
         Joined => &[b"\x03"],
-        Open { transport: "shm".into(), ticket: ticket() } => &[b"\x04\x03shm", TICKET],
+        Open { transport: "one".into(), ticket: ticket() } => &[b"\x04\x03one", TICKET],
         Opened(Ok(())) => &[b"\x05\0"],
         Opened(Err(refusal())) => &[b"\x05\x01", REFUSAL],
         Describe(MemoryTypes::CUDA) => &[b"\x06\x02"],

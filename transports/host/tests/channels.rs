@@ -133,6 +133,58 @@ fn idle_rings_are_polled_in_turn_and_at_once_after_a_sleep() {
 }
 
 #[test]
+fn a_sleep_touches_no_ring_that_has_idled_since_the_last_one() {
+    let (mut a, mut b) = (Side::new(), Side::new());
+    let mut pairs: Vec<_> = (0..64).map(|id| a.connect(&mut b, id)).collect();
+    (0..5000).for_each(|_| assert_eq!(b.progress(), []));
+    for (sender, receiver) in &mut pairs[..32] {
+        assert_eq!(b.iface.arm(), Readiness::Idle);
+        b.iface.disarm();
+        // It is still armed, so its sender rings, and the next sleep learns of it from that.
+        assert!(send(&mut **sender, b"unpolled", &[]) && b.is_woken());
+        assert_eq!(b.iface.arm(), Readiness::Busy);
+        assert!(receive(&mut **receiver).is_some());
+        assert_eq!(b.iface.arm(), Readiness::Idle);
+        assert!(!b.is_woken());
+        assert!(send(&mut **sender, b"again", &[]) && b.is_woken());
+        assert!(receive(&mut **receiver).is_some());
+    }
+}
+
+#[test]
+fn polling_disarms_the_rings_that_a_sleep_left_armed() {
+    let (mut a, mut b) = (Side::new(), Side::new());
+    let mut pairs: Vec<_> = (0..64).map(|id| a.connect(&mut b, id)).collect();
+    (0..5000).for_each(|_| assert_eq!(b.progress(), []));
+    assert_eq!(b.iface.arm(), Readiness::Idle);
+    b.iface.disarm();
+    (0..64).for_each(|_| assert_eq!(b.progress(), []));
+    pairs.iter_mut().for_each(|(sender, _)| assert!(send(&mut **sender, b"x", &[])));
+    assert!(!b.is_woken());
+    // Polls that find more look further.
+    assert!((0..32).any(|_| b.progress().len() == 64));
+}
+
+#[test]
+fn room_in_a_ring_that_a_sleep_left_armed_ends_the_next_sleep() {
+    for frees_first in [false, true] {
+        let (mut a, mut b) = (Side::new(), Side::new());
+        let mut pairs: Vec<_> = (0..64).map(|id| a.connect(&mut b, id)).collect();
+        (0..5000).for_each(|_| assert_eq!(a.progress(), []));
+        assert_eq!(a.iface.arm(), Readiness::Idle);
+        a.iface.disarm();
+        let (sender, receiver) = &mut pairs[40];
+        while send(&mut **sender, b"x", &[]) {}
+        if !frees_first {
+            assert_eq!(a.iface.arm(), Readiness::Idle);
+        }
+        while receive(&mut **receiver).is_some() {}
+        assert!(a.is_woken());
+        assert_eq!([a.iface.arm(), a.iface.arm()], [Readiness::Busy, Readiness::Idle]);
+    }
+}
+
+#[test]
 fn a_sender_rings_only_an_armed_receiver() {
     let (mut a, mut b) = (Side::new(), Side::new());
     let (mut sender, mut receiver) = a.connect(&mut b, 0);

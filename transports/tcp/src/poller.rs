@@ -21,6 +21,8 @@ use crate::{connection::Connection, outbox::Desk, socket::Socket};
 const DIRECT: usize = 2;
 /// A connection counts as idle after this many polls that found nothing.
 const PATIENCE: u32 = 2048;
+/// A poll counts once more for each this many active connections, so a crowd slows few polls.
+const CROWD: usize = 4;
 /// Idle sockets are asked no more often than this, so they do not slow a tight polling loop.
 const IDLE_INTERVAL: Duration = Duration::from_micros(3);
 /// The bell's key in the epoll set. No connection has it.
@@ -91,6 +93,7 @@ impl Poller {
         if !direct || (has_idle && self.asked.is_none_or(is_due)) {
             self.ask_epoll(epoll);
         }
+        let weight = 1 + (self.active.len() / CROWD) as u32;
         self.active.retain(|&key| {
             let connection = &mut self.connections[key];
             let reported = mem::replace(&mut connection.reported, EpollFlags::empty());
@@ -105,7 +108,7 @@ impl Poller {
             }
             connection.empty_polls = match connection.empty_polls {
                 _ if readable || wrote => Some(0),
-                Some(polls @ ..PATIENCE) => Some(polls + 1),
+                Some(polls @ ..PATIENCE) => Some(polls + weight),
                 _ => {
                     connection.outbox.shrink();
                     None

@@ -6,8 +6,8 @@ use std::sync::{
 };
 
 use ferrolane_uct::{
-    Access, Channel, Envelope, Error, HostSpan, MAX_HEADER, Posted, Refusal, Result, SHARED_WORDS,
-    SharedWords, Ticket, Token,
+    Access, Channel, ChannelId, Envelope, Error, HostSpan, MAX_HEADER, Posted, Refusal, Result,
+    SHARED_WORDS, SharedWords, Ticket, Token,
 };
 use nix::sys::epoll::{EpollEvent, EpollFlags};
 
@@ -105,6 +105,7 @@ pub(super) fn new_ticket() -> Result<Ticket> {
 impl RingChannel {
     pub(super) fn open(
         ticket: &Ticket,
+        id: ChannelId,
         side: usize,
         sleeper: &Arc<Sleeper>,
     ) -> Result<Self, Refusal> {
@@ -119,7 +120,7 @@ impl RingChannel {
         let (own_bell, peer_bell) =
             (Doorbell::adopt(&bells[side])?, Doorbell::adopt(&bells[side ^ 1])?);
         let mapping = Mapping::new(file, 0, FILE_LEN, Access::ReadWrite)?;
-        let event = EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, 0);
+        let event = EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, id.0.into());
         sleeper
             .epoll
             .add(&own_bell.0, event)

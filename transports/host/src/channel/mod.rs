@@ -6,6 +6,7 @@ mod doorbell;
 pub(crate) mod ring;
 
 use std::{
+    collections::BTreeMap,
     os::fd::{AsFd, BorrowedFd, OwnedFd},
     sync::{
         Arc,
@@ -22,6 +23,11 @@ use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollTimeout};
 
 /// A ring counts as idle after this many polls that found nothing.
 const PATIENCE: u32 = 4096;
+/// With each this many active rings, a poll counts once more against their patience, and looks at
+/// one more idle ring. So a round with all peers takes linear time, and slows few later polls.
+const CROWD: usize = 8;
+/// Up to this many idle rings are quicker to look at after a sleep than `epoll` is to ask.
+const FEW: usize = 16;
 
 /// What an iface shares with all its channels.
 struct Sleeper {
@@ -38,11 +44,14 @@ struct Entry {
 }
 
 /// All the channels of one iface. Each poll looks at every active ring and at one idle ring, so
-/// idle peers cost nothing to busy ones.
+/// idle peers cost nothing to busy ones. Nor do they delay the end of a sleep.
 pub(crate) struct Rings {
     sleeper: Arc<Sleeper>,
     active: Vec<Entry>,
     idle: Vec<Entry>,
+    /// Idle rings that are still armed from a sleep, by id. Their doorbells say which have news,
+    /// and each poll disarms one.
+    dormant: BTreeMap<u32, Entry>,
     /// The idle ring that was polled last.
     turn: usize,
     armed: bool,
@@ -53,19 +62,18 @@ impl Rings {
         let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)
             .map_err(|cause| Error::os("make an epoll set", cause))?;
         let sleeper = Arc::new(Sleeper { epoll, has_closed: false.into() });
-        Ok(Self { sleeper, active: Vec::new(), idle: Vec::new(), turn: 0, armed: false })
+        let (active, idle, dormant) = Default::default();
+        Ok(Self { sleeper, active, idle, dormant, turn: 0, armed: false })
     }
 
     #[inline]
     pub(crate) fn progress(&mut self, events: &mut Vec<Event>) {
         self.sweep();
+        let weight = 1 + self.active.len() / CROWD;
         if self.armed {
-            self.activate_readable();
-        } else if !self.idle.is_empty() {
-            self.turn = if self.turn + 1 < self.idle.len() { self.turn + 1 } else { 0 };
-            if self.idle[self.turn].connection.readable() {
-                self.active.push(self.idle.swap_remove(self.turn));
-            }
+            self.poll_while_armed();
+        } else if !self.idle.is_empty() || !self.dormant.is_empty() {
+            (0..weight).for_each(|_| self.poll_one_idle());
         }
         let mut index = 0;
         while let Some(entry) = self.active.get_mut(index) {
@@ -73,13 +81,38 @@ impl Rings {
                 entry.empty_polls = 0;
                 events.push(Event::Readable(entry.id));
             } else if entry.empty_polls < PATIENCE {
-                entry.empty_polls += 1;
+                entry.empty_polls += weight as u32;
             } else {
                 self.idle.push(self.active.swap_remove(index));
                 continue;
             }
             index += 1;
         }
+    }
+
+    #[inline]
+    fn poll_one_idle(&mut self) {
+        if !self.dormant.is_empty() {
+            return self.disarm_one_dormant();
+        }
+        self.turn = if self.turn + 1 < self.idle.len() { self.turn + 1 } else { 0 };
+        if self.idle.get(self.turn).is_some_and(|entry| entry.connection.readable()) {
+            self.active.push(self.idle.swap_remove(self.turn));
+        }
+    }
+
+    #[cold]
+    fn disarm_one_dormant(&mut self) {
+        let Some((_, entry)) = self.dormant.pop_first() else { return };
+        entry.connection.disarm();
+        if entry.connection.readable() { &mut self.active } else { &mut self.idle }.push(entry);
+    }
+
+    /// It leaves the doorbells to whoever is asleep on them.
+    #[cold]
+    fn poll_while_armed(&mut self) {
+        self.idle.extend(std::mem::take(&mut self.dormant).into_values());
+        self.activate_readable();
     }
 
     pub(crate) fn wake_fd(&self) -> BorrowedFd<'_> {
@@ -89,22 +122,40 @@ impl Rings {
     pub(crate) fn arm(&mut self) -> Readiness {
         self.sweep();
         self.armed = true;
-        if !self.active.is_empty() || !self.idle.is_empty() {
-            let mut rung = [EpollEvent::empty(); 64];
-            while self.sleeper.epoll.wait(&mut rung, EpollTimeout::ZERO) == Ok(rung.len()) {}
+        if !(self.active.is_empty() && self.idle.is_empty() && self.dormant.is_empty()) {
+            self.answer_doorbells();
         }
-        let busy = self.connections().fold(false, |busy, connection| connection.arm() | busy);
-        if busy { Readiness::Busy } else { Readiness::Idle }
+        if self.awake().fold(false, |busy, connection| connection.arm() | busy) {
+            return Readiness::Busy;
+        }
+        if self.idle.len() + self.dormant.len() > FEW {
+            self.dormant.extend(self.idle.drain(..).map(|entry| (entry.id.0, entry)));
+        }
+        Readiness::Idle
     }
 
     pub(crate) fn disarm(&mut self) {
         if std::mem::take(&mut self.armed) {
-            self.connections().for_each(Connection::disarm);
+            if !self.dormant.is_empty() {
+                self.answer_doorbells();
+            }
+            self.awake().for_each(Connection::disarm);
             self.activate_readable();
         }
     }
 
-    fn connections(&self) -> impl Iterator<Item = &Connection> {
+    /// Clears them all. A peer that rings has lowered our flag, so its ring cannot stay dormant.
+    fn answer_doorbells(&mut self) {
+        let mut rung = [EpollEvent::empty(); 64];
+        let mut count = rung.len();
+        while count == rung.len() {
+            count = self.sleeper.epoll.wait(&mut rung, EpollTimeout::ZERO).unwrap_or(0);
+            let ids = rung[..count].iter().map(|event| event.data() as u32);
+            self.active.extend(ids.filter_map(|id| self.dormant.remove(&id)));
+        }
+    }
+
+    fn awake(&self) -> impl Iterator<Item = &Connection> {
         self.active.iter().chain(&self.idle).map(|entry| &*entry.connection)
     }
 
@@ -121,6 +172,7 @@ impl Rings {
             self.sleeper.has_closed.store(false, Relaxed);
             self.active.retain(|entry| !entry.connection.is_closed());
             self.idle.retain(|entry| !entry.connection.is_closed());
+            self.dormant.retain(|_, entry| !entry.connection.is_closed());
         }
     }
 
@@ -131,7 +183,7 @@ impl Rings {
         side: usize,
     ) -> Result<Box<dyn Channel>, Refusal> {
         self.sweep();
-        let channel = RingChannel::open(ticket, side, &self.sleeper)?;
+        let channel = RingChannel::open(ticket, id, side, &self.sleeper)?;
         // Another thread may be asleep on the iface already, and will not arm it again.
         if self.armed && channel.connection.arm() {
             channel.own_bell.ring();

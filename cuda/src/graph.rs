@@ -20,6 +20,7 @@ use crate::{
 
 /// Whose allocations, frees, queries and waits spoil a capture.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum CaptureMode {
     /// Any thread's. This is PyTorch's default.
     Global,

@@ -23,6 +23,8 @@ mod device;
 mod driver;
 mod error;
 mod graph;
+// Internal to Ferrolane's CUDA transports.
+#[doc(hidden)]
 pub mod hook;
 mod ipc;
 mod memop;

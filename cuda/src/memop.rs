@@ -16,6 +16,7 @@ const BATCH_LIMIT: usize = 255;
 
 /// What ends a wait.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Condition {
     /// `word - value`, taken as signed, is not negative. So a counter may wrap around.
     AtLeast = 0,
@@ -29,6 +30,7 @@ pub enum Condition {
 
 /// Who sees the writes before a barrier ahead of those after it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum BarrierScope {
     /// The CPU and every GPU.
     System = 0,

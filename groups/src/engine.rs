@@ -166,7 +166,7 @@ impl Engine {
     fn report(&mut self, fallbacks: Vec<Rejection>) -> Result<()> {
         for fallback in fallbacks {
             let why = format!("a group cannot write straight into a peer's GPU memory: {fallback}");
-            if self.mesh.context.values().flag("strict") == Some(true) {
+            if self.mesh.context.setting_values().flag("strict") == Some(true) {
                 let message = format!("{why}; FERROLANE_STRICT forbids a slower way");
                 return Err(Error::new(ErrorKind::NoPath, message));
             } else if self.warned.insert(fallback.reason) {

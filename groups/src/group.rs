@@ -44,7 +44,8 @@ impl Group {
         let Some(launcher) = Launcher::detect()?.filter(|launcher| launcher.size > 1) else {
             return Self::with_all_gather(context, |own| Ok(own.to_vec()));
         };
-        let root = match context.values().text("group_root").filter(|root| !root.is_empty()) {
+        let root = match context.setting_values().text("group_root").filter(|root| !root.is_empty())
+        {
             Some(root) => root.to_owned(),
             None => launcher.root()?,
         };

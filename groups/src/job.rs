@@ -8,6 +8,7 @@ use crate::{error::invalid, exchange::Exchange};
 ///
 /// A `&Buffer` or a [`Slice`] converts to [`Workspace::Buffer`].
 #[derive(Debug, Clone, Copy)]
+#[non_exhaustive]
 pub enum Workspace<'a> {
     /// The group's own, which grows when an operation needs it to. On a GPU such operations run one
     /// after another on a stream of the group, and cannot be captured.

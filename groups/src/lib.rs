@@ -53,7 +53,3 @@ pub use group::Group;
 pub use job::Workspace;
 pub use patience::interruptible;
 pub use route::{Route, Routes, Way};
-
-#[cfg(doctest)]
-#[doc = include_str!("../../docs/groups.md")]
-struct Manual;

@@ -96,7 +96,7 @@ impl Mesh {
     }
 
     pub(crate) fn hear<T: DeserializeOwned>(&self, peer: usize) -> Result<T> {
-        let from = Match::tag(CONTROL).from(&self.link(peer).endpoint);
+        let from = Match::tag(CONTROL).source(&self.link(peer).endpoint);
         let mut bytes = vec![0; self.wait(peer, self.worker.recv(from, &self.inbox))?.len];
         self.inbox.read(0, &mut bytes)?;
         postcard::from_bytes(&bytes).map_err(|cause| malformed(peer, cause))
@@ -107,7 +107,7 @@ impl Mesh {
     }
 
     pub(crate) fn receive(&self, peer: usize, data: Slice<'_>) -> Result<Request<Received>> {
-        self.worker.recv(Match::tag(DATA).from(&self.link(peer).endpoint), data)
+        self.worker.recv(Match::tag(DATA).source(&self.link(peer).endpoint), data)
     }
 
     /// Waits for something that `peer` has a part in.

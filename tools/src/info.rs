@@ -1,11 +1,11 @@
-//! `ferrolane info`: the transports, devices and settings of this process.
+//! `ferrolane info`: the transports, file backends, devices and settings of this process.
 
 use anyhow::Result;
 use ferrolane::{
-    Context, MemoryType, PluginInfo, TransportInfo,
+    Context, FileBackendInfo, MemoryType, PluginInfo, Refusal, TransportInfo,
     uct::{Caps, Cost, DeviceInfo, MemoryTypes, Nic, Operation},
 };
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::{
     cli::InfoArgs,
@@ -27,36 +27,31 @@ pub(crate) fn run(args: &InfoArgs) -> Result<()> {
 fn print_as_json(context: &Context, with_settings: bool) -> Result<()> {
     let transports = context.transports();
     let described = transports.iter().map(|TransportInfo { name, caps, refusal, .. }| {
-        json!({
+        let transport = json!({
             "name": name,
-            "available": refusal.is_none(),
-            "reason": refusal.as_ref().map(|refusal| refusal.reason),
-            "message": refusal.as_ref().map(|refusal| &refusal.message),
-            "remedy": refusal.as_ref().and_then(|refusal| refusal.remedy.as_ref()),
             "memory": memory_names(caps.access),
             "links": caps.links,
             "messages": caps.messages,
             "nics": caps.nics,
-        })
+        });
+        with_refusal(transport, "available", refusal)
     });
     let devices = devices(&transports).into_iter().map(|device| {
-        let DeviceInfo { ordinal, uuid, name, memory } = device;
+        let DeviceInfo { ordinal, uuid, name, memory, .. } = device;
         json!({ "ordinal": ordinal, "uuid": uuid.to_string(), "name": name, "memory": memory })
     });
     let plugins = context.plugins().iter().map(|PluginInfo { path, name, refusal, .. }| {
-        json!({
-            "path": path.to_string_lossy(),
-            "name": name,
-            "loaded": refusal.is_none(),
-            "reason": refusal.as_ref().map(|refusal| refusal.reason),
-            "message": refusal.as_ref().map(|refusal| &refusal.message),
-            "remedy": refusal.as_ref().and_then(|refusal| refusal.remedy.as_ref()),
-        })
+        with_refusal(json!({ "path": path.to_string_lossy(), "name": name }), "loaded", refusal)
+    });
+    let file_backends = context.file_backends().into_iter().map(|backend| {
+        let FileBackendInfo { name, memory, refusal, .. } = backend;
+        with_refusal(json!({ "name": name, "memory": memory }), "available", &refusal)
     });
     let mut object = json!({
         "version": VERSION,
         "transports": described.collect::<Vec<_>>(),
         "plugins": plugins.collect::<Vec<_>>(),
+        "file_backends": file_backends.collect::<Vec<_>>(),
         "devices": devices.collect::<Vec<_>>(),
         "mem_type": mem_type_choices(context),
     });
@@ -73,6 +68,22 @@ fn print_as_json(context: &Context, with_settings: bool) -> Result<()> {
         object["settings"] = settings.collect();
     }
     print_json(&object)
+}
+
+/// Adds whether it works, under the key `works`, and why not.
+fn with_refusal(mut object: Value, works: &str, refusal: &Option<Refusal>) -> Value {
+    object[works] = refusal.is_none().into();
+    object["reason"] = json!(refusal.as_ref().map(|refusal| refusal.reason));
+    object["message"] = json!(refusal.as_ref().map(|refusal| &refusal.message));
+    object["remedy"] = json!(refusal.as_ref().and_then(|refusal| refusal.remedy.as_ref()));
+    object
+}
+
+/// The columns of the state and the details; the state is `works` if nothing is refused.
+fn state(works: &str, refusal: &Option<Refusal>) -> (String, String) {
+    refusal.as_ref().map_or((works.into(), String::new()), |refusal| {
+        (refusal.reason.to_string(), explain::details(&refusal.message, refusal.remedy.as_deref()))
+    })
 }
 
 fn print_settings(context: &Context) -> Result<()> {
@@ -117,12 +128,17 @@ fn print_transports(context: &Context) -> Result<()> {
     print_table("Unavailable transports", ["TRANSPORT", "REASON", "DETAILS"], rows)?;
 
     let rows = context.plugins().iter().map(|PluginInfo { path, name, refusal, .. }| {
-        let (state, details) = refusal.as_ref().map_or(("loaded", String::new()), |refusal| {
-            (refusal.reason.code(), explain::details(&refusal.message, refusal.remedy.as_deref()))
-        });
-        [path.display().to_string(), name.clone().unwrap_or_default(), state.into(), details]
+        let (state, details) = state("loaded", refusal);
+        [path.display().to_string(), name.clone().unwrap_or_default(), state, details]
     });
     print_table("Plugins", ["FILE", "TRANSPORT", "STATE", "DETAILS"], rows)?;
+
+    let rows = context.file_backends().into_iter().map(|backend| {
+        let (state, details) = state("available", &backend.refusal);
+        let memory = Vec::from_iter(backend.memory.into_iter().map(MemoryType::name));
+        [backend.name, memory.join(", "), state, details]
+    });
+    print_table("File backends", ["BACKEND", "MEMORY", "STATE", "DETAILS"], rows)?;
 
     let nics = transports.iter().flat_map(|it| it.caps.nics.iter().map(move |nic| (it, nic)));
     let rows = nics.map(|(transport, Nic { name, details, cost, .. })| {

@@ -1,6 +1,6 @@
-//! The `ferrolane` command as a library, so that other programs can embed it.
+//! The `ferrolane` command, which `docs/cli.md` describes.
 //!
-//! `docs/cli.md` describes the command line.
+//! The library is internal: the Python package embeds it, and it may change in any release.
 
 mod cli;
 mod control;

@@ -38,7 +38,7 @@ async fn echo(context: Context, worker: Worker, endpoint: Endpoint) -> Result {
     let buffer = context.alloc(MemoryType::Host, MAX_LEN)?; // or MemoryType::Cuda
     loop {
         // A receive that names its peer ends when that peer leaves or dies.
-        match worker.recv(Match::tag(QUESTION).from(&endpoint), &buffer)?.await {
+        match worker.recv(Match::tag(QUESTION).source(&endpoint), &buffer)?.await {
             Ok(question) => endpoint.send(ANSWER, buffer.slice(0, question.len))?.await?,
             Err(error) if error.kind() == ErrorKind::Closed => return Ok(()),
             Err(error) => return Err(error.into()),
@@ -53,7 +53,7 @@ async fn ask(context: Context, address: String, len: usize) -> Result {
     let endpoint = tokio::task::spawn_blocking(move || dialer.dial(&address)).await??;
 
     let (question, answer) = (context.adopt(vec![b'?'; len]), context.adopt(vec![0; len]));
-    let received = worker.recv(Match::tag(ANSWER).from(&endpoint), &answer)?;
+    let received = worker.recv(Match::tag(ANSWER).source(&endpoint), &answer)?;
     endpoint.send(QUESTION, &question)?.await?;
     let received = received.await?;
     assert!(answer.to_vec()? == question.to_vec()?);

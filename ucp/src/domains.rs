@@ -61,7 +61,7 @@ impl Domain {
     fn reaches_itself(&self, identity: Identity, needs: MemoryTypes) -> Result<(), Refusal> {
         let iface = self.own_iface.get_or_init(|| Ok(Mutex::new(self.md()?.open_iface()?)));
         let iface = iface.as_ref().map_err(Refusal::clone)?.lock();
-        iface.reach(&Query { peer: &own_peer(identity, &**iface), scope: Scope::Device, needs })
+        iface.reach(&Query::new(&own_peer(identity, &**iface), Scope::Device, needs))
     }
 }
 

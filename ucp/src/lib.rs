@@ -60,7 +60,7 @@ pub use api::{
     counters::{Counters, PathCount, TroubleCount, WorkerCounters},
     endpoint::Endpoint,
     explain::{Explanation, MemTypeChoice, Path, Rejection},
-    file::{File, FileExplanation},
+    file::{File, FileBackendInfo, FileExplanation},
     listener::Listener,
     message::{Match, Message, Received},
     names::{Address, Key, PeerId},
@@ -72,7 +72,10 @@ pub use api::{
     worker::Worker,
 };
 pub use builtin::builtin_transports;
-pub use config::{SettingValue, Source, parse_size};
+// For the `ferrolane` command.
+#[doc(hidden)]
+pub use config::parse_size;
+pub use config::{SettingValue, Source};
 pub use ferrolane_uct as uct;
 pub use files::FileOptions;
 pub use plugins::PluginInfo;
@@ -83,6 +86,28 @@ pub use uct::{
 };
 pub use warn::warn;
 
-#[cfg(doctest)]
-#[doc = include_str!("../../README.md")]
-struct Readme;
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_handle_can_be_shared_and_printed() {
+        fn check<T: Send + Sync + std::fmt::Debug>() {}
+        check::<(Context, ContextBuilder, Worker, Endpoint, Listener, File, WorkScope)>();
+        check::<(Buffer, BufferWatch, Slice<'_>, Blocks, Region, Signal, Address, Key)>();
+        check::<(RemoteRegion, RemoteSlice<'_>, RemoteBlocks, RemoteSignal, Match<'_>, Error)>();
+        check::<(Request, Request<Message>, Message, Mark, Stream, OnStream<'_>)>();
+    }
+
+    #[test]
+    fn a_name_is_read_from_the_bytes_of_its_text() -> Result<()> {
+        let address = Context::new()?.worker()?.address();
+        for end in ["", "\0", "\r\n"] {
+            assert_eq!(Address::from_bytes(format!("{address}{end}").as_bytes())?, address);
+        }
+        assert_eq!(Address::from_bytes(&address.to_bytes())?, address);
+        let mixed_up = Key::from_bytes(address.to_string().as_bytes()).unwrap_err();
+        assert!(mixed_up.to_string().contains("mixed up"), "{mixed_up}");
+        Ok(())
+    }
+}

@@ -67,13 +67,16 @@ struct Details {
     kind: ErrorKind,
     message: String,
     refusal: Option<Refusal>,
+    /// It stays in this process.
+    #[serde(skip)]
+    errno: Option<i32>,
 }
 
 impl Error {
     /// An error of this kind with this text.
     #[cold]
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self(Arc::new(Details { kind, message: message.into(), refusal: None }))
+        Self(Arc::new(Details { kind, message: message.into(), refusal: None, errno: None }))
     }
 
     /// A failed system call. `action` completes "cannot ...".
@@ -87,7 +90,8 @@ impl Error {
             | (_, Some(ENFILE | EMFILE)) => ErrorKind::OutOfResources,
             _ => ErrorKind::Io,
         };
-        Self::new(kind, format!("cannot {action}: {cause}"))
+        let message = format!("cannot {action}: {cause}");
+        Self(Arc::new(Details { kind, message, refusal: None, errno: cause.raw_os_error() }))
     }
 
     /// What went wrong.
@@ -100,13 +104,17 @@ impl Error {
         self.0.refusal.as_ref()
     }
 
+    /// The `errno`, if this reports a failed system call of this process.
+    pub fn raw_os_error(&self) -> Option<i32> {
+        self.0.errno
+    }
+
     /// The same error, with `context` in front of its text.
     #[cold]
     #[must_use]
     pub fn context(&self, context: impl fmt::Display) -> Self {
-        let Details { kind, message, refusal } = &*self.0;
-        let message = format!("{context}: {message}");
-        Self(Arc::new(Details { kind: *kind, message, refusal: refusal.clone() }))
+        let message = format!("{context}: {}", self.0.message);
+        Self(Arc::new(Details { message, refusal: self.0.refusal.clone(), ..*self.0 }))
     }
 }
 
@@ -114,8 +122,8 @@ impl Error {
 impl From<Refusal> for Error {
     #[cold]
     fn from(refusal: Refusal) -> Self {
-        let message = refusal.to_string();
-        Self(Arc::new(Details { kind: ErrorKind::NoPath, message, refusal: Some(refusal) }))
+        let (kind, message) = (ErrorKind::NoPath, refusal.to_string());
+        Self(Arc::new(Details { kind, message, refusal: Some(refusal), errno: None }))
     }
 }
 

@@ -30,6 +30,11 @@ pub trait FileDomain: Send + Sync {
     /// The memory types that it reads and writes by itself.
     fn access(&self) -> MemoryTypes;
 
+    /// Says why it will take no file here, if that shows without one. It wakes no device.
+    fn probe(&self) -> Result<(), Refusal> {
+        Ok(())
+    }
+
     /// Takes a file on, or says why not. It is asked at most once for each file.
     fn attach(&self, file: &Arc<OpenFile>) -> Result<Arc<dyn FileIo>, Refusal>;
 
@@ -87,6 +92,7 @@ impl FileMode {
 
 /// A read or a write.
 #[derive(Debug, Clone, Copy)]
+#[non_exhaustive]
 pub struct FileTransfer<'a> {
     /// [`Direction::Put`] writes the file, and [`Direction::Get`] reads it.
     pub direction: Direction,
@@ -97,6 +103,18 @@ pub struct FileTransfer<'a> {
     /// A stream may be waiting for its end, so it must do nothing that waits for the device's other
     /// work, such as loading a kernel.
     pub holds_stream: bool,
+}
+
+impl<'a> FileTransfer<'a> {
+    /// A transfer from its parts.
+    pub fn new(
+        direction: Direction,
+        memory: &'a Memory,
+        spans: &'a [Span],
+        holds_stream: bool,
+    ) -> Self {
+        Self { direction, memory, spans, holds_stream }
+    }
 }
 
 /// A backend's hold on one file.

@@ -24,7 +24,7 @@ pub struct WorkMark {
 }
 
 /// A stream with work that the program has not waited for.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, serde::Serialize)]
 #[non_exhaustive]
 pub struct PendingWork {
     /// The driver's handle of the stream.

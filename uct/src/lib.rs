@@ -14,6 +14,9 @@
 //! An [`Md`] is called from any thread and may block. Everything else is called under the
 //! worker's lock, sometimes by the thread that notices dead peers, and must never wait for a peer
 //! or a device. No call may panic, and a destructor is a call too.
+//!
+//! A trait gains only methods that have a default. A type that is not `#[non_exhaustive]` is fixed,
+//! mostly because the C table of plugins has its layout.
 
 #[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
 compile_error!("Ferrolane needs 64-bit Linux");
@@ -42,9 +45,7 @@ mod wire_v1;
 pub use caps::{Caps, Cost, Link, MessageCaps, Nic, Operation};
 pub use channel::{
     Channel, ChannelId, Channels, Envelope, HostSpan, MAX_HEADER, SHARED_WORDS, SharedWords,
-    copy_short,
 };
-pub use crew::Crew;
 pub use endpoint::{
     Atomic, AtomicOp, Atomics, Direction, Endpoint, Posted, Rma, Token, Transfer, Width,
 };
@@ -53,7 +54,7 @@ pub use file::{
     EnqueuedTransfer, FileBackend, FileDomain, FileIo, FileMode, FileStreams, FileTransfer,
     OpenFile,
 };
-pub use hook::{CallHook, HookListener, HookNotice, PendingWork, WorkMark};
+pub use hook::PendingWork;
 pub use iface::{Event, Exporter, Iface, Readiness, Setup};
 pub use layout::{Indexed, Layout, Piece, Span};
 pub use md::{Allocator, DeviceAccess, Environment, Keys, Md, Registrar, Ticket, Transport};
@@ -63,5 +64,14 @@ pub use memory::{
 pub use peer::{Identity, Peer, Query, Scope};
 pub use refusal::{Reason, Refusal};
 pub use settings::{Setting, SettingKind, Settings, Value};
-pub use stream::{Keep, OpenStream, SignalWords, Step, Stream, Streams};
-pub use threads::start_thread;
+pub use stream::Stream;
+
+// Only the built-in transports have these, and they may change in any release.
+#[doc(hidden)]
+pub use self::{
+    channel::copy_short,
+    crew::Crew,
+    hook::{CallHook, HookListener, HookNotice, WorkMark},
+    stream::{Keep, OpenStream, SignalWords, Step, Streams},
+    threads::start_thread,
+};

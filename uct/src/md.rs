@@ -16,6 +16,7 @@ pub struct Environment {
     /// The value of every setting, the transport's own included.
     pub settings: Settings,
     /// The threads that help with large copies by the CPU.
+    #[doc(hidden)]
     pub crew: Arc<Crew>,
 }
 
@@ -80,12 +81,14 @@ pub trait Md: Send + Sync {
     }
 
     /// Work on the program's streams.
+    #[doc(hidden)]
     fn streams(&self) -> Option<&dyn Streams> {
         None
     }
 
     /// Starts watching the program's calls to the driver, if the settings ask for that. It is
     /// called once, when the context is made. An error is only a warning.
+    #[doc(hidden)]
     fn hook_calls(&self, listener: HookListener) -> Option<Result<Box<dyn CallHook>>> {
         let _ = listener;
         None

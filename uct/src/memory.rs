@@ -142,6 +142,7 @@ pub struct Device {
 
 /// A device as `info` lists it.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
 pub struct DeviceInfo {
     /// Its number in this process.
     pub ordinal: u32,
@@ -151,6 +152,13 @@ pub struct DeviceInfo {
     pub name: String,
     /// The size of its memory in bytes.
     pub memory: usize,
+}
+
+impl DeviceInfo {
+    /// A device from its parts.
+    pub fn new(ordinal: u32, uuid: Uuid, name: impl Into<String>, memory: usize) -> Self {
+        Self { ordinal, uuid, name: name.into(), memory }
+    }
 }
 
 /// What stands behind a range, which decides who can reach it.

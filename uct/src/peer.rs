@@ -92,6 +92,7 @@ pub enum Scope {
 
 /// Asks whether a transport reaches a peer.
 #[derive(Debug, Clone, Copy)]
+#[non_exhaustive]
 pub struct Query<'a> {
     /// Whom to reach.
     pub peer: &'a Peer,
@@ -101,7 +102,12 @@ pub struct Query<'a> {
     pub needs: MemoryTypes,
 }
 
-impl Query<'_> {
+impl<'a> Query<'a> {
+    /// A query from its parts.
+    pub fn new(peer: &'a Peer, scope: Scope, needs: MemoryTypes) -> Self {
+        Self { peer, scope, needs }
+    }
+
     /// Refuses a query that needs a memory type outside `access`.
     pub fn require_access(&self, access: MemoryTypes) -> Result<(), Refusal> {
         match (self.needs - access).types().next() {

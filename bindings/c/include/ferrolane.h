@@ -124,6 +124,10 @@ typedef struct fl_request fl_request;
 // signals apart.
 typedef struct fl_signal fl_signal;
 
+// A stretch of one thread's code that should leave no GPU work pending. It sees nothing unless
+// `FERROLANE_CUDA_HOOK` has turned the call hook on.
+typedef struct fl_work_scope fl_work_scope;
+
 // Connects to peers, exposes memory to them, and receives their messages. It has one lock, so
 // threads that must not contend take a worker each.
 typedef struct fl_worker fl_worker;
@@ -490,8 +494,13 @@ fl_status fl_context_settings(const fl_context *context, char **json);
 // Lists every transport, and whether it works here. This initialises their drivers.
 fl_status fl_context_transports(const fl_context *context, char **json);
 
+// Lists every file backend, and whether it can take any file here. This loads their libraries.
+fl_status fl_context_file_backends(const fl_context *context, char **json);
+
 // Tells which transport copies between this type and host memory, and why not the others.
-fl_status fl_context_explain(const fl_context *context, fl_memory_type memory_type, char **json);
+fl_status fl_context_explain_mem_type(const fl_context *context,
+                                      fl_memory_type memory_type,
+                                      char **json);
 
 // Allocates zeroed bytes that the fastest paths can reach. `device` is a GPU's ordinal or
 // `FL_CURRENT_DEVICE`. Each host allocation holds a file descriptor, so make few and large ones.
@@ -601,8 +610,16 @@ fl_status fl_listener_accept(const fl_listener *listener,
 // blocks for the handshake.
 fl_status fl_connect(const fl_worker *worker, const char *address, fl_endpoint **endpoint);
 
-// Connects to a listener. The data then takes the best transport, not this socket.
+// Connects to a listener, and fails at once if there is none. The data then takes the best
+// transport, not this socket.
 fl_status fl_dial(const fl_worker *worker, const char *address, fl_endpoint **endpoint);
+
+// Like `fl_dial`, for a listener that may not have started yet: while nobody answers, it tries
+// again for this long, or with `FL_FOREVER` without end.
+fl_status fl_dial_within(const fl_worker *worker,
+                         const char *address,
+                         int64_t patience_ns,
+                         fl_endpoint **endpoint);
 
 // Closes the connection in the background, after the work that was started on it. One that came
 // from `fl_message_endpoint` closes nothing.
@@ -659,9 +676,9 @@ void fl_remote_free(fl_remote *remote);
 fl_status fl_remote_query(const fl_remote *remote, fl_remote_info *info);
 
 // Maps it, as a buffer that is the peer's memory itself. The owner's revocation waits until that
-// is freed. With several GPUs or CUDA contexts, it is mapped for the kernels that reach `beside`,
+// is freed. With several GPUs or CUDA contexts, it is mapped for the kernels that reach `near`,
 // which may be null.
-fl_status fl_remote_map(const fl_remote *remote, const fl_buffer *beside, fl_buffer **buffer);
+fl_status fl_remote_map(const fl_remote *remote, const fl_buffer *near, fl_buffer **buffer);
 
 // Like `fl_endpoint_explain`, with what only a real buffer and key can tell.
 fl_status fl_remote_explain(const fl_remote *remote, const fl_buffer *buffer, char **json);
@@ -1050,6 +1067,18 @@ fl_status fl_file_sync(const fl_file *file, fl_request **request);
 
 // Tells the backend and mode that this type of memory takes, and why not the others.
 fl_status fl_file_explain(const fl_file *file, fl_memory_type memory_type, char **json);
+
+// Begins a scope for the calling thread's work. Its warning gives this name.
+fl_status fl_work_scope_begin(const fl_context *context, const char *name, fl_work_scope **scope);
+
+// Ends it, and warns of the work that it has left and nobody has waited for. It never waits. With
+// `FL_ON_STREAM`, what follows goes on with that stream, whose work is then in order. `json`, which
+// may be null, gets `watched`, and as `pending` each stream with work left. The handle remains to
+// be freed.
+fl_status fl_work_scope_finish(const fl_work_scope *scope, const fl_options *options, char **json);
+
+// Finishes it, unless that has been done.
+void fl_work_scope_free(fl_work_scope *scope);
 
 // Joins the ranks that `mpirun`, `torchrun` or `srun` started. With no launcher there is one rank.
 fl_status fl_group_from_launcher(const fl_context *context, fl_group **group);

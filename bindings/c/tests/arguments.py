@@ -21,8 +21,8 @@ CODES = {"fl_memory_type", "fl_access", "fl_atomic_op", "fl_axis"}
 LEN = 4096
 
 # Null means something here: everywhere, and in one function.
-OPTIONAL = {"options", "user", "release", "received", "old", "source", "beside", "worked", "stream"}
-OPTIONAL_IN = {("fl_set_warning_handler", "handler")}
+OPTIONAL = {"options", "user", "release", "received", "old", "source", "near", "worked", "stream"}
+OPTIONAL_IN = {("fl_set_warning_handler", "handler"), ("fl_work_scope_finish", "json")}
 NEEDS_REQUEST = re.compile(r"fl_request_|.*(_recv|_accept|_notification|_closed|_reached|\d\d)$")
 # Making one takes a GPU, so `calls.c` does. Here it is only left null.
 NEEDS_GPU = "const fl_mark *"
@@ -110,6 +110,7 @@ def right_arguments(folder: str) -> tuple[dict[str, Any], dict[str, Any]]:
         "field": words(64, 8 << 32),
         "piece": words(0, 8),
         "mark": None,
+        "work_scope": make("fl_work_scope_begin", context, b"task"),
         "listener": make("fl_listen", worker, b"127.0.0.1:0"),
         "blocks": make("fl_blocks_create", buffer, stride),
         "remote_blocks": make("fl_remote_blocks_create", remote, stride),

@@ -39,8 +39,9 @@ int main(int argc, char **argv) {
     ASSERT(argc == 2);
     bool on_gpu = strcmp(argv[1], "cuda") == 0;
     void (*cases[])(pair *) = {
-        transfers, lists,    arrays,      atomics, mapping, own_memory, files, tagged,
-        active,    requests, connections, reports, signals, groups,     on_gpu ? streams : dead_peer,
+        transfers, lists,    arrays,      atomics, mapping, own_memory, files,  tagged,
+        active,    requests, connections, reports, signals, groups,     scopes,
+        on_gpu ? streams : dead_peer,
     };
     size_t n = 0;
     for (; n < sizeof cases / sizeof *cases; n++) {

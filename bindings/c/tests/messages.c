@@ -137,6 +137,7 @@ void connections(pair *p) {
     FAILS(fl_endpoint_status(dialled), CLOSED, "");
     fl_listener_free(listener);
     fl_endpoint_free(dialled);
+    FAILS(fl_dial_within(p->worker, "unix:nobody.sock", 1000000, &dialled), UNREACHABLE, "nobody");
     fl_endpoint_free(accepted);
 }
 
@@ -186,7 +187,8 @@ void reports(pair *p) {
     TELLS(fl_endpoint_explain(p->endpoint, p->type, p->type, &json), "\"op\":\"put\"");
     TELLS(fl_remote_explain(p->remote, p->ours, &json), "\"op\":\"get\"");
     TELLS(fl_context_transports(p->context, &json), "\"name\":\"shm\"");
-    TELLS(fl_context_explain(p->context, p->type, &json), "\"chosen\"");
+    TELLS(fl_context_file_backends(p->context, &json), "\"name\":\"posix\"");
+    TELLS(fl_context_explain_mem_type(p->context, p->type, &json), "\"chosen\"");
 
     fl_context *context;
     fl_setting setting = {"tls", "shmm"};

@@ -27,6 +27,29 @@ void signals(pair *p) {
     fl_signal_free(signal);
 }
 
+// The library's own work never counts, so only the hook's state shows here.
+void scopes(pair *p) {
+    fl_context *context;
+    fl_work_scope *scope;
+    fl_options on_stream = {.struct_size = sizeof on_stream, .flags = FL_ON_STREAM};
+    OK(fl_work_scope_begin(p->context, "unwatched", &scope));
+    TELLS(fl_work_scope_finish(scope, NULL, &json), "\"pending\":[],\"watched\":false");
+    FAILS(fl_work_scope_finish(scope, NULL, NULL), INVALID_ARGUMENT, "finished already");
+    fl_work_scope_free(scope);
+    if (p->type == FL_MEMORY_HOST || !getenv("SIM_CUDA_GPUS")) {
+        return;
+    }
+
+    // The simulated driver is its own CUPTI.
+    fl_setting settings[] = {{"cuda_hook", "y"}, {"cuda_hook_library", "libcuda.so.1"}};
+    fl_context_options options = {sizeof options, 0, settings, 2};
+    OK(fl_context_create(&options, &context));
+    OK(fl_work_scope_begin(context, "watched", &scope));
+    TELLS(fl_work_scope_finish(scope, &on_stream, &json), "\"pending\":[],\"watched\":true");
+    fl_work_scope_free(scope);
+    fl_context_free(context);
+}
+
 // It uses the default stream, which takes no CUDA library to name.
 void streams(pair *p) {
     fl_signal *signal;

@@ -2,6 +2,8 @@
 //!
 //! The owner exposes a region for each run of arrays, and one more that holds a manifest of them.
 //! The key of that one stands for them all, and any binding can import it.
+//!
+//! This crate is internal to the bindings, and may change in any release. The format does not.
 
 use std::collections::HashMap;
 

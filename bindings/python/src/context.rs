@@ -97,6 +97,11 @@ impl Context {
         report(py, &py.detach(|| self.0.transports()))
     }
 
+    /// Every file backend, and whether it can take any file here. This loads their libraries.
+    fn file_backends<'py>(&self, py: Python<'py>) -> Result<Bound<'py, PyAny>> {
+        report(py, &py.detach(|| self.0.file_backends()))
+    }
+
     /// Which transport copies between this type and host memory, and why not the others.
     fn explain_mem_type<'py>(
         &self,

@@ -52,8 +52,8 @@ impl Endpoint {
     }
 
     /// Asks the peer for the region that has this key. It blocks for one round trip.
-    fn import_key(&self, py: Python<'_>, key: &Key) -> Result<RemoteRegion> {
-        let (endpoint, key) = (self.inner.clone(), key.0);
+    fn import_key(&self, py: Python<'_>, key: &Bound<'_, PyAny>) -> Result<RemoteRegion> {
+        let (endpoint, key) = (self.inner.clone(), Key::of(key)?);
         let region = interruptible(py, move || endpoint.import(&key))?;
         Ok(RemoteRegion { inner: region.into(), context: self.context.clone() })
     }

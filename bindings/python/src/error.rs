@@ -68,7 +68,8 @@ impl From<Error> for PyErr {
 fn exception<'py>(py: Python<'py>, error: &ferrolane::Error) -> PyResult<Bound<'py, PyAny>> {
     let kind = format!("{:?}", error.kind());
     let reason = error.refusal().map(|refusal| refusal.reason.to_string());
-    py.import("ferrolane._errors")?.call_method1("create", (kind, error.to_string(), reason))
+    let arguments = (kind, error.to_string(), reason, error.raw_os_error());
+    py.import("ferrolane._errors")?.call_method1("create", arguments)
 }
 
 /// A report such as an explanation, as the dicts and lists of its JSON form.

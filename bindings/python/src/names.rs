@@ -2,36 +2,42 @@
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use pyo3::{prelude::*, pybacked::PyBackedBytes, types::PyType};
+use pyo3::{exceptions::PyTypeError, prelude::*, pybacked::PyBackedBytes, types::PyType};
 
 use crate::error::Result;
-
-#[derive(FromPyObject)]
-enum Encoded {
-    #[pyo3(annotation = "str")]
-    Text(String),
-    #[pyo3(annotation = "bytes")]
-    Bytes(PyBackedBytes),
-}
 
 macro_rules! portable {
     ($(#[$doc:meta])* $name:ident) => {
         $(#[$doc])*
         ///
-        /// It pickles. The constructor reads what `str` or `bytes` makes of it, and `repr` leaves
-        /// the secret out.
+        /// It pickles. The constructor, and each call that takes one, reads what `str` or `bytes`
+        /// makes of it. `repr` leaves the secret out.
         #[pyclass(frozen, eq, module = "ferrolane")]
         #[derive(PartialEq)]
         pub(crate) struct $name(pub ferrolane::$name);
 
+        impl $name {
+            /// Reads an argument: one of these, its text or its bytes.
+            pub(crate) fn of(given: &Bound<'_, PyAny>) -> Result<ferrolane::$name> {
+                if let Ok(it) = given.cast::<Self>() {
+                    Ok(it.get().0.to_owned())
+                } else if let Ok(text) = given.extract::<String>() {
+                    Ok(text.parse()?)
+                } else if let Ok(bytes) = given.extract::<PyBackedBytes>() {
+                    Ok(ferrolane::$name::from_bytes(&bytes)?)
+                } else {
+                    let (wanted, found) = (stringify!($name), given.get_type().name()?);
+                    let message = format!("expected {wanted}, str or bytes, not {found}");
+                    Err(PyTypeError::new_err(message).into())
+                }
+            }
+        }
+
         #[pymethods]
         impl $name {
             #[new]
-            fn new(encoded: Encoded) -> Result<Self> {
-                Ok(Self(match encoded {
-                    Encoded::Text(text) => text.parse()?,
-                    Encoded::Bytes(bytes) => ferrolane::$name::from_bytes(&bytes)?,
-                }))
+            fn new(encoded: &Bound<'_, PyAny>) -> Result<Self> {
+                Self::of(encoded).map(Self)
             }
 
             /// Its bytes.

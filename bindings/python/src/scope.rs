@@ -1,21 +1,14 @@
 //! The call hook's check of a stretch of code.
 
+use ferrolane::PendingWork;
 use parking_lot::Mutex;
 use pyo3::{prelude::*, sync::PyOnceLock};
-use serde::Serialize;
 
 use crate::{
     context::Context,
     error::{Error, Result, report},
     stream::Stream,
 };
-
-#[derive(Serialize)]
-struct PendingWork {
-    stream: usize,
-    stream_name: String,
-    call: &'static str,
-}
 
 /// A `with` block that should leave no GPU work pending, from `Context.work_scope`.
 #[pyclass(frozen, module = "ferrolane")]
@@ -70,12 +63,7 @@ impl WorkScope {
             Some(Stream(stream)) => scope.finish_on(stream),
             None => scope.finish(),
         });
-        let describe = |ferrolane::PendingWork { stream, stream_name, call, .. }| PendingWork {
-            stream,
-            stream_name,
-            call,
-        };
         // Only the thread that has taken the scope gets here.
-        let _ = self.pending.set(py, pending.into_iter().map(describe).collect());
+        let _ = self.pending.set(py, pending);
     }
 }

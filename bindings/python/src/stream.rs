@@ -174,21 +174,21 @@ impl Worker {
 #[pymethods]
 impl Endpoint {
     /// Asks the peer for the signal that has this key. It blocks for a few round trips.
-    fn import_signal(&self, py: Python<'_>, key: &Key) -> Result<RemoteSignal> {
-        let (endpoint, key) = (self.inner.clone(), key.0);
+    fn import_signal(&self, py: Python<'_>, key: &Bound<'_, PyAny>) -> Result<RemoteSignal> {
+        let (endpoint, key) = (self.inner.clone(), Key::of(key)?);
         Ok(RemoteSignal(interruptible(py, move || endpoint.import_signal(&key))?.into()))
     }
 
     /// Raises the peer's signal once: now, or when `stream` has finished its earlier work.
     #[pyo3(signature = (signal, *, stream = None))]
-    fn signal(
+    fn raise_signal(
         &self,
         py: Python<'_>,
         signal: &RemoteSignal,
         stream: Option<Stream>,
     ) -> Result<Request> {
         let order = Order::new(py, stream, &[])?;
-        Ok(Request::new(in_order!(py, order, 0, *self.inner, |via| via.signal(&signal.0))?))
+        Ok(Request::new(in_order!(py, order, 0, *self.inner, |via| via.raise_signal(&signal.0))?))
     }
 
     /// A `put`, and a signal when its bytes are there.

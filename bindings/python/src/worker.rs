@@ -1,18 +1,20 @@
 //! The object that connects, exposes and receives.
 
-use ferrolane::{Access, Match};
+use std::{sync::Arc, time::Instant};
+
+use ferrolane::{Access, ErrorKind, Match};
 use pyo3::{exceptions::PyTypeError, prelude::*};
 
 use crate::{
     buffer::Memory,
     endpoint::Endpoint,
-    error::{Result, report},
-    interpreter::{Detached, interruptible},
+    error::{Error, Result, report},
+    interpreter::{Detached, SIGNAL_CHECK, interruptible},
     logging::report_unraisable,
     message::{Delivery, Message, Received, receiving},
     names::Address,
     region::Region,
-    request::Request,
+    request::{Request, duration},
     stream::{Stream, in_order},
 };
 
@@ -33,15 +35,20 @@ pub(crate) fn matching(
     source: Option<&Endpoint>,
 ) -> Match<'_> {
     let which = tag.map_or(Match::any(), |tag| Match::masked(tag, mask.unwrap_or(u64::MAX)));
-    source.map_or(which, |source| which.from(&source.inner))
+    source.map_or(which, |source| which.source(&source.inner))
 }
 
+/// `held` lives until the connection has come.
 fn accepting(
     context: &ferrolane::Context,
     accept: ferrolane::Request<ferrolane::Endpoint>,
+    held: impl Send + 'static,
 ) -> Request {
     let context = context.clone();
-    Request::map(accept, move |endpoint| Endpoint::new(&context, endpoint))
+    Request::map(accept, move |endpoint| {
+        let _ = &held;
+        Endpoint::new(&context, endpoint)
+    })
 }
 
 impl Worker {
@@ -66,15 +73,15 @@ impl Worker {
     }
 
     /// Connects to the worker with this address, which need not do anything about it.
-    fn connect(&self, py: Python<'_>, address: &Address) -> Result<Endpoint> {
-        let (worker, address) = (self.inner.clone(), address.0.clone());
+    fn connect(&self, py: Python<'_>, address: &Bound<'_, PyAny>) -> Result<Endpoint> {
+        let (worker, address) = (self.inner.clone(), Address::of(address)?);
         Ok(Endpoint::new(&self.context, interruptible(py, move || worker.connect(&address))?))
     }
 
     /// The next connection that a peer has made to `address`. Those that nobody accepts are served
     /// all the same.
     fn accept(&self) -> Request {
-        accepting(&self.context, self.inner.accept())
+        accepting(&self.context, self.inner.accept(), ())
     }
 
     /// Listens at `HOST:PORT` or `unix:PATH` for peers that prove the setting `token`.
@@ -84,13 +91,28 @@ impl Worker {
     fn listen(&self, py: Python<'_>, address: String) -> Result<Listener> {
         let worker = self.inner.clone();
         let listener = interruptible(py, move || worker.listen(&address))?;
-        Ok(Listener { inner: listener.into(), context: self.context.clone() })
+        Ok(Listener { inner: Arc::new(listener.into()), context: self.context.clone() })
     }
 
     /// Connects to a listener. The data then takes the best transport, not this socket.
-    fn dial(&self, py: Python<'_>, address: String) -> Result<Endpoint> {
-        let worker = self.inner.clone();
-        Ok(Endpoint::new(&self.context, interruptible(py, move || worker.dial(&address))?))
+    ///
+    /// While nobody answers, it tries again for `within` seconds.
+    #[pyo3(signature = (address, *, within = 0.0))]
+    fn dial(&self, py: Python<'_>, address: &str, within: f64) -> Result<Endpoint> {
+        let (patience, started) = (duration(Some(within))?, Instant::now());
+        loop {
+            // In short turns, so that Ctrl-C leaves no thread behind that goes on trying.
+            let turn = patience.saturating_sub(started.elapsed()).min(SIGNAL_CHECK);
+            let (worker, address) = (self.inner.clone(), address.to_owned());
+            match interruptible(py, move || worker.dial_within(&address, turn)) {
+                Err(Error::Ours(error))
+                    if error.kind() == ErrorKind::Unreachable && started.elapsed() < patience =>
+                {
+                    py.check_signals()?;
+                }
+                dialled => return Ok(Endpoint::new(&self.context, dialled?)),
+            }
+        }
     }
 
     /// Lets the peers that are given the region's key get, and unless `readonly` put, this memory.
@@ -178,13 +200,13 @@ impl Worker {
     ///
     /// Handlers run one at a time and in order, on a thread that is waiting or else on one of their
     /// own. What they raise goes to `sys.unraisablehook`. One that refers to this worker keeps it
-    /// alive until `clear_handler`.
-    fn set_handler(&self, id: u16, handler: Bound<'_, PyAny>) -> Result<()> {
+    /// alive until `am_clear_handler`.
+    fn am_set_handler(&self, id: u16, handler: Bound<'_, PyAny>) -> Result<()> {
         if !handler.is_callable() {
             return Err(PyTypeError::new_err("the handler is not callable").into());
         }
         let (context, handler) = (self.context.clone(), handler.unbind());
-        Ok(self.inner.set_handler(id, move |message| {
+        Ok(self.inner.am_set_handler(id, move |message| {
             Python::try_attach(|py| {
                 if let Err(error) = handler.call1(py, (Message::new(&context, message),)) {
                     report_unraisable(py, error, Some(handler.bind(py)));
@@ -194,8 +216,8 @@ impl Worker {
     }
 
     /// Lets the active messages of this id wait for `am_recv` again.
-    fn clear_handler(&self, py: Python<'_>, id: u16) {
-        py.detach(|| self.inner.clear_handler(id));
+    fn am_clear_handler(&self, py: Python<'_>, id: u16) {
+        py.detach(|| self.inner.am_clear_handler(id));
     }
 
     /// How many connections it has, and how many it has dropped for breaking the protocol.
@@ -216,10 +238,10 @@ fn access(memory: &Memory, readonly: bool) -> Result<Access> {
     Ok(Access::ReadWrite)
 }
 
-/// Takes connections until it is dropped. Those that it has taken stay.
+/// Takes connections until it and its unfinished `accept`s are dropped. Those that it has taken stay.
 #[pyclass(frozen, module = "ferrolane")]
 pub(crate) struct Listener {
-    inner: Detached<ferrolane::Listener>,
+    inner: Arc<Detached<ferrolane::Listener>>,
     context: ferrolane::Context,
 }
 
@@ -233,10 +255,10 @@ impl Listener {
 
     /// The next connection. Those that nobody accepts are served all the same.
     fn accept(&self) -> Request {
-        accepting(&self.context, self.inner.accept())
+        accepting(&self.context, self.inner.accept(), self.inner.clone())
     }
 
     fn __repr__(&self) -> String {
-        format!("{:?}", *self.inner)
+        format!("{:?}", **self.inner)
     }
 }

@@ -1,7 +1,9 @@
 """Files, and the example that loads a .safetensors file."""
 
 import asyncio
+import errno
 import os
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -83,9 +85,12 @@ def test_reads_are_dropped_with_their_arrays(context, path):
 
 def test_bad_input_is_named(context, path):
     worker = context.worker()
-    with pytest.raises(ferrolane.ResourceError, match="missing: No such file"):
+    with pytest.raises(ferrolane.ResourceError, match="missing: No such file") as raised:
         worker.open(path.with_name("missing"))
-    with pytest.raises(ferrolane.ResourceError, match="exists"):
+    assert isinstance(raised.value, FileNotFoundError) and raised.value.errno == errno.ENOENT
+    copy = pickle.loads(pickle.dumps(raised.value))
+    assert (type(copy), copy.kind, str(copy)) == (raised.type, "io", str(raised.value))
+    with pytest.raises(FileExistsError, match="exists"):
         worker.open(path, create_new=True)
     file = worker.open(str(path))
     with pytest.raises(ferrolane.ArgumentError, match="8 bytes at offset 2999999 of .*data"):

@@ -44,7 +44,7 @@ def stalled(pair, stream):
     try:
         yield
     finally:
-        back.signal(remote).wait(PATIENCE)
+        back.raise_signal(remote).wait(PATIENCE)
         wait.wait(PATIENCE)
 
 

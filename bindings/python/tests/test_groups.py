@@ -55,7 +55,7 @@ def test_transposes_keep_coordinates(on_ranks, dtype, options):
         grid = group.grid(SIZE, (2, 2), **options)
         source = grid.pencil("x", dtype, halo=1)
         before = filled(source, dtype)
-        workspace = bytearray(grid.transpose_workspace_size(dtype))
+        workspace = bytearray(grid.transpose_workspace_nbytes(dtype))
         for axis, scratch in zip("yzyx", [None, workspace] * 2, strict=True):
             target = grid.pencil(axis, dtype, padding=(group.rank, 0, 1))
             after = numpy.zeros(target.size, dtype)
@@ -100,7 +100,7 @@ def test_gpu_buffers_in_place_and_on_a_stream(on_ranks, gpu):
             group.synchronize()
             assert buffer[: y.nbytes].read() == filled(y).tobytes()
             assert {route["way"] for route in routes} == {"workspace"}
-        assert group.workspace_size("cuda") == grid.transpose_workspace_size(float)
+        assert group.workspace_nbytes("cuda") == grid.transpose_workspace_nbytes(float)
 
     on_ranks(1, body)
 
@@ -109,7 +109,7 @@ def test_a_graph_captures_a_transpose_on_the_current_stream(gpu):
     driver, grid = frameworks.Driver(), groups.Group().grid(SIZE, axis_contiguous=True)
     x, y = grid.pencil("x", float), grid.pencil("y", float)
     a, b = driver.array(filled(x)), driver.array(numpy.zeros(y.size))
-    workspace = driver.array(numpy.zeros(grid.transpose_workspace_size(float), "u1"))
+    workspace = driver.array(numpy.zeros(grid.transpose_workspace_nbytes(float), "u1"))
 
     def work():
         with pytest.raises(ferrolane.ArgumentError, match="automatic workspace"):
@@ -139,6 +139,11 @@ def test_one_ranks_bad_argument_raises_on_all(on_ranks):
                 grid.transpose(x, filled(x), *((target, output) if odd else (y, good)))
         with pytest.raises((ferrolane.ArgumentError, OverflowError)):
             group.grid((-1, 2, 2) if odd else SIZE)
+        with pytest.raises((ferrolane.ArgumentError, TypeError), match="bool"):
+            group.grid(SIZE, column_major="yes" if odd else True)
+        with pytest.raises(ferrolane.ArgumentError, match="no input file"):
+            group.refuse("no input file") if odd else group.barrier()
+        assert group.explain(1 - group.rank)["paths"]
         grid.transpose(x, filled(x), y, good)
         assert (good == filled(y)).all()
 

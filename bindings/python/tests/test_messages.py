@@ -66,13 +66,13 @@ def test_a_rejected_message_fails_its_send(pair):
 def test_handlers_run_unasked_and_survive_their_errors(pair, monkeypatch):
     errors = queue.Queue()
     monkeypatch.setattr(sys, "unraisablehook", lambda it: errors.put(it.exc_type))
-    pair.owner.set_handler(1, lambda it: it.endpoint.notify(b"%d" % int(it.header)))
+    pair.owner.am_set_handler(1, lambda it: it.endpoint.notify(b"%d" % int(it.header)))
     pair.endpoint.am_send(1, b"no number")
     pair.endpoint.am_send(1, b"042")
     assert errors.get(timeout=PATIENCE) is ValueError
     assert pair.worker.notification().wait(PATIENCE).header == b"42"
 
-    pair.owner.clear_handler(1)
+    pair.owner.am_clear_handler(1)
     pair.endpoint.am_send(1, b"kept")
     assert pair.owner.am_recv(1).wait(PATIENCE).header == b"kept"
 

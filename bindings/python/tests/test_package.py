@@ -51,6 +51,7 @@ def test_settings_take_pythons_own_values():
     refusals = {it["name"]: it["refusal"] for it in context.transports()}
     assert refusals["shm"] is None
     assert refusals["cuda_ipc"]["reason"] == "disabled"
+    assert context.file_backends()[0] == {"name": "posix", "memory": ["host"], "refusal": None}
     assert context.explain_mem_type("cuda")["chosen"] is None
 
 

@@ -5,6 +5,8 @@ import os
 import pickle
 import signal
 import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -65,6 +67,28 @@ def test_ctrl_c_ends_the_calls_that_wait_for_a_stopped_peer(peer):
         peer.endpoint.import_key(peer.key)
 
 
+def test_names_are_taken_as_text_and_as_bytes(peer):
+    for encode in (str, bytes, lambda it: str(it).encode()):
+        endpoint = ferrolane.Context().worker().connect(encode(peer.address))
+        assert len(endpoint.import_key(encode(peer.key))) == 1 << 20
+    with pytest.raises(TypeError, match="expected Key, str or bytes, not Address"):
+        peer.endpoint.import_key(peer.address)
+
+
+def test_a_dialer_may_wait_for_its_listener(pair, tmp_path):
+    place = f"unix:{tmp_path}/late"
+    with pytest.raises(ferrolane.PeerError, match="late"):
+        pair.worker.dial(place, within=0.1)
+    with interrupted():
+        pair.worker.dial(place, within=PATIENCE)
+    with ThreadPoolExecutor() as pool:
+        dialled = pool.submit(pair.worker.dial, place, within=PATIENCE)
+        time.sleep(0.1)
+        # Only the request holds the listener.
+        assert pair.owner.listen(place).accept().wait(PATIENCE).peer == pair.worker.id
+        assert dialled.result().peer == pair.owner.id
+
+
 def test_a_death_fails_what_waits_for_the_peer(peer):
     send = peer.endpoint.send(1, b"x", sync=True)
     peer.send_signal(signal.SIGKILL)
@@ -117,8 +141,8 @@ def test_exit_with_everything_in_flight_is_quiet():
         endpoint, region = worker.connect(owner.address), owner.expose(context.alloc(8))
         capsule = endpoint.import_key(region.key).map().__dlpack__()
         echo = lambda message: message.endpoint.am_send(1, b"", bytearray(1 << 16))
-        worker.set_handler(1, echo)
-        owner.set_handler(1, echo)
+        worker.am_set_handler(1, echo)
+        owner.am_set_handler(1, echo)
         endpoint.am_send(1, b"")
         threading.Thread(target=owner.notification().wait, daemon=True).start()
         threading.Event().wait(0.05)

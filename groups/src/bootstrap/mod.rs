@@ -39,7 +39,7 @@ pub(crate) struct Card {
 }
 
 fn duration(context: &Context, setting: &str) -> Duration {
-    context.values().duration(setting).unwrap_or_default()
+    context.setting_values().duration(setting).unwrap_or_default()
 }
 
 pub(crate) fn at_root(context: &Context, (rank, size): (usize, usize), root: &str) -> Result<Mesh> {

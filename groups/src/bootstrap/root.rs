@@ -157,7 +157,7 @@ impl Star {
     fn receive<T: DeserializeOwned>(&self, rank: usize) -> Result<T> {
         let slots = if self.rank == 0 { 1 } else { self.size };
         let inbox = self.context.adopt(vec![0; (slots + 1) * SLOT]);
-        let request = self.worker.recv(Match::tag(TAG).from(&self.endpoints[&rank]), &inbox)?;
+        let request = self.worker.recv(Match::tag(TAG).source(&self.endpoints[&rank]), &inbox)?;
         self.patience().wait(request, || Ok(())).map_err(|error| match error.kind() {
             ErrorKind::Timeout => error.context(format_args!("rank {rank} has fallen silent")),
             _ => blame(rank, error),

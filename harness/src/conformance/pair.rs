@@ -80,7 +80,7 @@ impl Pair {
         let mut far = subject.far.spawn(subject.name.clone(), Side::open_far)?;
         let peer = far.call((), |side, ()| Card::of(side))?.peer();
         let near = Side::open(subject.name.clone())?;
-        let query = Query { peer: &peer, scope: Scope::Network, needs: MemoryTypes::empty() };
+        let query = Query::new(&peer, Scope::Network, MemoryTypes::empty());
         match near.iface.reach(&query) {
             Ok(()) => Ok(Self { near, far, peer }),
             Err(refusal) if refusal.reason == Reason::PermissionDenied => skip(refusal),

@@ -12,7 +12,7 @@ pub(super) fn judges_reachability(subject: &Subject) -> Outcome {
     let Pair { mut near, far: _far, peer } = Pair::new(subject)?;
     let access = near.md.caps().access;
     let verdict = |peer: &Peer, scope, needs| {
-        let verdict = near.iface.reach(&Query { peer, scope, needs });
+        let verdict = near.iface.reach(&Query::new(peer, scope, needs));
         assert!(!verdict.as_ref().is_err_and(|refusal| refusal.message.is_empty()));
         verdict.map_err(|refusal| refusal.reason)
     };

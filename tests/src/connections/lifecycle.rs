@@ -1,9 +1,14 @@
 //! Connecting in every way, and leaving nothing behind.
 
-use std::{fs, process};
+use std::{
+    fs, process, thread,
+    time::{Duration, Instant},
+};
 
-use ferrolane::{Address, Context, Endpoint, Match, Protocol, Slice, Worker};
-use ferrolane_harness::{Kind, Launch, Outcome, Puppet, Suite, TransportSet, cases, eventually};
+use ferrolane::{Address, Context, Endpoint, ErrorKind, Match, Protocol, Slice, Worker};
+use ferrolane_harness::{
+    Kind, Launch, Outcome, Puppet, Suite, TransportSet, assert_error, cases, eventually,
+};
 
 use super::{assert_delivers, descriptors, dialled, elsewhere, listen};
 use crate::{
@@ -18,6 +23,7 @@ pub(super) fn add(suite: &mut Suite) {
         suite.case_on(set, "reconnecting_leaves_nothing", move || reconnecting(set));
     }
     cases!(suite, [redialling_leaves_nothing, dropped_contexts_leave_nothing]);
+    cases!(suite, [a_dialer_may_wait_for_its_listener]);
     suite.case("a_local_dialer_moves_to_shm", || moves_to("shm", Kind::Host));
     suite.case("a_local_dialer_moves_to_cuda_ipc", || moves_to("cuda_ipc", Kind::Cuda)).gpu();
 }
@@ -30,7 +36,7 @@ fn both_at_once(set: TransportSet) -> Outcome {
             let accepted = worker.accept().finish()?;
             assert_eq!(accepted.peer(), made.peer());
             // It names the peer, whichever of the two connections the message comes by.
-            worker.recv(Match::tag(round).from(&made), Slice::EMPTY).finish()?;
+            worker.recv(Match::tag(round).source(&made), Slice::EMPTY).finish()?;
             send.finish()?;
             made.close().finish()?;
             accepted.closed().finish()?;
@@ -51,6 +57,23 @@ fn a_worker_sends_to_itself(set: TransportSet) -> Outcome {
     let endpoint = worker.connect(&worker.address())?;
     assert_delivers((&context, &endpoint), (&context, &worker))?;
     Ok(endpoint.close().finish()?)
+}
+
+fn a_dialer_may_wait_for_its_listener() -> Outcome {
+    let (context, short) = (Context::new()?, Duration::from_millis(50));
+    let (server, client) = (context.worker()?, context.worker()?);
+    let place = format!("unix:{}", ferrolane_harness::scratch().join("late").display());
+    let started = Instant::now();
+    assert_error(client.dial_within(&place, short), ErrorKind::Unreachable, &["late"]);
+    assert!(started.elapsed() >= short);
+    assert_error(client.dial_within("no port", Duration::MAX), ErrorKind::InvalidArgument, &[]);
+    thread::scope(|scope| {
+        let dialled = scope.spawn(|| client.dial_within(&place, Duration::MAX));
+        thread::sleep(short);
+        let _listener = server.listen(&place)?;
+        assert_eq!(dialled.join().unwrap()?.peer(), server.id());
+        Ok(())
+    })
 }
 
 fn moves_to(transport: &str, kind: Kind) -> Outcome {
@@ -165,7 +188,7 @@ fn dropped_contexts_leave_nothing() -> Outcome {
             allow_heap_fallback(set);
             let context = Context::builder().set("tls", set.tls).build()?;
             let (server, client) = (context.worker()?, context.worker()?);
-            server.set_handler(0, drop)?;
+            server.am_set_handler(0, drop)?;
             let listener = server.listen("127.0.0.1:0")?;
             let endpoint = client.dial(listener.address())?;
             assert_delivers((&context, &endpoint), (&context, &server))?;

@@ -144,7 +144,7 @@ fn host_memory(flags: &str) -> Outcome {
     let (transport, _, lost) = neighbours.transfer(Kind::Heap)?;
     assert_eq!(transport, "shm");
     assert!(matches!(lost, Some(Reason::PermissionDenied | Reason::NotExportable)), "{lost:?}");
-    warnings::expect("Context::alloc")?;
+    warnings::expect("Ferrolane's `alloc`")?;
     warnings::allow("falls back to");
     Ok(())
 }

@@ -65,7 +65,7 @@ fn killed(kind: Kind, forks: bool) -> Outcome {
     pair.puppet.stop()?;
     let Pair { endpoint, worker, context, mut puppet } = pair;
     let send = endpoint.send_sync(1, local.range());
-    let receive = worker.recv(Match::any().from(&endpoint), Slice::EMPTY);
+    let receive = worker.recv(Match::any().source(&endpoint), Slice::EMPTY);
     let revoking = region.revoke();
     let (killed_at, noticed_at) = thread::scope(|scope| {
         let watcher = scope.spawn(|| (endpoint.closed().finish(), Instant::now()));

@@ -53,13 +53,13 @@ fn a_handler_gets_waiting_and_later_messages_in_order(talk: &mut Talk) -> Outcom
     let mut handler = Some(move |message| sender.send(message).expect("the case listens"));
     for _ in 0..2 {
         let sends = talk.am_send(&LENGTHS.map(|len| (1, len)))?;
-        handler.take().map(|handler| worker.set_handler(1, handler)).transpose()?;
+        handler.take().map(|handler| worker.am_set_handler(1, handler)).transpose()?;
         for len in LENGTHS {
             check(talk, handled.recv_timeout(PATIENCE)?, 1, len)?;
         }
         sends.succeed()?;
     }
-    worker.clear_handler(1);
+    worker.am_clear_handler(1);
     let sends = talk.am_send(&[(1, SMALL)])?;
     check(talk, worker.am_recv(1).finish()?, 1, SMALL)?;
     sends.succeed()
@@ -68,7 +68,7 @@ fn a_handler_gets_waiting_and_later_messages_in_order(talk: &mut Talk) -> Outcom
 fn a_handler_replies_while_its_process_never_polls(talk: &mut Talk) -> Outcome {
     talk.pair.puppet.call(talk.kind, |node, kind| {
         let buffer = kind.allocate(&node.context, LARGE + 1)?;
-        Ok(node.worker.set_handler(2, move |message| {
+        Ok(node.worker.am_set_handler(2, move |message| {
             let (endpoint, header) = (message.endpoint(), message.header().to_vec());
             let len = message.recv(&buffer).finish().expect("the data comes").len;
             endpoint.am_send(2, &header, buffer.slice(0, len)).finish().expect("the echo leaves");

@@ -67,10 +67,10 @@ fn just_before_an_exit(set: TransportSet) -> Outcome {
     endpoint.closed().finish()?;
     for tag in 0..COUNT {
         let into = Guarded::new(&context, Kind::Heap, MEDIUM)?;
-        let request = worker.recv(Match::any().from(&endpoint), into.range())?;
+        let request = worker.recv(Match::any().source(&endpoint), into.range())?;
         Receive { request, into }.gets(tag, len)?;
     }
-    let none_left = worker.recv(Match::any().from(&endpoint), Slice::EMPTY);
+    let none_left = worker.recv(Match::any().source(&endpoint), Slice::EMPTY);
     assert_error(none_left.finish(), ErrorKind::Closed, &[]);
     Ok(())
 }
@@ -101,7 +101,8 @@ fn death(set: TransportSet, kind: Kind) -> Outcome {
     })?;
     eventually("the offers have come", || Ok(talk.pair.worker.probe(3).is_some()))?;
     let claimed = talk.pair.worker.claim(3).expect("it has come");
-    let (named, unnamed) = (talk.recv(Match::tag(4).from(&endpoint), SMALL)?, talk.recv(4, SMALL)?);
+    let (named, unnamed) =
+        (talk.recv(Match::tag(4).source(&endpoint), SMALL)?, talk.recv(4, SMALL)?);
     let data = filled(&talk.pair.context, kind, 5, LARGE)?;
     let sends = [endpoint.send(5, &data), endpoint.send_sync(5, Slice::EMPTY)];
 
@@ -109,10 +110,10 @@ fn death(set: TransportSet, kind: Kind) -> Outcome {
     let (failed, name) = (ErrorKind::PeerFailed, endpoint.peer().to_string());
     assert_error(named.request.finish(), failed, &[&name]);
     sends.into_iter().for_each(|send| drop(assert_error(send.finish(), failed, &[&name])));
-    assert_error(talk.recv(Match::tag(4).from(&endpoint), 0)?.request.finish(), failed, &[&name]);
+    assert_error(talk.recv(Match::tag(4).source(&endpoint), 0)?.request.finish(), failed, &[&name]);
     assert_error(talk.recv(2, LARGE)?.request.finish(), failed, &[&name]);
     assert_error(claimed.recv(&data).finish(), failed, &[&name]);
-    talk.recv(Match::tag(1).from(&endpoint), MEDIUM)?.gets(1, eager_len(set))?;
+    talk.recv(Match::tag(1).source(&endpoint), MEDIUM)?.gets(1, eager_len(set))?;
 
     // A receive that names nobody is left for the next peer.
     let mut puppet = Puppet::spawn(&set.launch())?;

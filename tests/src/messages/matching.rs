@@ -55,9 +55,9 @@ fn receives_match_in_posting_order(talk: &mut Talk) -> Outcome {
         Match::masked(0x34, 0xff),
         Match::tag(TAG),
         Match::any(),
-        Match::tag(TAG).from(&endpoint),
+        Match::tag(TAG).source(&endpoint),
         Match::masked(TAG | 0xffff, 0xffff << 48),
-        Match::any().from(&endpoint),
+        Match::any().source(&endpoint),
         Match::tag(TAG),
     ];
     let receives = patterns.map(|pattern| talk.recv(pattern, MEDIUM));
@@ -169,9 +169,9 @@ fn a_receive_that_names_a_peer_takes_no_other() -> Outcome {
     let mut talk = Talk::new(TransportSet::ALL, Kind::Host)?;
     let mut other = Puppet::spawn(&Launch::new())?;
     let named = talk.pair.worker.connect(&other.address()?)?;
-    let receive = talk.recv(Match::any().from(&named), MEDIUM)?;
+    let receive = talk.recv(Match::any().source(&named), MEDIUM)?;
     talk.send(&[(1, SMALL)])?.succeed()?;
-    assert_eq!(talk.pair.worker.probe(Match::any().from(&named)), None);
+    assert_eq!(talk.pair.worker.probe(Match::any().source(&named)), None);
     assert!(!receive.request.is_done());
     other.call((), |node, ()| {
         let endpoint = node.endpoints.push_mut(node.worker.accept().finish()?);
@@ -189,7 +189,7 @@ fn bad_arguments_are_refused() -> Outcome {
     let foreign = Context::new()?.adopt(vec![0; 8]);
     assert_error(endpoint.send(1, &foreign), ErrorKind::InvalidArgument, &["another context"]);
     assert_error(worker.recv(1, &foreign), ErrorKind::InvalidArgument, &["another context"]);
-    let misplaced = context.worker()?.recv(Match::any().from(endpoint), &buffer);
+    let misplaced = context.worker()?.recv(Match::any().source(endpoint), &buffer);
     assert_error(misplaced, ErrorKind::InvalidArgument, &["another worker"]);
     let header = vec![0; ferrolane::MAX_HEADER + 1];
     assert_error(endpoint.am_send(1, &header, Slice::EMPTY), ErrorKind::InvalidArgument, &["8192"]);

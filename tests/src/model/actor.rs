@@ -183,7 +183,7 @@ impl Actor {
                 sends.into_iter().map(|send| send.finish().map(|()| 0)).collect()
             }
             Role::Receive => {
-                let which = Match::tag(task.seed).from(endpoint);
+                let which = Match::tag(task.seed).source(endpoint);
                 let receives = Vec::from_iter(
                     messages()
                         .map(|span| self.worker.recv(which, buffer.slice(span.remote, span.len))),

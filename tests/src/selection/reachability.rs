@@ -72,7 +72,7 @@ fn judges_each_query() -> Outcome {
     ] {
         for scope in [Scope::Network, Scope::Device] {
             let peer = Peer::new(identity, iface.address());
-            let verdict = iface.reach(&Query { peer: &peer, scope, needs });
+            let verdict = iface.reach(&Query::new(&peer, scope, needs));
             assert_eq!(verdict.map_err(|it| it.reason), expected, "{peer:?} {needs:?} {scope:?}");
         }
     }

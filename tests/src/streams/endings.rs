@@ -176,7 +176,7 @@ fn a_death_leaves_no_gap_among_our_signals() -> Outcome {
     let Duo { us, mut peer } = Duo::new(&Launch::new())?;
     let (other, brake) = (Lane::new(&us.context)?, us.lane.brake()?);
     let (_first, by_host) = (us.raise()?, us.raise_by_host()?);
-    let last = us.endpoint().on(other.stream).signal(&us.peer().signal)?;
+    let last = us.endpoint().on(other.stream).raise_signal(&us.peer().signal)?;
     peer.kill()?;
     assert_error(by_host.finish(), ErrorKind::PeerFailed, &[]);
     drop(brake);
@@ -253,7 +253,7 @@ fn a_refused_wait_holds_up_no_free() -> Outcome {
     let (other, brake) = (Lane::new(&us.context)?, us.lane.brake()?);
     let first = us.raise()?;
     Simulator::get().expect("the case asks for it").fail_once("cuStreamBatchMemOp_v2", 2, 1);
-    let second = us.endpoint().on(other.stream).signal(&us.peer().signal);
+    let second = us.endpoint().on(other.stream).raise_signal(&us.peer().signal);
     assert_error(second, ErrorKind::OutOfResources, &[]);
     drop((brake, doomed));
     first.finish()?;

@@ -153,11 +153,11 @@ impl Player {
     }
 
     pub(super) fn raise(&self) -> ferrolane::Result<Request> {
-        self.on_stream().signal(&self.peer().signal)
+        self.on_stream().raise_signal(&self.peer().signal)
     }
 
     pub(super) fn raise_by_host(&self) -> ferrolane::Result<Request> {
-        self.endpoint().signal(&self.peer().signal)
+        self.endpoint().raise_signal(&self.peer().signal)
     }
 
     pub(super) fn wait(&self) -> ferrolane::Result<Request> {

@@ -10,6 +10,7 @@ pub(super) fn add(suite: &mut Suite) {
     add_on_each_path(suite, "data_and_counts", |duo| {
         data_is_there_before_its_signal(duo)?;
         each_wait_consumes_one_signal(duo)?;
+        a_wait_does_not_end_before_its_mark(duo)?;
         signals_of_several_streams_keep_the_order_of_their_calls(duo)
     });
     for set in TransportSet::EACH {
@@ -48,10 +49,20 @@ fn each_wait_consumes_one_signal(Duo { us, peer }: &mut Duo) -> Outcome {
     Ok(one_more.finish()?)
 }
 
+fn a_wait_does_not_end_before_its_mark(Duo { us, peer }: &mut Duo) -> Outcome {
+    peer.call((), |it, ()| Ok(it.raise().finish()?))?;
+    let brake = us.lane.brake()?;
+    let mark = us.worker.mark(us.lane.stream)?;
+    let mut wait = us.endpoint().after(&mark).wait_signal(&us.signal)?;
+    assert_error(wait.wait_timeout(A_WHILE), ErrorKind::Timeout, &[]);
+    drop(brake);
+    Ok(wait.finish()?)
+}
+
 /// If a later count were stored first, it would end two waits and then be undone.
 fn signals_of_several_streams_keep_the_order_of_their_calls(Duo { us, peer }: &mut Duo) -> Outcome {
     let (other, brake) = (Lane::new(&us.context)?, us.lane.brake()?);
-    let later = || us.endpoint().on(other.stream).signal(&us.peer().signal);
+    let later = || us.endpoint().on(other.stream).raise_signal(&us.peer().signal);
     let raised = Request::all([us.raise()?, later()?, us.raise_by_host()?, later()?])?;
     peer.call((), |it, ()| {
         it.requests = (0..4).map(|_| it.wait()).collect::<Result<_, _>>()?;
@@ -75,7 +86,7 @@ fn a_new_import_counts_signals_on_their_way() -> Outcome {
     })?;
     let brake = us.lane.brake()?;
     for _ in 0..3 {
-        drop(us.on_stream().signal(&us.endpoint().import_signal(&key)?)?);
+        drop(us.on_stream().raise_signal(&us.endpoint().import_signal(&key)?)?);
     }
     drop(brake);
     peer.call((), |it, ()| (0..3).try_for_each(|_| Ok(it.wait().finish()?)))
@@ -114,7 +125,7 @@ fn the_host_counts_each_peer_apart() -> Outcome {
         assert!(peers.iter_mut().all(|(.., other)| other.test().is_none()));
 
         // A second import goes on counting, and what came before a close still counts after it.
-        put.finish().and(outward.signal(&outward.import_signal(&signal.key())?).finish())?;
+        put.finish().and(outward.raise_signal(&outward.import_signal(&signal.key())?).finish())?;
         outward.close().finish()?;
         inward.wait_signal(&signal).finish()?;
         assert_error(inward.wait_signal(&signal).finish(), ErrorKind::Closed, &["did not come"]);
@@ -135,7 +146,7 @@ fn wrong_keys_and_handles_are_refused() -> Outcome {
     }
     let signal = owner.signal()?;
     let remote = endpoint.import_signal(&signal.key())?;
-    assert_error(twin.signal(&remote), ErrorKind::InvalidArgument, &["another endpoint"]);
+    assert_error(twin.raise_signal(&remote), ErrorKind::InvalidArgument, &["another endpoint"]);
     assert_error(endpoint.wait_signal(&signal), ErrorKind::InvalidArgument, &["another worker"]);
     Ok(())
 }
@@ -148,8 +159,8 @@ fn a_wait_keeps_its_signal_alive() -> Outcome {
     let (key, wait) = (signal.key(), inward.wait_signal(&signal)?);
     drop(signal);
     let remote = outward.import_signal(&key)?;
-    outward.signal(&remote).finish().and(wait.finish())?;
+    outward.raise_signal(&remote).finish().and(wait.finish())?;
     ferrolane_harness::eventually("the key is stale", || {
-        Ok(outward.signal(&remote).finish().is_err_and(|it| it.kind() == ErrorKind::StaleKey))
+        Ok(outward.raise_signal(&remote).finish().is_err_and(|it| it.kind() == ErrorKind::StaleKey))
     })
 }

@@ -71,7 +71,7 @@ impl Side<'_> {
         ready()?;
         match test {
             Test::TagBw => {
-                let from_client = Match::tag(TAG).from(wire.endpoint);
+                let from_client = Match::tag(TAG).source(wire.endpoint);
                 for _ in 0..iterations {
                     window.post(
                         wire.worker.recv(from_client, target.slice(window.offset(), size))?,

@@ -118,7 +118,7 @@ pub(super) struct TagRally<'a> {
 impl<'a> TagRally<'a> {
     pub(super) fn new(side: &'a Side<'a>) -> Result<Self> {
         let (wire, source, target) = (side.wire, side.source()?, side.target()?);
-        Ok(Self { wire, source, target, from_peer: Match::tag(TAG).from(wire.endpoint) })
+        Ok(Self { wire, source, target, from_peer: Match::tag(TAG).source(wire.endpoint) })
     }
 }
 

@@ -33,7 +33,8 @@ impl<'a> SignalRally<'a> {
         let ours = wire.worker.signal()?;
         let key = context.adopt(vec![0; 256]);
         wire.complete(wire.endpoint.send(TAG, &context.adopt(ours.key().to_bytes()))?)?;
-        let len = wire.complete(wire.worker.recv(Match::tag(TAG).from(wire.endpoint), &key)?)?.len;
+        let len =
+            wire.complete(wire.worker.recv(Match::tag(TAG).source(wire.endpoint), &key)?)?.len;
         let theirs = wire.endpoint.import_signal(&Key::from_bytes(&key.to_vec()?[..len])?)?;
         let stream = match side.target()?.memory_type().is_host() {
             true => None,
@@ -67,8 +68,8 @@ impl<'a> SignalRally<'a> {
 
     fn raise(&mut self) -> Result<()> {
         let request = match self.on_stream() {
-            Some(ordered) => ordered.signal(&self.theirs),
-            None => self.side.wire.endpoint.signal(&self.theirs),
+            Some(ordered) => ordered.raise_signal(&self.theirs),
+            None => self.side.wire.endpoint.raise_signal(&self.theirs),
         };
         Ok(self.in_flight.post(request?)?)
     }

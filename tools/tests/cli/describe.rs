@@ -17,6 +17,21 @@ fn info_says_why_a_transport_is_unavailable() {
 }
 
 #[test]
+fn info_lists_the_file_backends() {
+    let info = on_host("info --json").env("FERROLANE_FILE_BACKEND", "posix").exits(0).object();
+    let [posix, cufile] = ["posix", "cufile"].map(|it| find(&info["file_backends"], "name", it));
+    assert_eq!((&posix["available"], &posix["memory"][0]), (&true.into(), &"host".into()));
+    assert_eq!(cufile["reason"], "disabled");
+
+    let text = on_host("info").exits(0).stdout;
+    let state = |name| text.lines().find(|line| line.trim_start().starts_with(name)).unwrap();
+    assert!(
+        state("posix").contains("available") && !state("cufile").contains("available"),
+        "{text}"
+    );
+}
+
+#[test]
 fn info_lists_each_gpu_once() {
     let info = on_gpu("info --json").env("SIM_CUDA_GPUS", "2").exits(0).object();
     assert_eq!(info["devices"].as_array().unwrap().len(), 2);

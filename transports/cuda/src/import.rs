@@ -132,7 +132,7 @@ pub(crate) fn require_descriptors(key: &Key, ticket: &Ticket, owner: &Peer) -> R
     if needed > 0 && !owner.shares_descriptors {
         let message = "virtual and pool memory is shared by descriptor, which needs a Unix socket";
         return Err(Refusal::new(Reason::NoUnixSocket, message).with_remedy(
-            "connect over a Unix socket, or use `Context::alloc` with FERROLANE_CUDA_ALLOC=plain",
+            "connect over a Unix socket, or use Ferrolane's `alloc` with FERROLANE_CUDA_ALLOC=plain",
         ));
     }
     if ticket.fds.len() == needed { Ok(()) } else { Err(damaged("key")) }
@@ -166,7 +166,7 @@ pub(crate) fn foreign(
                     match cause.status() == Some(cuda::Status::INVALID_CONTEXT) {
                         true => refuse(cause).with_remedy(
                             "if the two processes have equal pids in their containers, give them \
-                         different ones, set FERROLANE_CUDA_ALLOC=virtual for `Context::alloc`, or \
+                         different ones, set FERROLANE_CUDA_ALLOC=virtual for Ferrolane's `alloc`, or \
                          use exportable virtual or pool memory",
                         ),
                         false => refuse(cause),

@@ -128,7 +128,7 @@ pub(crate) fn export(
     Ok(Ticket { bytes, fds: fds.into_iter().map(Arc::new).collect() })
 }
 
-const USE_OURS: &str = "allocate it with `Context::alloc` or `cudaMalloc`";
+const USE_OURS: &str = "allocate it with Ferrolane's `alloc` or `cudaMalloc`";
 
 fn require_exportable(extent: &Extent) -> Result<(), Refusal> {
     if extent.allocations().all(|part| part.exportable) {

@@ -7,6 +7,8 @@
 //! Neither loads the driver until it is asked to probe, allocate or import. Their own streams do
 //! not wait for the program's, so a buffer must be ready when it is posted. `streams` enqueues work
 //! on the program's.
+//!
+//! This crate is internal to `ferrolane`, and may change in any release.
 
 mod cache;
 mod copy;

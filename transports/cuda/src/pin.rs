@@ -88,7 +88,7 @@ impl Gpus {
 
 fn not_pinned(message: impl Into<String>) -> Refusal {
     Refusal::new(Reason::NotPinned, message).with_remedy(
-        "allocate it with `Context::alloc`, or pin it (`cudaHostAlloc`, `cudaHostRegister`) first",
+        "allocate it with Ferrolane's `alloc`, or pin it (`cudaHostAlloc`, `cudaHostRegister`) first",
     )
 }
 

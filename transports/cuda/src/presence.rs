@@ -34,7 +34,7 @@ pub(crate) fn probe() -> Result<Vec<DeviceInfo>, Refusal> {
     let devices = Driver::init().and_then(Driver::devices).map_err(no_device)?;
     let describe = |device: ferrolane_cuda::Device| {
         let (uuid, name) = (Uuid(device.uuid()?), device.name()?);
-        Ok(DeviceInfo { ordinal: device.ordinal(), uuid, name, memory: device.total_memory()? })
+        Ok(DeviceInfo::new(device.ordinal(), uuid, name, device.total_memory()?))
     };
     Ok(devices.into_iter().map(describe).collect::<Result<_, _>>().cannot("describe a GPU")?)
 }

@@ -123,7 +123,7 @@ impl CmaIface {
 fn unknown_pid(peer: &Peer) -> Refusal {
     if peer.shares_descriptors {
         Refusal::new(Reason::PermissionDenied, "the peer has no pid in this pid namespace")
-            .with_remedy("share the pid namespace, or allocate the memory with Context::alloc")
+            .with_remedy("share the pid namespace, or allocate the memory with Ferrolane's `alloc`")
     } else {
         Refusal::new(Reason::NoUnixSocket, "no Unix socket tells the peer's pid")
             .with_remedy("connect through a unix:PATH that both processes can see")
@@ -254,7 +254,7 @@ fn failure(pid: libc::pid_t, cause: Errno) -> Error {
             let message = format!("the kernel denies access to process {pid}: {}", cause.desc());
             Refusal::new(Reason::PermissionDenied, message)
                 .with_remedy(
-                    "allocate the memory with Context::alloc, or allow ptrace between the \
+                    "allocate the memory with Ferrolane's `alloc`, or allow ptrace between the \
                      processes (one user and kernel.yama.ptrace_scope=0, or CAP_SYS_PTRACE)",
                 )
                 .into()

@@ -7,6 +7,8 @@
 //! | [`Cma`] | peers that we may trace | any | kernel copy | no | no |
 //!
 //! Every operation finishes inside the call that posts it, so nothing is ever in flight.
+//!
+//! This crate is internal to `ferrolane`, and may change in any release.
 
 mod available;
 mod channel;

@@ -127,7 +127,7 @@ impl Keys for ShmMd {
             .filter(|(start, file)| start.saturating_add(memory.len) <= file.len)
             .ok_or_else(|| {
                 Refusal::new(Reason::NotExportable, "the memory is not shared memory")
-                    .with_remedy("allocate it with Context::alloc")
+                    .with_remedy("allocate it with Ferrolane's `alloc`")
             })?;
         let bytes = Extent { start, len: memory.len, access }.encode();
         Ok(Ticket { bytes, fds: vec![file.fd.clone()] })

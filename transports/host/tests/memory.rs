@@ -90,7 +90,7 @@ fn only_live_allocations_are_exported() {
     for memory in [freed, live.memory().part(1, 100), heap(&mut [0; 8])] {
         let refusal = md.keys().unwrap().export(&memory, Access::ReadWrite).unwrap_err();
         assert_eq!(refusal.reason, Reason::NotExportable);
-        assert_eq!(refusal.remedy.unwrap(), "allocate it with Context::alloc");
+        assert_eq!(refusal.remedy.unwrap(), "allocate it with Ferrolane's `alloc`");
     }
 }
 
@@ -138,7 +138,7 @@ fn overlapping_ranges_move_as_memmove_does() {
 fn cma_reaches_only_the_process_that_holds_the_cookie() {
     let iface = open(Cma).open_iface().unwrap();
     let reach = |peer: &Peer| {
-        let query = Query { peer, scope: Scope::Network, needs: MemoryTypes::HOST };
+        let query = Query::new(peer, Scope::Network, MemoryTypes::HOST);
         iface.reach(&query).map_err(|refusal| refusal.reason)
     };
     let good = this_process(iface.address());

@@ -3,6 +3,8 @@
 //! The layer above connects and authenticates each socket, and builds put, get and atomics on
 //! these messages. This crate frames them, and moves large payloads between the socket and their
 //! own memory with no copy in between. Nothing is encrypted.
+//!
+//! This crate is internal to `ferrolane`, and may change in any release.
 
 mod connection;
 mod frame;

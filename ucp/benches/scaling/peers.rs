@@ -171,7 +171,7 @@ fn serve(route: Route) -> Outcome {
     thread::spawn(|| process::exit(io::stdin().lines().count() as i32));
     loop {
         let endpoint = worker.accept().wait()?;
-        while let Ok(message) = worker.recv(Match::any().from(&endpoint), &buffer)?.wait() {
+        while let Ok(message) = worker.recv(Match::any().source(&endpoint), &buffer)?.wait() {
             endpoint.send(message.tag, buffer.slice(0, message.len))?.wait()?;
         }
     }

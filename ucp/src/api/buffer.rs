@@ -27,7 +27,7 @@ pub struct Buffer(
 );
 
 /// From [`Buffer::watch`]. It keeps no memory alive.
-#[derive(Clone)]
+#[derive(Debug, Clone)]
 pub struct BufferWatch(Weak<Option<Arc<Shared>>>);
 
 impl BufferWatch {

@@ -5,8 +5,8 @@ use std::{any::Any, fmt, path::PathBuf, sync::Arc};
 use serde::Serialize;
 
 use crate::{
-    Buffer, Error, ErrorKind, MemTypeChoice, MemoryType, PluginInfo, Refusal, Result, SettingValue,
-    Worker,
+    Buffer, Error, ErrorKind, FileBackendInfo, MemTypeChoice, MemoryType, PluginInfo, Refusal,
+    Result, SettingValue, Worker,
     builtin::builtin_file_backends,
     builtin_transports,
     config::{Config, Typed},
@@ -112,8 +112,8 @@ impl Context {
         &self.domains.config.listed
     }
 
-    /// The settings as checked values, for a layer that is built on this one.
-    pub fn values(&self) -> &crate::uct::Settings {
+    /// The settings as checked values, for a library that is built on this one.
+    pub fn setting_values(&self) -> &crate::uct::Settings {
         &self.domains.config.values
     }
 
@@ -129,6 +129,11 @@ impl Context {
             }
         };
         self.domains.lanes.iter().map(describe).collect()
+    }
+
+    /// Every file backend, and whether it can take any file here. This loads their libraries.
+    pub fn file_backends(&self) -> Vec<FileBackendInfo> {
+        self.domains.files.describe()
     }
 
     /// Every file that was taken for a plugin, and why it was left out if it was.
@@ -168,6 +173,17 @@ pub struct ContextBuilder {
     without_builtins: bool,
     ignore_environment: bool,
     identity: Option<Identity>,
+}
+
+/// Leaves out the settings' values, since one may be a secret.
+impl fmt::Debug for ContextBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ContextBuilder")
+            .field("settings", &Vec::from_iter(self.settings.iter().map(|(name, _)| name)))
+            .field("transports", &Vec::from_iter(self.transports.iter().map(|it| it.name())))
+            .field("plugins", &self.plugins)
+            .finish_non_exhaustive()
+    }
 }
 
 impl ContextBuilder {

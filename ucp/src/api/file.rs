@@ -6,8 +6,8 @@ use serde::Serialize;
 
 use super::{buffer::Checked, request::UNIT, shared::Shared, stream::When};
 use crate::{
-    Blocks, Buffer, Error, ErrorKind, FileOptions, MemoryType, Piece, Protocol, Rejection, Request,
-    Result, Slice, Stride, Worker,
+    Blocks, Buffer, Error, ErrorKind, FileOptions, MemoryType, Piece, Protocol, Refusal, Rejection,
+    Request, Result, Slice, Stride, Worker,
     bounds::{check_counts, check_pairs, check_pieces, check_range, check_total},
     engine::Engine,
     files::{MAX_FILE_LEN, OpenedFile},
@@ -61,6 +61,18 @@ pub struct FileExplanation {
     pub description: String,
     /// The other backends.
     pub rejected: Vec<Rejection>,
+}
+
+/// A file backend as [`Context::file_backends`](crate::Context::file_backends) lists it.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct FileBackendInfo {
+    /// Its name in `FERROLANE_FILE_BACKEND`.
+    pub name: String,
+    /// The memory types that it reads and writes with no staging.
+    pub memory: Vec<MemoryType>,
+    /// Why it takes no file here, if it takes none.
+    pub refusal: Option<Refusal>,
 }
 
 impl Worker {
@@ -239,8 +251,8 @@ impl File {
             return Ok(Request::ready(Ok(())));
         }
         match (when, direction) {
-            (When::Now, Direction::Get) => local.admit("File::read")?,
-            (When::Now, Direction::Put) => local.admit("File::write")?,
+            (When::Now, Direction::Get) => local.admit("read")?,
+            (When::Now, Direction::Put) => local.admit("write")?,
             _ => local.require_allocated()?,
         }
         let (choice, target) = self.opened.choose(local.memory.memory_type)?;

@@ -109,7 +109,7 @@ impl File {
         let cell = self.shared.block_on(|engine| engine.take_cell(opened.device))?;
         let spans: Vec<_> = work.layout.spans().filter(|span| span.len > 0).collect();
         let (direction, memory) = (work.summary.direction, &work.local.memory);
-        let transfer = FileTransfer { direction, memory, spans: &spans, holds_stream: true };
+        let transfer = FileTransfer::new(direction, memory, &spans, true);
         // The stream waits for the backend's threads, which a free would hold up.
         let waiting = opened.waiting();
         // SAFETY: the backend was chosen for this memory, which is of the stream's device, and the

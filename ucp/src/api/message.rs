@@ -37,7 +37,7 @@ impl<'a> Match<'a> {
     /// Only those from this endpoint's peer. The receive then fails if that peer dies or leaves.
     #[inline]
     #[must_use]
-    pub fn from(self, endpoint: &'a Endpoint) -> Self {
+    pub fn source(self, endpoint: &'a Endpoint) -> Self {
         Self { from: Some(endpoint), ..self }
     }
 

@@ -93,6 +93,12 @@ fn unseal<T: DeserializeOwned>(letter: u8, what: &str, bytes: &[u8]) -> Result<T
     postcard::from_bytes(fields).map_err(|cause| damaged(what, cause))
 }
 
+/// What would be decoded if these were the bytes of a text. Sealed bytes never decode, since their
+/// version is no character of base 64.
+fn as_text(bytes: &[u8]) -> Option<&[u8]> {
+    (bytes.len() <= 2 * MAX_LEN).then(|| bytes.strip_suffix(b"\0").unwrap_or(bytes).trim_ascii())
+}
+
 fn damaged(what: &str, why: impl fmt::Display) -> Error {
     Error::new(ErrorKind::InvalidArgument, format!("the {what} is damaged: {why}"))
 }
@@ -100,14 +106,16 @@ fn damaged(what: &str, why: impl fmt::Display) -> Error {
 macro_rules! portable {
     ($name:ident, $letter:literal, $what:literal) => {
         impl $name {
-            /// Its bytes.
+            /// Its shortest form. C takes only the text, which `to_string` gives.
             pub fn to_bytes(&self) -> Vec<u8> {
                 seal($letter, &self.0)
             }
 
-            /// Reads what [`to_bytes`](Self::to_bytes) gave, and refuses anything damaged.
+            /// Reads what [`to_bytes`](Self::to_bytes) gave, or the bytes of its text, with or
+            /// without C's NUL. It refuses anything damaged.
             pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
-                unseal($letter, $what, bytes).map(Self)
+                let decoded = as_text(bytes).and_then(|it| BASE64_URL_SAFE_NO_PAD.decode(it).ok());
+                unseal($letter, $what, decoded.as_deref().unwrap_or(bytes)).map(Self)
             }
         }
 
@@ -129,7 +137,7 @@ macro_rules! portable {
 
             fn from_str(text: &str) -> Result<Self> {
                 let bytes = BASE64_URL_SAFE_NO_PAD.decode(text.trim());
-                Self::from_bytes(&bytes.map_err(|cause| damaged($what, cause))?)
+                unseal($letter, $what, &bytes.map_err(|cause| damaged($what, cause))?).map(Self)
             }
         }
 

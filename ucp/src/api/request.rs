@@ -84,8 +84,8 @@ impl<T> Request<T> {
         shared.lock().map_or(true, |engine| engine.is_complete(*id))
     }
 
-    /// Whether its result has been taken. That tells an operation's own [`ErrorKind::Timeout`] from
-    /// that of a wait.
+    /// Whether a test or a wait has given its result. After an [`ErrorKind::Timeout`] that tells
+    /// whether the operation itself has failed, or only the wait.
     pub fn is_taken(&self) -> bool {
         matches!(self.0, State::Taken)
     }

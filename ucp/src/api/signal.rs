@@ -89,8 +89,8 @@ impl Endpoint {
     }
 
     /// Raises the peer's signal once. It is ordered with puts as an atomic is.
-    pub fn signal(&self, signal: &RemoteSignal) -> Result<Request> {
-        OnStream { of: self, when: When::Now }.signal(signal)
+    pub fn raise_signal(&self, signal: &RemoteSignal) -> Result<Request> {
+        OnStream { of: self, when: When::Now }.raise_signal(signal)
     }
 
     /// A put, and a signal when its bytes are there.
@@ -173,8 +173,13 @@ fn wait_on_host(endpoint: &Endpoint, turn: &Turn, awaited: &Arc<Awaited>) -> Res
     let mut engine = shared.lock()?;
     let ticket = numbering.wait_on_host(awaited.slot.get());
     let (place, keep) = ((Line::Counter(count, None), (count, ticket)), vec![numbering.user()]);
-    let request = watch_wait(&mut engine, (endpoint, awaited), place, keep, move || ticket);
+    let mut request = watch_wait(&mut engine, (endpoint, awaited), place, keep, move || ticket);
     drop(numbering);
+    if !turn.has_come() {
+        // It has taken its place among the waits, but a signal that is there must not end it yet.
+        let mark = engine.when_turn_comes(turn);
+        request = engine.group(vec![request, mark]);
+    }
     engine.hold_until_complete(turn, request);
     Ok(Request::new(shared, &mut engine, request, UNIT))
 }

@@ -13,7 +13,6 @@ use super::{
 use crate::{
     Blocks, Buffer, Endpoint, File, Match, Piece, Received, RemoteBlocks, RemoteRegion,
     RemoteSignal, RemoteSlice, Request, Result, Signal, Slice, Stream, Worker,
-    engine::{Outcome, Subject},
     protocol::{Outgoing, Space},
     select::Purpose,
     stream::Turn,
@@ -35,13 +34,7 @@ impl Mark {
 
     /// Ends when the stream has finished the work before the mark.
     pub fn reached(&self) -> Request {
-        Request::start(&self.shared, UNIT, |engine| {
-            let request = engine.open_request(Subject::Other);
-            engine.in_turn(&self.turn, move |engine, outcome| {
-                engine.complete(request, outcome.map(|()| Outcome::NONE));
-            });
-            request
-        })
+        Request::start(&self.shared, UNIT, |engine| engine.when_turn_comes(&self.turn))
     }
 
     /// Its turn, if it is of this worker.
@@ -236,12 +229,12 @@ impl OnStream<'_> {
         self.move_and_raise(Some(put), Some(signal))
     }
 
-    /// [`Endpoint::signal`]. The peer sees all of the stream's earlier writes before it.
-    pub fn signal(&self, signal: &RemoteSignal) -> Result<Request> {
+    /// [`Endpoint::raise_signal`]. The peer sees all of the stream's earlier writes before it.
+    pub fn raise_signal(&self, signal: &RemoteSignal) -> Result<Request> {
         self.move_and_raise(None, Some(signal))
     }
 
-    /// [`Endpoint::wait_signal`].
+    /// [`Endpoint::wait_signal`]. It takes its place among the waits now.
     pub fn wait_signal(&self, signal: &Signal) -> Result<Request> {
         signal.wait(self.of, self.when)
     }
@@ -275,7 +268,7 @@ impl OnStream<'_> {
         which: impl Into<Match<'a>>,
         buffer: impl Into<Slice<'a>>,
     ) -> Result<Request<Received>> {
-        receive(&self.of.shared, self.when, which.into().from(self.of), buffer.into())
+        receive(&self.of.shared, self.when, which.into().source(self.of), buffer.into())
     }
 
     #[inline]

@@ -6,6 +6,7 @@ use std::{
     os::fd::{AsFd, BorrowedFd},
     sync::Arc,
     task::Wake,
+    time::{Duration, Instant},
 };
 
 use nix::sys::eventfd::{EfdFlags, EventFd};
@@ -20,6 +21,10 @@ use crate::{
     protocol::{Handler, Pattern, Space},
     uct::Uuid,
 };
+
+/// Between two tries to reach a listener.
+const SHORTEST_PAUSE: Duration = Duration::from_millis(1);
+const LONGEST_PAUSE: Duration = Duration::from_millis(100);
 
 /// Connects to peers, exposes memory to them, and receives their messages. Clones share it.
 ///
@@ -114,12 +119,29 @@ impl Worker {
         Listener::new(&self.shared, address)
     }
 
-    /// Connects to a listener. The data then takes the best transport, not this socket.
+    /// Connects to a listener, and fails at once if there is none. The data then takes the best
+    /// transport, not this socket.
     pub fn dial(&self, address: &str) -> Result<Endpoint> {
         let token = self.shared.domains().config.text("token");
         let link = dial(&self.shared, &Place::resolve(address)?, token.as_bytes())
             .map_err(|error| error.context(format!("cannot connect to {}", address.trim())))?;
         Ok(Endpoint::owning(&self.shared, link))
+    }
+
+    /// Like [`dial`](Self::dial), for a listener that may not have started yet: while nobody
+    /// answers, it tries again for this long. Each try may last `FERROLANE_TIMEOUT`.
+    pub fn dial_within(&self, address: &str, patience: Duration) -> Result<Endpoint> {
+        let started = Instant::now();
+        loop {
+            let (dialled, waited) = (self.dial(address), started.elapsed());
+            match dialled {
+                Err(error) if error.kind() == ErrorKind::Unreachable && waited < patience => {
+                    let pause = (waited / 4).clamp(SHORTEST_PAUSE, LONGEST_PAUSE);
+                    std::thread::sleep(pause.min(patience - waited));
+                }
+                dialled => return dialled,
+            }
+        }
     }
 
     /// Lets the peers that are given the region's key reach this memory.
@@ -209,7 +231,7 @@ impl Worker {
     /// Handlers run one at a time and in order, on a thread that is polling or else on one of their
     /// own. They may call anything, but hold up the other handlers while they do. One that holds a
     /// handle of this worker keeps it alive until it is cleared.
-    pub fn set_handler(
+    pub fn am_set_handler(
         &self,
         id: u16,
         handler: impl FnMut(Message) + Send + 'static,
@@ -221,7 +243,7 @@ impl Worker {
     }
 
     /// Lets the active messages of this id wait for [`am_recv`](Self::am_recv) again.
-    pub fn clear_handler(&self, id: u16) {
+    pub fn am_clear_handler(&self, id: u16) {
         self.shared.tidy(|engine| engine.clear_handlers(Some(id)));
     }
 

@@ -106,7 +106,7 @@ impl Engine {
     }
 
     fn reach(&self, lane: usize, peer: &Peer, needs: MemoryTypes) -> Result<(), Refusal> {
-        let query = Query { peer, scope: Scope::Network, needs };
+        let query = Query::new(peer, Scope::Network, needs);
         query.require_access(self.domains.lanes[lane].caps.access)?;
         self.lanes[lane].iface.as_ref().map_err(Refusal::clone)?.reach(&query)
     }

@@ -26,11 +26,8 @@ impl OpenedFile {
 
     /// The first call for a backend may load its library.
     fn judge(&self, backend: usize, memory: MemoryType) -> Result<&Arc<dyn FileIo>, Refusal> {
-        let (files, domain) = (&self.domains.files, &self.backends()[backend].domain);
-        if let Some(named) = files.named.filter(|&named| named != backend) {
-            let message = format!("FERROLANE_FILE_BACKEND is {}", files.backends[named].name);
-            return Err(Refusal::new(Reason::Disabled, message));
-        }
+        self.domains.files.allow(backend)?;
+        let domain = &self.backends()[backend].domain;
         if !domain.access().has(memory) {
             let message = format!("it does not take {memory} memory by itself");
             return Err(Refusal::new(Reason::Unsupported, message));

@@ -16,7 +16,7 @@ pub(crate) use opened::{MAX_FILE_LEN, OpenedFile};
 use parking_lot::Mutex;
 
 use crate::{
-    Error, ErrorKind, Reason, Result,
+    Error, ErrorKind, FileBackendInfo, Reason, Refusal, Result,
     config::{Config, unknown},
     protocol::{DEPTH, FRAGMENT},
     uct::{Attachment, Environment, FileBackend, FileDomain, Memory, Setting, SettingKind},
@@ -98,6 +98,22 @@ impl FileDomains {
         let backends = backends.iter().enumerate().map(open).collect::<Result<_>>()?;
         let (crew, warned_of) = Default::default();
         Ok(Self { backends, named, threads, chunks: staging / CHUNK, crew, warned_of })
+    }
+
+    /// Refuses a backend if the settings name another.
+    fn allow(&self, backend: usize) -> Result<(), Refusal> {
+        let Some(named) = self.named.filter(|&named| named != backend) else { return Ok(()) };
+        let message = format!("FERROLANE_FILE_BACKEND is {}", self.backends[named].name);
+        Err(Refusal::new(Reason::Disabled, message))
+    }
+
+    pub(crate) fn describe(&self) -> Vec<FileBackendInfo> {
+        let describe = |(at, Backend { name, domain }): (usize, &Backend)| FileBackendInfo {
+            name: name.clone(),
+            memory: domain.access().types().collect(),
+            refusal: self.allow(at).and_then(|()| domain.probe()).err(),
+        };
+        self.backends.iter().enumerate().map(describe).collect()
     }
 
     fn is_new_fallback(&self, fallback: Fallback) -> bool {

@@ -206,7 +206,7 @@ impl Engine {
                 let (memory, spans) = (&buffer.memory, &*spans);
                 // Another operation's stream may be waiting too.
                 let holds_stream = holds_stream || !lull::is_certain();
-                let transfer = FileTransfer { direction, memory, spans, holds_stream };
+                let transfer = FileTransfer::new(direction, memory, spans, holds_stream);
                 // SAFETY: the backend was chosen for this memory, the spans were checked with their
                 // operation and cut to its limits, and the job keeps the buffer alive.
                 unsafe { io.transfer(&transfer) }

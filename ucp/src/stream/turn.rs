@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use super::{Cell, lull::Waiting};
 use crate::{
     Error, Result,
-    engine::{Action, ConnId, Engine, RequestId},
+    engine::{Action, ConnId, Engine, Outcome, RequestId, Subject},
     fork::Generation,
     protocol::{Posted, TaskId},
 };
@@ -102,6 +102,15 @@ impl Engine {
             Some(outcome) => action(self, outcome.clone()),
             None => point.actions.lock().push(Box::new(action)),
         }
+    }
+
+    /// A request that ends when the turn has come.
+    pub(crate) fn when_turn_comes(&mut self, turn: &Turn) -> RequestId {
+        let request = self.open_request(Subject::Other);
+        self.in_turn(turn, move |engine, outcome| {
+            engine.complete(request, outcome.map(|()| Outcome::NONE));
+        });
+        request
     }
 
     /// Lets the stream go on, unless something else holds it.

@@ -95,9 +95,18 @@ pub extern "C" fn fl_context_transports(
     report(json, || Ok(required!(context).0.transports()))
 }
 
+/// Lists every file backend, and whether it can take any file here. This loads their libraries.
+#[no_mangle]
+pub extern "C" fn fl_context_file_backends(
+    context: Option<&fl_context>,
+    json: Option<&mut *mut c_char>,
+) -> fl_status {
+    report(json, || Ok(required!(context).0.file_backends()))
+}
+
 /// Tells which transport copies between this type and host memory, and why not the others.
 #[no_mangle]
-pub extern "C" fn fl_context_explain(
+pub extern "C" fn fl_context_explain_mem_type(
     context: Option<&fl_context>,
     memory_type: fl_memory_type,
     json: Option<&mut *mut c_char>,

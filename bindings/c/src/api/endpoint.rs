@@ -4,7 +4,7 @@ use std::ffi::c_char;
 
 use ferrolane::Endpoint;
 
-use super::*;
+use super::{request::duration, *};
 use crate::{
     arguments::{memory_type_of, text},
     boundary::{create, free, guard, named, report, required},
@@ -29,16 +29,31 @@ pub unsafe extern "C" fn fl_connect(
     })
 }
 
-/// Connects to a listener. The data then takes the best transport, not this socket.
+/// Connects to a listener, and fails at once if there is none. The data then takes the best
+/// transport, not this socket.
 #[no_mangle]
 pub unsafe extern "C" fn fl_dial(
     worker: Option<&fl_worker>,
     address: *const c_char,
     endpoint: Option<&mut *mut fl_endpoint>,
 ) -> fl_status {
+    // SAFETY: the caller lends the text.
+    unsafe { fl_dial_within(worker, address, 0, endpoint) }
+}
+
+/// Like `fl_dial`, for a listener that may not have started yet: while nobody answers, it tries
+/// again for this long, or with `FL_FOREVER` without end.
+#[no_mangle]
+pub unsafe extern "C" fn fl_dial_within(
+    worker: Option<&fl_worker>,
+    address: *const c_char,
+    patience_ns: i64,
+    endpoint: Option<&mut *mut fl_endpoint>,
+) -> fl_status {
     create(named!(endpoint), || {
         // SAFETY: the caller lends the text.
-        required!(worker).0.dial(unsafe { text(named!(address)) }?).map(fl_endpoint)
+        let address = unsafe { text(named!(address)) }?;
+        required!(worker).0.dial_within(address, duration(patience_ns)).map(fl_endpoint)
     })
 }
 

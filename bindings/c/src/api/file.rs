@@ -5,7 +5,10 @@ use std::{
     os::unix::ffi::OsStrExt,
 };
 
-use ferrolane::{File, FileOptions};
+use ferrolane::{
+    uct::Direction::{self, Get, Put},
+    File, FileOptions,
+};
 
 use super::{transfer::stride_of, *};
 use crate::{
@@ -74,12 +77,8 @@ pub unsafe extern "C" fn fl_file_read(
     options: *const fl_options,
     request: Option<&mut *mut fl_request>,
 ) -> fl_status {
-    // SAFETY: the caller lends the options.
-    start(request, || unsafe {
-        let (file, order) = (&required!(file).0, Options::read(options)?.only_order()?);
-        let ours = required!(buffer).0.slice(offset, len);
-        in_order!(order, file, |it| it.read(ours, file_offset))
-    })
+    // SAFETY: the caller keeps to the header.
+    unsafe { move_range(Get, file, buffer, offset, len, file_offset, options, request) }
 }
 
 /// Copies a range of a buffer to the file, and extends that if need be.
@@ -93,12 +92,8 @@ pub unsafe extern "C" fn fl_file_write(
     options: *const fl_options,
     request: Option<&mut *mut fl_request>,
 ) -> fl_status {
-    // SAFETY: the caller lends the options.
-    start(request, || unsafe {
-        let (file, order) = (&required!(file).0, Options::read(options)?.only_order()?);
-        let ours = required!(buffer).0.slice(offset, len);
-        in_order!(order, file, |it| it.write(ours, file_offset))
-    })
+    // SAFETY: the caller keeps to the header.
+    unsafe { move_range(Put, file, buffer, offset, len, file_offset, options, request) }
 }
 
 /// Fills each local piece from the file's piece at the same place in its list.
@@ -112,13 +107,8 @@ pub unsafe extern "C" fn fl_file_read_list(
     options: *const fl_options,
     request: Option<&mut *mut fl_request>,
 ) -> fl_status {
-    // SAFETY: the caller lends the lists and the options.
-    start(request, || unsafe {
-        let (file, order) = (&required!(file).0, Options::read(options)?.only_order()?);
-        let (buffer, ours) = (&required!(buffer).0, pieces(named!(local_pieces), count)?);
-        let theirs = pieces(named!(file_pieces), count)?;
-        in_order!(order, file, |it| it.read_list(buffer, ours, theirs))
-    })
+    // SAFETY: the caller keeps to the header.
+    unsafe { move_list(Get, file, buffer, local_pieces, file_pieces, count, options, request) }
 }
 
 /// Copies each local piece to the file's piece at the same place in its list.
@@ -132,13 +122,8 @@ pub unsafe extern "C" fn fl_file_write_list(
     options: *const fl_options,
     request: Option<&mut *mut fl_request>,
 ) -> fl_status {
-    // SAFETY: the caller lends the lists and the options.
-    start(request, || unsafe {
-        let (file, order) = (&required!(file).0, Options::read(options)?.only_order()?);
-        let (buffer, ours) = (&required!(buffer).0, pieces(named!(local_pieces), count)?);
-        let theirs = pieces(named!(file_pieces), count)?;
-        in_order!(order, file, |it| it.write_list(buffer, ours, theirs))
-    })
+    // SAFETY: the caller keeps to the header.
+    unsafe { move_list(Put, file, buffer, local_pieces, file_pieces, count, options, request) }
 }
 
 /// Fills local block `indices[n]` from block `file_indices[n]` of those that `stride` places in the
@@ -154,13 +139,10 @@ pub unsafe extern "C" fn fl_file_read_blocks(
     options: *const fl_options,
     request: Option<&mut *mut fl_request>,
 ) -> fl_status {
-    // SAFETY: the caller lends the lists and the structs.
-    start(request, || unsafe {
-        let (file, order) = (&required!(file).0, Options::read(options)?.only_order()?);
-        let (local, ours) = (&required!(blocks).0, array(named!(indices), count)?);
-        let (stride, theirs) = (stride_of(stride)?, array(named!(file_indices), count)?);
-        in_order!(order, file, |it| it.read_blocks(local, ours, stride, theirs))
-    })
+    // SAFETY: the caller keeps to the header.
+    unsafe {
+        move_blocks(Get, file, blocks, indices, stride, file_indices, count, options, request)
+    }
 }
 
 /// Copies local block `indices[n]` to block `file_indices[n]` of those that `stride` places in the
@@ -176,13 +158,10 @@ pub unsafe extern "C" fn fl_file_write_blocks(
     options: *const fl_options,
     request: Option<&mut *mut fl_request>,
 ) -> fl_status {
-    // SAFETY: the caller lends the lists and the structs.
-    start(request, || unsafe {
-        let (file, order) = (&required!(file).0, Options::read(options)?.only_order()?);
-        let (local, ours) = (&required!(blocks).0, array(named!(indices), count)?);
-        let (stride, theirs) = (stride_of(stride)?, array(named!(file_indices), count)?);
-        in_order!(order, file, |it| it.write_blocks(local, ours, stride, theirs))
-    })
+    // SAFETY: the caller keeps to the header.
+    unsafe {
+        move_blocks(Put, file, blocks, indices, stride, file_indices, count, options, request)
+    }
 }
 
 /// Ends when all earlier writes have, and they and a new file's name are on the disk.
@@ -202,4 +181,73 @@ pub extern "C" fn fl_file_explain(
     json: Option<&mut *mut c_char>,
 ) -> fl_status {
     report(json, || required!(file).0.explain(memory_type_of(memory_type)?))
+}
+
+#[inline(always)]
+unsafe fn move_range(
+    direction: Direction,
+    file: Option<&fl_file>,
+    buffer: Option<&fl_buffer>,
+    offset: usize,
+    len: usize,
+    file_offset: usize,
+    options: *const fl_options,
+    request: Option<&mut *mut fl_request>,
+) -> fl_status {
+    // SAFETY: the caller lends the options.
+    start(request, || unsafe {
+        let (file, order) = (&required!(file).0, Options::read(options)?.only_order()?);
+        let ours = required!(buffer).0.slice(offset, len);
+        in_order!(order, file, |it| match direction {
+            Put => it.write(ours, file_offset),
+            Get => it.read(ours, file_offset),
+        })
+    })
+}
+
+#[inline(always)]
+unsafe fn move_list(
+    direction: Direction,
+    file: Option<&fl_file>,
+    buffer: Option<&fl_buffer>,
+    local_pieces: *const fl_piece,
+    file_pieces: *const fl_piece,
+    count: usize,
+    options: *const fl_options,
+    request: Option<&mut *mut fl_request>,
+) -> fl_status {
+    // SAFETY: the caller lends the lists and the options.
+    start(request, || unsafe {
+        let (file, order) = (&required!(file).0, Options::read(options)?.only_order()?);
+        let (buffer, ours) = (&required!(buffer).0, pieces(named!(local_pieces), count)?);
+        let theirs = pieces(named!(file_pieces), count)?;
+        in_order!(order, file, |it| match direction {
+            Put => it.write_list(buffer, ours, theirs),
+            Get => it.read_list(buffer, ours, theirs),
+        })
+    })
+}
+
+#[inline(always)]
+unsafe fn move_blocks(
+    direction: Direction,
+    file: Option<&fl_file>,
+    blocks: Option<&fl_blocks>,
+    indices: *const u32,
+    stride: *const fl_stride,
+    file_indices: *const u32,
+    count: usize,
+    options: *const fl_options,
+    request: Option<&mut *mut fl_request>,
+) -> fl_status {
+    // SAFETY: the caller lends the lists and the structs.
+    start(request, || unsafe {
+        let (file, order) = (&required!(file).0, Options::read(options)?.only_order()?);
+        let (local, ours) = (&required!(blocks).0, array(named!(indices), count)?);
+        let (stride, theirs) = (stride_of(stride)?, array(named!(file_indices), count)?);
+        in_order!(order, file, |it| match direction {
+            Put => it.write_blocks(local, ours, stride, theirs),
+            Get => it.read_blocks(local, ours, stride, theirs),
+        })
+    })
 }

@@ -47,7 +47,7 @@ pub type fl_message_fn = Option<extern "C" fn(user: *mut c_void, message: *mut f
 #[inline]
 fn matching(source: Option<&fl_endpoint>, tag: u64, mask: u64) -> Match<'_> {
     let which = Match::masked(tag, mask);
-    source.map_or(which, |source| which.from(&source.0))
+    source.map_or(which, |source| which.source(&source.0))
 }
 
 /// Sends a tagged message, and ends when the data may be changed again. An endpoint's messages
@@ -207,7 +207,7 @@ pub extern "C" fn fl_am_set_handler(
     guard(|| {
         let (worker, handler) = (&required!(worker).0, required!(handler));
         User::lend(user, release, |user| {
-            worker.set_handler(id, move |it| handler(user.pointer, fl_message::boxed(it)))
+            worker.am_set_handler(id, move |it| handler(user.pointer, fl_message::boxed(it)))
         })
     })
 }
@@ -216,7 +216,7 @@ pub extern "C" fn fl_am_set_handler(
 #[no_mangle]
 pub extern "C" fn fl_am_clear_handler(worker: Option<&fl_worker>, id: u16) -> fl_status {
     guard(|| {
-        required!(worker).0.clear_handler(id);
+        required!(worker).0.am_clear_handler(id);
         Ok(())
     })
 }

@@ -5,6 +5,7 @@
 
 #![expect(non_camel_case_types, reason = "these are the header's names")]
 #![expect(clippy::missing_safety_doc, reason = "the header's preamble is that of them all")]
+#![expect(clippy::too_many_arguments, reason = "what two functions share takes their arguments")]
 
 // The blank lines keep rustfmt from sorting them.
 mod status;
@@ -37,12 +38,14 @@ mod signal;
 
 mod file;
 
+mod scope;
+
 mod group;
 
 mod grid;
 
 pub use self::{
     arrays::*, atomic::*, buffer::*, context::*, endpoint::*, file::*, grid::*, group::*,
-    message::*, messaging::*, region::*, request::*, signal::*, status::*, stream::*, transfer::*,
-    worker::*,
+    message::*, messaging::*, region::*, request::*, scope::*, signal::*, status::*, stream::*,
+    transfer::*, worker::*,
 };

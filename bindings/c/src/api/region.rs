@@ -138,17 +138,17 @@ pub unsafe extern "C" fn fl_remote_query(
 }
 
 /// Maps it, as a buffer that is the peer's memory itself. The owner's revocation waits until that
-/// is freed. With several GPUs or CUDA contexts, it is mapped for the kernels that reach `beside`,
+/// is freed. With several GPUs or CUDA contexts, it is mapped for the kernels that reach `near`,
 /// which may be null.
 #[no_mangle]
 pub extern "C" fn fl_remote_map(
     remote: Option<&fl_remote>,
-    beside: Option<&fl_buffer>,
+    near: Option<&fl_buffer>,
     buffer: Option<&mut *mut fl_buffer>,
 ) -> fl_status {
     create(named!(buffer), || {
         let remote = &required!(remote).0;
-        beside.map_or_else(|| remote.map(), |beside| remote.map_near(&beside.0)).map(fl_buffer)
+        near.map_or_else(|| remote.map(), |near| remote.map_near(&near.0)).map(fl_buffer)
     })
 }
 

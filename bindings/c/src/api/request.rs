@@ -17,7 +17,7 @@ pub struct fl_request(pub(crate) AnyPending);
 /// A time-out that never comes.
 pub const FL_FOREVER: i64 = -1;
 
-fn duration(timeout_ns: i64) -> Duration {
+pub(super) fn duration(timeout_ns: i64) -> Duration {
     u64::try_from(timeout_ns).map_or(Duration::MAX, Duration::from_nanos)
 }
 

@@ -82,7 +82,7 @@ pub unsafe extern "C" fn fl_raise_signal(
     start(request, || unsafe {
         let (endpoint, signal) = (&required!(endpoint).0, &required!(signal).0);
         Options::read(options)?
-            .run(endpoint, |order| in_order!(order, endpoint, |it| it.signal(signal)))
+            .run(endpoint, |order| in_order!(order, endpoint, |it| it.raise_signal(signal)))
     })
 }
 

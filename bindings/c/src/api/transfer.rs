@@ -1,6 +1,9 @@
 //! Put, get, lists, flush and fence.
 
-use ferrolane::{Blocks, RemoteBlocks, Result, Stride};
+use ferrolane::{
+    uct::Direction::{self, Get, Put},
+    Blocks, RemoteBlocks, Result, Stride,
+};
 
 use super::*;
 use crate::{
@@ -63,13 +66,10 @@ pub unsafe extern "C" fn fl_put(
     options: *const fl_options,
     request: Option<&mut *mut fl_request>,
 ) -> fl_status {
-    // SAFETY: the caller lends the options.
-    start(request, || unsafe {
-        let (endpoint, ours) = (&required!(endpoint).0, required!(buffer).0.slice(offset, len));
-        let theirs = required!(remote).0.at(remote_offset);
-        Options::read(options)?
-            .run(endpoint, |order| in_order!(order, endpoint, |it| it.put(ours, theirs)))
-    })
+    // SAFETY: the caller keeps to the header.
+    unsafe {
+        move_range(Put, endpoint, buffer, offset, len, remote, remote_offset, options, request)
+    }
 }
 
 /// Fills a range of a buffer from the peer's region.
@@ -84,13 +84,10 @@ pub unsafe extern "C" fn fl_get(
     options: *const fl_options,
     request: Option<&mut *mut fl_request>,
 ) -> fl_status {
-    // SAFETY: the caller lends the options.
-    start(request, || unsafe {
-        let (endpoint, ours) = (&required!(endpoint).0, required!(buffer).0.slice(offset, len));
-        let theirs = required!(remote).0.at(remote_offset);
-        Options::read(options)?
-            .run(endpoint, |order| in_order!(order, endpoint, |it| it.get(ours, theirs)))
-    })
+    // SAFETY: the caller keeps to the header.
+    unsafe {
+        move_range(Get, endpoint, buffer, offset, len, remote, remote_offset, options, request)
+    }
 }
 
 /// Copies each local piece to the remote piece at the same place in its list.
@@ -105,15 +102,20 @@ pub unsafe extern "C" fn fl_put_list(
     options: *const fl_options,
     request: Option<&mut *mut fl_request>,
 ) -> fl_status {
-    // SAFETY: the caller lends the lists and the options.
-    start(request, || unsafe {
-        let (endpoint, options) = (&required!(endpoint).0, Options::read(options)?);
-        let (buffer, ours) = (&required!(buffer).0, pieces(named!(local_pieces), count)?);
-        let (remote, theirs) = (&required!(remote).0, pieces(named!(remote_pieces), count)?);
-        options.run(endpoint, |order| {
-            in_order!(order, endpoint, |it| it.put_list(buffer, ours, remote, theirs))
-        })
-    })
+    // SAFETY: the caller keeps to the header.
+    unsafe {
+        move_list(
+            Put,
+            endpoint,
+            buffer,
+            local_pieces,
+            remote,
+            remote_pieces,
+            count,
+            options,
+            request,
+        )
+    }
 }
 
 /// Fills each local piece from the remote piece at the same place in its list.
@@ -128,15 +130,20 @@ pub unsafe extern "C" fn fl_get_list(
     options: *const fl_options,
     request: Option<&mut *mut fl_request>,
 ) -> fl_status {
-    // SAFETY: the caller lends the lists and the options.
-    start(request, || unsafe {
-        let (endpoint, options) = (&required!(endpoint).0, Options::read(options)?);
-        let (buffer, ours) = (&required!(buffer).0, pieces(named!(local_pieces), count)?);
-        let (remote, theirs) = (&required!(remote).0, pieces(named!(remote_pieces), count)?);
-        options.run(endpoint, |order| {
-            in_order!(order, endpoint, |it| it.get_list(buffer, ours, remote, theirs))
-        })
-    })
+    // SAFETY: the caller keeps to the header.
+    unsafe {
+        move_list(
+            Get,
+            endpoint,
+            buffer,
+            local_pieces,
+            remote,
+            remote_pieces,
+            count,
+            options,
+            request,
+        )
+    }
 }
 
 /// Describes blocks in a buffer, for transfers that name them by index.
@@ -190,15 +197,20 @@ pub unsafe extern "C" fn fl_put_blocks(
     options: *const fl_options,
     request: Option<&mut *mut fl_request>,
 ) -> fl_status {
-    // SAFETY: the caller lends the lists and the options.
-    start(request, || unsafe {
-        let (endpoint, options) = (&required!(endpoint).0, Options::read(options)?);
-        let (local, ours) = (&required!(blocks).0, array(named!(indices), count)?);
-        let (remote, theirs) = (&required!(remote_blocks).0, array(named!(remote_indices), count)?);
-        options.run(endpoint, |order| {
-            in_order!(order, endpoint, |it| it.put_blocks(local, ours, remote, theirs))
-        })
-    })
+    // SAFETY: the caller keeps to the header.
+    unsafe {
+        move_blocks(
+            Put,
+            endpoint,
+            blocks,
+            indices,
+            remote_blocks,
+            remote_indices,
+            count,
+            options,
+            request,
+        )
+    }
 }
 
 /// Fills local block `indices[n]` from remote block `remote_indices[n]`, for each `n`.
@@ -213,15 +225,20 @@ pub unsafe extern "C" fn fl_get_blocks(
     options: *const fl_options,
     request: Option<&mut *mut fl_request>,
 ) -> fl_status {
-    // SAFETY: the caller lends the lists and the options.
-    start(request, || unsafe {
-        let (endpoint, options) = (&required!(endpoint).0, Options::read(options)?);
-        let (local, ours) = (&required!(blocks).0, array(named!(indices), count)?);
-        let (remote, theirs) = (&required!(remote_blocks).0, array(named!(remote_indices), count)?);
-        options.run(endpoint, |order| {
-            in_order!(order, endpoint, |it| it.get_blocks(local, ours, remote, theirs))
-        })
-    })
+    // SAFETY: the caller keeps to the header.
+    unsafe {
+        move_blocks(
+            Get,
+            endpoint,
+            blocks,
+            indices,
+            remote_blocks,
+            remote_indices,
+            count,
+            options,
+            request,
+        )
+    }
 }
 
 /// Ends when all earlier puts, gets and atomics have. It fails if the peer has failed, or with an
@@ -246,5 +263,82 @@ pub extern "C" fn fl_fence(endpoint: Option<&fl_endpoint>) -> fl_status {
     guard(|| {
         required!(endpoint).0.fence();
         Ok(())
+    })
+}
+
+#[inline(always)]
+unsafe fn move_range(
+    direction: Direction,
+    endpoint: Option<&fl_endpoint>,
+    buffer: Option<&fl_buffer>,
+    offset: usize,
+    len: usize,
+    remote: Option<&fl_remote>,
+    remote_offset: usize,
+    options: *const fl_options,
+    request: Option<&mut *mut fl_request>,
+) -> fl_status {
+    // SAFETY: the caller lends the options.
+    start(request, || unsafe {
+        let (endpoint, ours) = (&required!(endpoint).0, required!(buffer).0.slice(offset, len));
+        let theirs = required!(remote).0.at(remote_offset);
+        Options::read(options)?.run(endpoint, |order| {
+            in_order!(order, endpoint, |it| match direction {
+                Put => it.put(ours, theirs),
+                Get => it.get(ours, theirs),
+            })
+        })
+    })
+}
+
+#[inline(always)]
+unsafe fn move_list(
+    direction: Direction,
+    endpoint: Option<&fl_endpoint>,
+    buffer: Option<&fl_buffer>,
+    local_pieces: *const fl_piece,
+    remote: Option<&fl_remote>,
+    remote_pieces: *const fl_piece,
+    count: usize,
+    options: *const fl_options,
+    request: Option<&mut *mut fl_request>,
+) -> fl_status {
+    // SAFETY: the caller lends the lists and the options.
+    start(request, || unsafe {
+        let (endpoint, options) = (&required!(endpoint).0, Options::read(options)?);
+        let (buffer, ours) = (&required!(buffer).0, pieces(named!(local_pieces), count)?);
+        let (remote, theirs) = (&required!(remote).0, pieces(named!(remote_pieces), count)?);
+        options.run(endpoint, |order| {
+            in_order!(order, endpoint, |it| match direction {
+                Put => it.put_list(buffer, ours, remote, theirs),
+                Get => it.get_list(buffer, ours, remote, theirs),
+            })
+        })
+    })
+}
+
+#[inline(always)]
+unsafe fn move_blocks(
+    direction: Direction,
+    endpoint: Option<&fl_endpoint>,
+    blocks: Option<&fl_blocks>,
+    indices: *const u32,
+    remote_blocks: Option<&fl_remote_blocks>,
+    remote_indices: *const u32,
+    count: usize,
+    options: *const fl_options,
+    request: Option<&mut *mut fl_request>,
+) -> fl_status {
+    // SAFETY: the caller lends the lists and the options.
+    start(request, || unsafe {
+        let (endpoint, options) = (&required!(endpoint).0, Options::read(options)?);
+        let (local, ours) = (&required!(blocks).0, array(named!(indices), count)?);
+        let (remote, theirs) = (&required!(remote_blocks).0, array(named!(remote_indices), count)?);
+        options.run(endpoint, |order| {
+            in_order!(order, endpoint, |it| match direction {
+                Put => it.put_blocks(local, ours, remote, theirs),
+                Get => it.get_blocks(local, ours, remote, theirs),
+            })
+        })
     })
 }

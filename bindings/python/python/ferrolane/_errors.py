@@ -1,6 +1,7 @@
 """The exceptions."""
 
 import builtins
+import errno
 
 
 class Error(Exception):
@@ -25,8 +26,20 @@ class AccessError(Error):
     """The key is stale, the memory is read-only, or the peer refused our secret."""
 
 
-class ResourceError(Error):
+class ResourceError(Error, OSError):
     """Memory or descriptors ran out, or the operating system reported an error."""
+
+
+class MissingFileError(ResourceError, FileNotFoundError):
+    """There is no such file or folder."""
+
+
+class ExistingFileError(ResourceError, FileExistsError):
+    """The file exists already."""
+
+
+class ForbiddenFileError(ResourceError, PermissionError):
+    """The operating system denies the access."""
 
 
 class NoPathError(Error):
@@ -73,13 +86,23 @@ _CLASSES: dict[str, type[Error]] = {
     "device": DeviceError,
 }
 
+# Programs catch these by their second, built-in base.
+_BY_ERRNO: dict[int | None, type[Error]] = {
+    errno.ENOENT: MissingFileError,
+    errno.EEXIST: ExistingFileError,
+    errno.EACCES: ForbiddenFileError,
+    errno.EPERM: ForbiddenFileError,
+}
+
 for _class in (Error, *_CLASSES.values()):
     _class.__module__ = "ferrolane"
 
 
-def create(variant: str, message: str, reason: str | None) -> Error:
+def create(variant: str, message: str, reason: str | None, number: int | None) -> Error:
     """The exception for a variant of Rust's `ErrorKind`."""
     kind = "".join(f"_{it.lower()}" if it.isupper() else it for it in variant).lstrip("_")
-    error = _CLASSES.get(kind, Error)(message)
+    error = (_BY_ERRNO.get(number) or _CLASSES.get(kind, Error))(message)
+    if isinstance(error, OSError):
+        error.errno = number
     error.kind, error.reason = kind, reason
     return error

@@ -75,6 +75,12 @@ class Explanation(TypedDict):
     rejected: list[Rejection]
 
 
+class FileBackend(TypedDict):
+    name: str
+    memory: list[MemoryType]
+    refusal: Refusal | None
+
+
 class FileExplanation(TypedDict):
     memory: MemoryType
     backend: str

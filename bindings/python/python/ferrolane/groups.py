@@ -16,13 +16,13 @@ import importlib
 from typing import Any
 
 from ._native import Context
-from ._native.groups import Grid, Group, Pencil, all_to_all_workspace_size, local_rank
+from ._native.groups import Grid, Group, Pencil, all_to_all_workspace_nbytes, local_rank
 
 __all__ = [
     "Grid",
     "Group",
     "Pencil",
-    "all_to_all_workspace_size",
+    "all_to_all_workspace_nbytes",
     "from_mpi",
     "from_torch",
     "local_rank",

@@ -20,7 +20,7 @@ pub(super) struct Options<'a, 'py> {
     pub process_grid: Option<&'a Bound<'py, PyAny>>,
     pub axis_contiguous: Option<&'a Bound<'py, PyAny>>,
     pub memory_order: Option<&'a Bound<'py, PyAny>>,
-    pub column_major: bool,
+    pub column_major: Option<&'a Bound<'py, PyAny>>,
     pub split_size: Option<&'a Bound<'py, PyAny>>,
 }
 
@@ -35,11 +35,9 @@ impl Options<'_, '_> {
         let process_grid = self.process_grid.map_or(Ok([ranks, 1]), |it| it.extract())?;
         let mut all = Decomposition::new(self.size.extract()?, process_grid);
         all = all.split_size(self.split_size.unwrap_or(self.size).extract()?);
-        all = all.rank_order(if self.column_major {
-            RankOrder::ColumnMajor
-        } else {
-            RankOrder::RowMajor
-        });
+        if self.column_major.map_or(Ok(false), |it| it.extract())? {
+            all = all.rank_order(RankOrder::ColumnMajor);
+        }
         if let Some(pencils) = self.axis_contiguous {
             all = all.axis_contiguous(match pencils.cast::<PyBool>() {
                 Ok(every) => Axis::ALL.into_iter().filter(|_| every.is_true()).collect(),
@@ -149,7 +147,7 @@ impl Grid {
     }
 
     /// The bytes of a workspace that serves all four transposes of this type.
-    fn transpose_workspace_size(&self, dtype: &Bound<'_, PyAny>) -> Result<usize> {
+    fn transpose_workspace_nbytes(&self, dtype: &Bound<'_, PyAny>) -> Result<usize> {
         Ok(self.grid.decomposition().transpose_workspace_len(itemsize(dtype)?)?)
     }
 

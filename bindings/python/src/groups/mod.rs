@@ -11,7 +11,7 @@ use pyo3::{intern, prelude::*, types::PyBytes};
 use self::calls::{Member, blocking};
 use crate::{
     context::{self, Context},
-    error::{Error, Result},
+    error::{Error, Result, report},
     integers,
 };
 
@@ -20,7 +20,7 @@ pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<grid::Grid>()?;
     module.add_class::<pencil::Pencil>()?;
     module.add_function(wrap_pyfunction!(local_rank, module)?)?;
-    module.add_function(wrap_pyfunction!(all_to_all_workspace_size, module)?)
+    module.add_function(wrap_pyfunction!(all_to_all_workspace_nbytes, module)?)
 }
 
 /// This process's number on its host, as `mpirun`, `torchrun` or `srun` tells it, or else 0.
@@ -33,7 +33,7 @@ fn local_rank() -> Result<usize> {
 /// The bytes of a workspace for an all-to-all that receives these counts of items.
 #[pyfunction]
 #[pyo3(signature = (counts, itemsize = 1))]
-fn all_to_all_workspace_size(counts: Vec<usize>, itemsize: usize) -> usize {
+fn all_to_all_workspace_nbytes(counts: Vec<usize>, itemsize: usize) -> usize {
     let piece = |count: usize| Piece::new(0, count.saturating_mul(itemsize));
     all_to_all_workspace_len(&Vec::from_iter(counts.into_iter().map(piece)))
 }
@@ -171,9 +171,28 @@ impl Group {
         blocking(py, || self.0.group.synchronize())
     }
 
+    /// Takes the place of a collective call that this rank cannot make. It raises with this cause,
+    /// and so does that call on the other ranks.
+    fn refuse(&self, py: Python<'_>, cause: &str) -> Result<()> {
+        let cause = ferrolane::Error::new(ErrorKind::InvalidArgument, cause);
+        blocking(py, || Err(self.0.group.refuse(cause)))
+    }
+
+    /// The transports between this rank and another, for memory of this type.
+    #[pyo3(signature = (rank, memory_type = "host"))]
+    fn explain<'py>(
+        &self,
+        py: Python<'py>,
+        rank: usize,
+        memory_type: &str,
+    ) -> Result<Bound<'py, PyAny>> {
+        let memory_type = memory_type.parse()?;
+        report(py, &blocking(py, || self.0.group.explain(rank, memory_type))?)
+    }
+
     /// The bytes of the automatic workspace in this kind of memory.
     #[pyo3(signature = (memory_type = "host"))]
-    fn workspace_size(&self, py: Python<'_>, memory_type: &str) -> Result<usize> {
+    fn workspace_nbytes(&self, py: Python<'_>, memory_type: &str) -> Result<usize> {
         let memory_type = memory_type.parse()?;
         Ok(py.detach(|| self.0.group.workspace_len(memory_type)))
     }
@@ -208,11 +227,11 @@ impl Group {
     ///
     /// Pencils are stored with x fastest. `axis_contiguous` is `True`, or names pencils as in
     /// `"yz"`, to store them with their own axis fastest; `memory_order` gives any other order,
-    /// fastest first, as in `{"y": "zxy"}`. `split_size` splits a smaller size instead, and gives
-    /// the rest of each axis to its last part.
+    /// fastest first, as in `{"y": "zxy"}`. `column_major=True` numbers the ranks along `P0` first.
+    /// `split_size` splits a smaller size instead, and gives the rest of each axis to its last part.
     #[pyo3(signature = (
         size, process_grid = None, *,
-        axis_contiguous = None, memory_order = None, column_major = false, split_size = None,
+        axis_contiguous = None, memory_order = None, column_major = None, split_size = None,
     ))]
     fn grid(
         this: Bound<'_, Self>,
@@ -220,7 +239,7 @@ impl Group {
         process_grid: Option<&Bound<'_, PyAny>>,
         axis_contiguous: Option<&Bound<'_, PyAny>>,
         memory_order: Option<&Bound<'_, PyAny>>,
-        column_major: bool,
+        column_major: Option<&Bound<'_, PyAny>>,
         split_size: Option<&Bound<'_, PyAny>>,
     ) -> Result<grid::Grid> {
         let options = grid::Options {

@@ -68,7 +68,7 @@ impl Pencil {
 
     /// The bytes of a workspace that serves its halo updates.
     #[getter]
-    fn halo_workspace_size(&self) -> Result<usize> {
+    fn halo_workspace_nbytes(&self) -> Result<usize> {
         Ok(self.decomposition.halo_workspace_len(self.field)?)
     }
 

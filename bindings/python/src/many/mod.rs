@@ -95,8 +95,8 @@ impl Endpoint {
 #[pymethods]
 impl Endpoint {
     /// Asks the peer for the arrays that it has exposed under this key with `Worker.expose_all`.
-    fn import_all(&self, py: Python<'_>, key: &Key) -> Result<RemoteArrays> {
-        let (endpoint, key) = (self.inner.clone(), key.0);
+    fn import_all(&self, py: Python<'_>, key: &Bound<'_, PyAny>) -> Result<RemoteArrays> {
+        let (endpoint, key) = (self.inner.clone(), Key::of(key)?);
         interruptible(py, move || Imported::new(&endpoint, &key).map(|it| RemoteArrays(it.into())))
     }
 

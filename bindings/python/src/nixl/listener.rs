@@ -40,7 +40,7 @@ impl MetadataListener {
         let worker = directory.context.worker()?;
         for call in [Call::Publish, Call::Fetch, Call::Invalidate] {
             let directory = Arc::downgrade(directory);
-            worker.set_handler(call as u16, move |message| {
+            worker.am_set_handler(call as u16, move |message| {
                 if let Some(directory) = directory.upgrade() {
                     serve(&directory, call, message);
                 }

@@ -109,21 +109,24 @@ struct CufileDomain {
 }
 
 impl CufileDomain {
+    /// What a session needs, if one is worth starting.
+    fn libraries(&self) -> Result<(&'static Api, Driver), Refusal> {
+        let api = Api::load()?;
+        if self.on_streams {
+            api.streams.as_ref().map_err(Refusal::clone)?;
+        }
+        // Starting the library is slow.
+        if !self.named && !self.module.exists() {
+            return Err(mode::refusal(mode::NO_MODULE));
+        }
+        api.require_startable()?;
+        let driver =
+            Driver::init().map_err(|cause| Refusal::new(Reason::NoDevice, cause.to_string()))?;
+        Ok((api, driver))
+    }
+
     fn session(&self) -> Result<&Arc<Session>, Refusal> {
-        let start = || {
-            let api = Api::load()?;
-            if self.on_streams {
-                api.streams.as_ref().map_err(Refusal::clone)?;
-            }
-            // Starting the library is slow.
-            if !self.named && !self.module.exists() {
-                return Err(mode::refusal(mode::NO_MODULE));
-            }
-            api.require_startable()?;
-            let driver = Driver::init()
-                .map_err(|cause| Refusal::new(Reason::NoDevice, cause.to_string()))?;
-            Session::shared(api, driver)
-        };
+        let start = || self.libraries().and_then(|(api, driver)| Session::shared(api, driver));
         self.session.get_or_init(start).as_ref().map_err(Refusal::clone)
     }
 }
@@ -132,6 +135,10 @@ impl FileDomain for CufileDomain {
     fn access(&self) -> MemoryTypes {
         // Other memory never has a direct path.
         if self.named { MemoryTypes::all() } else { MemoryTypes::CUDA }
+    }
+
+    fn probe(&self) -> Result<(), Refusal> {
+        self.libraries().map(drop)
     }
 
     fn attach(&self, file: &Arc<OpenFile>) -> Result<Arc<dyn FileIo>, Refusal> {

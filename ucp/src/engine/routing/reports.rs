@@ -24,10 +24,9 @@ impl Engine {
         let name = |route: Route| &self.domains.lanes[usize::from(route.lane)].name;
         let describe = |verb: &str| {
             let (peer, protocol) = (&conn.link.name, picked.protocol);
-            let (used, lost) = (name(picked.route), name(lost.route));
-            format!(
-                "{job} with {peer} {verb} {protocol} over {used}, as {lost} is refused: {refusal}"
-            )
+            let used = format!("{protocol} over {}", name(picked.route));
+            let lost = format!("{} over {}", lost.protocol, name(lost.route));
+            format!("{job} with {peer} {verb} {used}, as {lost} is refused: {refusal}")
         };
         if self.domains.config.strict {
             let message =

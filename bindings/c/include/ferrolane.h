@@ -955,6 +955,11 @@ fl_status fl_notify(const fl_endpoint *endpoint,
 // Waits for the next notification, whose bytes are the message's header.
 fl_status fl_notification(const fl_worker *worker, fl_message **message, fl_request **request);
 
+// `fl_notification`, of this endpoint's peer alone. It fails if that peer dies or leaves first.
+fl_status fl_endpoint_notification(const fl_endpoint *endpoint,
+                                   fl_message **message,
+                                   fl_request **request);
+
 // Makes a signal. It needs no GPU, and holds a file descriptor.
 fl_status fl_signal_create(const fl_worker *worker, fl_signal **signal);
 

@@ -135,6 +135,10 @@ void connections(pair *p) {
     DONE(fl_endpoint_close(dialled, &request));
     DONE(fl_endpoint_closed(accepted, &request));
     FAILS(fl_endpoint_status(dialled), CLOSED, "");
+    fl_message *message;
+    OK(fl_notify(p->endpoint, "x", 1, NULL));
+    DONE(fl_endpoint_notification(p->back, &message, &request));
+    fl_message_free(message);
     fl_listener_free(listener);
     fl_endpoint_free(dialled);
     FAILS(fl_dial_within(p->worker, "unix:nobody.sock", 1000000, &dialled), UNREACHABLE, "nobody");

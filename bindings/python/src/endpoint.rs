@@ -11,6 +11,7 @@ use crate::{
     region::RemoteRegion,
     request::Request,
     stream::{Order, Stream, in_order},
+    worker::delivering,
 };
 
 /// A connection to another worker.
@@ -102,6 +103,12 @@ impl Endpoint {
     /// Sends a notification of at most `MAX_HEADER` bytes now, whatever else is in flight.
     fn notify(&self, message: PyBackedBytes) -> Result<Request> {
         Ok(Request::new(self.inner.notify(&message)?))
+    }
+
+    /// `Worker.notification`, of this endpoint's peer alone. It fails if that peer dies or leaves
+    /// first.
+    fn notification(&self) -> Request {
+        delivering(&self.context, self.inner.notification())
     }
 
     /// The path of each operation at each size between these memory types, and why not the others.

@@ -51,11 +51,12 @@ fn accepting(
     })
 }
 
-impl Worker {
-    fn delivering(&self, next: ferrolane::Request<ferrolane::Message>) -> Request {
-        let context = self.context.clone();
-        Request::map(Delivery::new(next), move |message| Message::new(&context, message))
-    }
+pub(crate) fn delivering(
+    context: &ferrolane::Context,
+    next: ferrolane::Request<ferrolane::Message>,
+) -> Request {
+    let context = context.clone();
+    Request::map(Delivery::new(next), move |message| Message::new(&context, message))
 }
 
 #[pymethods]
@@ -187,13 +188,13 @@ impl Worker {
     /// The next notification, whose bytes are its `header`. If the request is dropped or
     /// cancelled, none is lost.
     fn notification(&self) -> Request {
-        self.delivering(self.inner.notification())
+        delivering(&self.context, self.inner.notification())
     }
 
     /// The next active message with this id, unless the id has a handler. If the request is
     /// dropped or cancelled, none is lost.
     fn am_recv(&self, id: u16) -> Request {
-        self.delivering(self.inner.am_recv(id))
+        delivering(&self.context, self.inner.am_recv(id))
     }
 
     /// Calls `handler` with each active message of this id, those that are waiting included.

@@ -23,7 +23,7 @@ pub(super) fn add(suite: &mut Suite) {
         suite.case_on(set, "reconnecting_leaves_nothing", move || reconnecting(set));
     }
     cases!(suite, [redialling_leaves_nothing, dropped_contexts_leave_nothing]);
-    cases!(suite, [a_dialer_may_wait_for_its_listener]);
+    cases!(suite, [a_dialer_may_wait_for_its_listener, a_notification_may_name_its_peer]);
     suite.case("a_local_dialer_moves_to_shm", || moves_to("shm", Kind::Host));
     suite.case("a_local_dialer_moves_to_cuda_ipc", || moves_to("cuda_ipc", Kind::Cuda)).gpu();
 }
@@ -74,6 +74,28 @@ fn a_dialer_may_wait_for_its_listener() -> Outcome {
         assert_eq!(dialled.join().unwrap()?.peer(), server.id());
         Ok(())
     })
+}
+
+fn a_notification_may_name_its_peer() -> Outcome {
+    let context = Context::new()?;
+    let server = context.worker()?;
+    let connect = || {
+        let outward = context.worker()?.connect(&server.address())?;
+        Outcome::Ok((outward, server.accept().finish()?))
+    };
+    let ((first, to_first), (second, to_second)) = (connect()?, connect()?);
+    first.notify(b"first").finish()?;
+    drop(to_first.notification());
+    let (early, in_vain) = (to_second.notification(), to_second.notification());
+    second.notify(b"second")?;
+    second.close().finish()?;
+    assert_eq!(early.finish()?.header(), b"second");
+    assert_error(in_vain.finish(), ErrorKind::Closed, &[]);
+    assert_error(to_second.notification().finish(), ErrorKind::Closed, &[]);
+
+    first.close().finish()?;
+    assert_eq!(to_first.notification().finish()?.header(), b"first");
+    Ok(())
 }
 
 fn moves_to(transport: &str, kind: Kind) -> Outcome {

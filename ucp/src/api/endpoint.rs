@@ -7,9 +7,9 @@ use super::{
     shared::Shared,
 };
 use crate::{
-    Counters, Error, ErrorKind, MAX_HEADER, PeerId, Request, Result, Slice,
+    Counters, Error, ErrorKind, MAX_HEADER, Message, PeerId, Request, Result, Slice,
     engine::{Follower, Link, Subject},
-    protocol::{Outgoing, Space},
+    protocol::{Outgoing, Pattern, Space},
 };
 
 /// A connection to another worker. Clones share it.
@@ -143,6 +143,16 @@ impl Endpoint {
         drop(engine);
         drop(waker);
         Ok(request)
+    }
+
+    /// [`Worker::notification`](crate::Worker::notification), of this endpoint's peer alone. It
+    /// fails if that peer dies or leaves first.
+    pub fn notification(&self) -> Request<Message> {
+        let mut pattern = Pattern::exact(0);
+        pattern.peer = Some(self.peer());
+        Request::start(&self.shared, Message::delivered, |engine| {
+            engine.post_receive(Space::Notifications, pattern, Some(&self.link), None)
+        })
     }
 
     #[inline(always)]

@@ -75,8 +75,10 @@ impl Engine {
     }
 
     pub(super) fn fail_receives_from(&mut self, peer: PeerId, error: &Error) {
-        for posted in self.mailboxes.tagged.withdraw_naming(peer) {
-            self.complete(posted.request, Err(error.clone()));
+        for space in [Space::Tagged, Space::Notifications] {
+            for posted in self.mailboxes.of(space).withdraw_naming(peer) {
+                self.complete(posted.request, Err(error.clone()));
+            }
         }
     }
 

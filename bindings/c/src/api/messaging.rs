@@ -243,3 +243,15 @@ pub unsafe extern "C" fn fl_notification(
     // SAFETY: the caller keeps a result's place for as long as its request.
     unsafe { start_for_handle(request, named!(message), || Ok(required!(worker).0.notification())) }
 }
+
+/// `fl_notification`, of this endpoint's peer alone. It fails if that peer dies or leaves first.
+#[no_mangle]
+pub unsafe extern "C" fn fl_endpoint_notification(
+    endpoint: Option<&fl_endpoint>,
+    message: *mut *mut fl_message,
+    request: Option<&mut *mut fl_request>,
+) -> fl_status {
+    let next = || Ok(required!(endpoint).0.notification());
+    // SAFETY: the caller keeps a result's place for as long as its request.
+    unsafe { start_for_handle(request, named!(message), next) }
+}

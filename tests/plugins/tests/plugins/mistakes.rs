@@ -65,7 +65,7 @@ fn an_unknown_memory_type_is_not_reached() -> Outcome {
     let environment = Environment::new(Identity::current()?, Settings::default());
     let iface = through_table(fixture::Fixture).open(&environment)?.open_iface()?;
     let peer = &Peer::new(environment.identity, iface.address()).over_unix_socket(None);
-    let reach = |needs| iface.reach(&Query { peer, scope: Scope::Network, needs });
+    let reach = |needs| iface.reach(&Query::new(peer, Scope::Network, needs));
     reach(MemoryTypes::HOST)?;
     let refusal = reach(MemoryTypes::from_bits_retain(1 | 1 << 9)).expect_err("it is unknown");
     assert_eq!(refusal.reason, Reason::Unsupported);

@@ -1,0 +1,95 @@
+"""The Python examples of the README and the docs. Each test gives a block the names that its page
+speaks of, and checks what it did."""
+
+import re
+from pathlib import Path
+
+import frameworks
+import numpy
+from support import PATIENCE, python
+
+import ferrolane
+import ferrolane.groups
+
+ROOT = Path(__file__).parents[3]
+BLOCKS = {
+    f"{page.stem}_{number}": code
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    for number, code in enumerate(re.findall(r"(?ms)^```python.*?\n(.*?)^```", page.read_text()), 1)
+}
+
+
+def run(block, **names):
+    """Gives the block's variables."""
+    names |= {"ferrolane": ferrolane, "numpy": numpy}
+    exec(compile(BLOCKS[block], block, "exec"), names)  # noqa: S102
+    return names
+
+
+def test_every_block_has_a_test():
+    # `test_nixl.py` runs that one.
+    assert [name for name in BLOCKS if f"test_{name}" not in globals()] == ["nixl_1"]
+
+
+def test_python_1(gpu, tmp_path):
+    with (
+        python(BLOCKS["python_1"], cwd=tmp_path) as sender,
+        python(BLOCKS["python_1"], "receive", cwd=tmp_path) as receiver,
+    ):
+        assert receiver.communicate(timeout=PATIENCE)[0] == "hello\n"
+        assert sender.wait(PATIENCE) == receiver.returncode == 0
+
+
+def test_python_2(pair):
+    cache, target = numpy.random.rand(128, 4096), numpy.zeros((128, 4096))
+    region = pair.owner.expose(target)
+    peer = {"address": pair.owner.address, "key": region.key}
+    run("python_2", context=pair.context, worker=pair.worker, cache=cache, **peer)
+    assert pair.owner.notification().wait(PATIENCE).header == b"request 1"
+    assert (target[[0, 127]] == cache[[7, 2]]).all()
+
+
+def test_python_3(pair):
+    buffer = pair.context.alloc(1024)
+    found = run("python_3", context=pair.context, remote=pair.share(buffer))
+    found["theirs"][3, 127] = 1.5
+    assert buffer[-2:].read() == numpy.float16(1.5).tobytes()
+    assert found["ours"].nbytes == 1 << 20
+    found.clear()
+
+
+def test_python_4(gpu, pair):
+    driver, signal = frameworks.Driver(), pair.owner.signal()
+    activations, target = (driver.array(numpy.full(64, it, "u1")) for it in (7, 0))
+    producer = {"to_consumer": pair.endpoint, "ready": pair.endpoint.import_signal(signal.key)}
+    producer |= {"activations": activations, "remote": pair.share(target)}
+    with driver.stream() as stream:
+        run("python_4", to_producer=pair.back, signal=signal, stream=stream, **producer)
+        assert (driver.values(target) == 7).all()
+
+
+def test_python_5(gpu, pair):
+    driver = frameworks.Driver()
+    ours, theirs = (driver.array(numpy.full(64, it, "u1")) for it in (7, 0))
+    # A ring of one.
+    right, left = pair.worker.connect(pair.worker.address), pair.worker.accept().wait(PATIENCE)
+    names = {"worker": pair.worker, "right": right, "left": left, "ours": ours, "theirs": theirs}
+    with driver.stream() as stream:
+        run("python_5", stream=stream, tag=1, **names)
+        assert (driver.values(theirs) == 7).all()
+
+
+def test_files_1(pair, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("weights.bin").write_bytes(b"head weights")
+    assert run("files_1", worker=pair.worker, tensor=bytearray(7), offset=5)["tensor"] == b"weights"
+
+
+def test_groups_1():
+    whole = numpy.random.rand(96, 64, 48)
+    found = run("groups_1", whole=whole)
+    assert (found["y"].view(found["b"]) == whole).all()
+
+
+def test_hook_1(pair):
+    assert run("hook_1", context=pair.context, run_task=lambda: None)["scope"].pending == []

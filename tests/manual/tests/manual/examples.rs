@@ -1,0 +1,165 @@
+//! Each case gives a block the variables that its page speaks of, and checks what it did.
+
+use std::{
+    env, fs,
+    process::{Command, Stdio},
+};
+
+use ferrolane::{
+    Access, Buffer, Context, Endpoint, FileOptions, MemoryType, Stream, Stride, Worker,
+};
+use ferrolane_cuda::{self as cuda, Driver};
+use ferrolane_harness::{Outcome, Suite, cases, pattern, scratch, warnings};
+
+/// Makes this binary the README's program.
+pub(crate) const AS_README: &str = "MANUAL_AS_README";
+
+pub(crate) mod readme {
+    include!(block!("README-1.rust"));
+
+    pub(crate) fn run() -> Result<()> {
+        main()
+    }
+}
+
+pub(crate) fn add(suite: &mut Suite) {
+    cases!(suite, [every_block_has_a_case, groups, plugins, settings]);
+    cases!(suite, [readme, rust, streams, files].gpu());
+    cases!(
+        suite,
+        [hook].simulated(1).set("cuda_hook", "y").set("cuda_hook_library", "libcuda.so.1")
+    );
+}
+
+fn every_block_has_a_case() -> Outcome {
+    let run_here = "README-1 files-1 groups-1 hook-1 plugins-1 plugins-2 rust-1 streams-1";
+    assert_eq!(env!("RUST_BLOCKS"), run_here);
+    Ok(())
+}
+
+fn readme() -> Outcome {
+    let start = |role| {
+        let mut command = Command::new(env::current_exe()?);
+        command.arg(role).env(AS_README, "y").current_dir(scratch()).stdout(Stdio::piped()).spawn()
+    };
+    let (mut sender, receiver) = (start("send")?, start("receive")?);
+    let received = receiver.wait_with_output()?;
+    assert!(sender.wait()?.success() && received.status.success());
+    assert_eq!(received.stdout, b"hello\n");
+    Ok(())
+}
+
+/// A worker, and the two ends of another's connection to it: that one's, and its own.
+fn connected(context: &Context) -> Outcome<(Worker, Endpoint, Endpoint)> {
+    let owner = context.worker()?;
+    let outward = context.worker()?.connect(&owner.address())?;
+    let inward = owner.accept().wait()?;
+    Ok((owner, outward, inward))
+}
+
+fn on_gpu(context: &Context, bytes: &[u8]) -> Outcome<Buffer> {
+    let buffer = context.alloc(MemoryType::Cuda, bytes.len())?;
+    buffer.write(0, bytes)?;
+    Ok(buffer)
+}
+
+fn new_stream() -> Outcome<cuda::Stream> {
+    Ok(cuda::Stream::new(&Driver::init()?.device(0)?.primary_context()?)?)
+}
+
+fn rust() -> Outcome {
+    const BLOCK: usize = 32 << 10;
+    let (context, bytes) = (Context::new()?, pattern(128 * BLOCK));
+    let (cache, target) =
+        (on_gpu(&context, &bytes)?, context.alloc(MemoryType::Cuda, bytes.len())?);
+    let (owner, endpoint, _inward) = connected(&context)?;
+    let region = owner.expose(&target, Access::ReadWrite)?;
+    let key = region.key();
+    include!(block!("rust-1.rust"));
+    assert_eq!(owner.notification().wait()?.header(), b"request 1");
+    assert!(target.to_vec()?[90 * BLOCK..][..BLOCK] == bytes[BLOCK..][..BLOCK]);
+    Ok(())
+}
+
+fn streams() -> Outcome {
+    let (context, own_stream, zeroes) = (Context::new()?, new_stream()?, [0; 4096]);
+    let (source, target) = (on_gpu(&context, &zeroes)?, on_gpu(&context, &zeroes)?);
+    let (used, cu_stream) = (on_gpu(&context, &zeroes)?, own_stream.handle());
+    let (consumer, to_consumer, to_producer) = connected(&context)?;
+    let (region, signal) = (consumer.expose(&target, Access::ReadWrite)?, consumer.signal()?);
+    let remote = to_consumer.import(&region.key())?;
+    let ready = to_consumer.import_signal(&signal.key())?;
+    let address = |buffer: &Buffer| buffer.as_ptr() as usize;
+    // SAFETY: the buffer outlives the stream's work.
+    let launch_fill = |it: &Buffer, _| unsafe { own_stream.fill(address(it), 7, it.len()) };
+    // SAFETY: so do these two, which are equally long.
+    let launch_use = |it, _| unsafe { own_stream.copy(address(&used), address(it), used.len()) };
+    include!(block!("streams-1.rust"));
+    own_stream.synchronize()?;
+    assert_eq!(used.to_vec()?, [7; 4096]);
+    Ok(())
+}
+
+fn files() -> Outcome {
+    warnings::allow("refuses O_DIRECT");
+    let (context, own_stream, block_size) = (Context::new()?, new_stream()?, 4096);
+    let (worker, bytes) = (context.worker()?, pattern(8 * block_size));
+    let blocks = on_gpu(&context, &bytes)?.blocks(Stride::new(block_size, 8))?;
+    // SAFETY: it lives until the case ends.
+    let stream = unsafe { Stream::from_raw(own_stream.handle()) };
+    env::set_current_dir(scratch())?;
+    fs::write("weights.bin", &bytes)?;
+    let weights = include!(block!("files-1.rust"));
+    assert!(weights.to_vec()? == bytes);
+    let block = |index: usize| &bytes[index * block_size..][..block_size];
+    assert!(fs::read("kv.bin")? == [block(7), block(3)].concat());
+    Ok(())
+}
+
+fn hook() -> Outcome {
+    let (context, stream) = (Context::new()?, new_stream()?);
+    let buffer = on_gpu(&context, &[0; 64])?;
+    // SAFETY: the buffer outlives the stream's work.
+    let run_task = || unsafe { stream.fill(buffer.as_ptr() as usize, 1, buffer.len()) };
+    let pending = include!(block!("hook-1.rust"));
+    stream.synchronize()?;
+    assert_eq!(Vec::from_iter(pending.iter().map(|work| work.stream)), [stream.handle()]);
+    warnings::expect("scope `decode`").map(drop)
+}
+
+fn groups() -> Outcome {
+    let (grid, output) = include!(block!("groups-1.rust"));
+    assert_eq!((grid.group().size(), output.len()), (1, 96 * 64 * 48 * 8));
+    Ok(())
+}
+
+/// These blocks are excerpts of a crate that `.ci/parts/plugins` builds and runs.
+fn plugins() -> Outcome {
+    let excerpts = [
+        (
+            include_str!(block!("plugins-1.rust")),
+            include_str!("../../../../examples/plugin/src/lib.rs"),
+        ),
+        (
+            include_str!(block!("plugins-2.rust")),
+            include_str!("../../../../examples/plugin/tests/conformance.rs"),
+        ),
+    ];
+    for (excerpt, whole) in excerpts {
+        let mut lines = whole.lines();
+        for line in excerpt.lines().filter(|line| !matches!(*line, "" | "{" | "}")) {
+            assert!(lines.any(|it| it == line), "the example plugin lacks `{line}`");
+        }
+    }
+    Ok(())
+}
+
+fn settings() -> Outcome {
+    let file = scratch().join("settings.toml");
+    fs::write(&file, include_str!(block!("settings-1.toml")))?;
+    let launch = ferrolane_harness::Launch::new().set("config", file);
+    let mut peer = launch.spawn((), |()| Ok(Context::new()?))?;
+    let strict = peer.call((), |context, ()| Ok(context.setting_values().flag("strict")))?;
+    assert_eq!(strict, Some(true));
+    Ok(())
+}

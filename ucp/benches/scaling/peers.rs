@@ -1,6 +1,6 @@
 //! One worker with ever more peers, each of which is a process.
 
-use std::{io, process, thread, time::Duration};
+use std::{io, process, thread};
 
 use ferrolane::{Access, Address, Buffer, Endpoint, Key, Match, Request, Result, Worker};
 
@@ -25,8 +25,6 @@ const ROUNDS: usize = 3;
 const WORD: usize = 8;
 /// Heavy traffic is this many messages of this size each way, which passes over the whole of a ring.
 const HEAVY: (usize, usize) = (288, 1024);
-/// Longer than the library keeps what is unused.
-const SETTLING: Duration = Duration::from_millis(900);
 
 /// The worker that has all the connections.
 struct Hub {
@@ -81,7 +79,6 @@ impl Hub {
         let grown = before.growth()?;
         table.add("memory after one message each way", Unit::KiB, grown.resident);
         endpoints.iter().try_for_each(|endpoint| self.flood(endpoint))?;
-        thread::sleep(SETTLING);
         table.add("memory after heavy traffic", Unit::KiB, before.growth()?.resident);
         table.add("address space", Unit::KiB, grown.address_space);
         table.add("mappings", Unit::Count, grown.mappings);

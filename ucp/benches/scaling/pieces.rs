@@ -74,9 +74,9 @@ fn measure(route: Route) -> Outcome {
         }
         let [from, to] = lists();
         let put = endpoint.put_blocks(&ours, &from, &theirs, &to)?;
-        table.add("memory, with the lists", Unit::KiB, before.growth()?.resident);
+        let (here, there) = (before.growth()?.resident, peer.ask::<f64>("")? - peer_before);
+        table.add("memory of both sides, with the lists", Unit::KiB, here + there);
         put.wait()?;
-        table.add("memory of the target", Unit::KiB, peer.ask::<f64>("")? - peer_before);
 
         endpoint.get_blocks(&back, &from, &theirs, &to)?.wait()?;
         require_blocks(&sink, &from, &source, &from)?;

@@ -11,7 +11,7 @@ use crate::Outcome;
 pub(crate) struct Usage {
     /// In KiB: private memory and touched shared memory, but no program text.
     pub resident: f64,
-    /// In KiB.
+    /// In KiB, without what is only reserved, such as a thread's arena.
     pub address_space: f64,
     pub mappings: f64,
     pub descriptors: f64,
@@ -21,15 +21,19 @@ impl Usage {
     /// It walks the page tables, since the counters of `/proc/self/status` lag.
     pub(crate) fn now() -> Outcome<Self> {
         let descriptors = fs::read_dir("/proc/self/fd")?.count() as f64;
-        let (mut usage, mut is_file) = (Self { descriptors, ..Self::default() }, false);
+        let mut usage = Self { descriptors, ..Self::default() };
+        let (mut is_file, mut is_reserved) = (false, false);
         let (mut smaps, mut line) =
             (BufReader::new(File::open("/proc/self/smaps")?), String::new());
         while smaps.read_line(&mut line)? > 0 {
             let mut words = line.split_ascii_whitespace();
             match (words.next(), words.next()) {
-                (Some("Size:"), Some(kib)) => usage.address_space += kib.parse::<f64>()?,
+                (Some("Size:"), Some(kib)) if !is_reserved => {
+                    usage.address_space += kib.parse::<f64>()?
+                }
                 (Some("Rss:"), Some(kib)) if !is_file => usage.resident += kib.parse::<f64>()?,
-                (Some(first), _) if !first.ends_with(':') => {
+                (Some(first), Some(rights)) if !first.ends_with(':') => {
+                    is_reserved = rights.starts_with("---");
                     is_file = line.contains(" /") && !line.contains(" /memfd:");
                     usage.mappings += 1.0;
                 }

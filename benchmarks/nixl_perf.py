@@ -67,8 +67,8 @@ def slots(shape: Shape) -> int:
 def mean_us(timed_round: Callable[[], float], seconds: float) -> float:
     """The mean of as many rounds as fit the time, after one that warms up."""
     timed_round()
-    times, deadline = [timed_round()], time.monotonic() + seconds
-    while max(time.monotonic(), deadline - seconds + sum(times)) < deadline:
+    deadline, times = time.monotonic() + seconds, [timed_round()]
+    while time.monotonic() < deadline:
         times.append(timed_round())
     return 1e6 * sum(times) / len(times)
 

@@ -57,7 +57,6 @@ class Survey:
         """Measures under a protocol, or over `cma` alone. Where that cannot be, another is taken."""
         it, is_transport = self.memories, setting == "cma"
         options = ["-m", it.memory, "--alloc", it.alloc, "--seconds", str(self.options.seconds)]
-        options += ["-c", ",".join(map(str, self.cpus))]
         settings = {
             "FERROLANE_TLS": setting if is_transport else it.transports,
             "FERROLANE_PROTO": AUTO if is_transport else setting,
@@ -81,6 +80,8 @@ class Survey:
 
     def run(self) -> None:
         """Tries everything once, and then again what looks like a wrong pick."""
+        # The commands inherit this thread's CPUs, and have copy threads as a user's would.
+        os.sched_setaffinity(0, self.cpus)
         self.force(AUTO, [Shape(test, size) for it in FORCED for test in it for size in SIZES])
         for tests, protocols in FORCED.items():
             over_cma = ("cma",) if self.memories == MEMORIES[0] else ()
@@ -121,12 +122,12 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3, help="for the picks that look wrong")
     parser.add_argument("--all", action="store_true", help="print every path's time, to fit costs")
     options, cpus = parser.parse_args(), sorted(os.sched_getaffinity(0))
-    # The GPU's surveys take turns. With CPUs to spare, each of the others runs beside them.
+    # The GPU's surveys take turns, and so do the others. With CPUs to spare, both run at once.
     lanes: dict[int, list[Survey]] = defaultdict(list)
-    for at, it in enumerate(MEMORIES):
-        lane = at + 1 if it.memory == "host" and len(cpus) >= 16 else 0
+    for it in MEMORIES:
+        lane = int(it.memory == "host" and len(cpus) >= 16)
         if it.name in (options.memories or [it.name]):
-            lanes[lane].append(Survey(it, cpus[: len(cpus) - 4 * lane][-2:], options))
+            lanes[lane].append(Survey(it, cpus[8 * lane :][:8], options))
     with ThreadPoolExecutor() as pool:
         list(pool.map(lambda lane: [survey.run() for survey in lane], lanes.values()))
     print_report([survey for lane in lanes.values() for survey in lane], options.all)

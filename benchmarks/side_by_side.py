@@ -56,9 +56,8 @@ class Route:
         """The same choice for UCX, also under NIXL."""
         settings = {"UCX_TLS": self.transports}
         if self.alloc == "malloc":
-            settings["UCX_ALLOC_PRIO"] = "heap"
-        if self.memory == "host":
-            settings["UCX_MODULES"] = "^cuda"
+            # ucx_perftest never writes its sources, which would all be the kernel's one zero page.
+            settings |= {"UCX_ALLOC_PRIO": "heap", "MALLOC_PERTURB_": "1"}
         return settings
 
 
@@ -109,6 +108,8 @@ class Contest:
         if not counts or not self.options.ucx:
             return {}
         route, settings = self.route, self.route.peer_settings()
+        if route.memory == "host":
+            settings["UCX_MODULES"] = "^cuda"
         times = measuring.run_ucx(self.options.ucx, counts, route.memory, self.cpus, settings)
         if route.name == "shm":
             # Without cma, UCX is quicker at some sizes and slower at others.
@@ -120,6 +121,8 @@ class Contest:
     def nixl(self, shapes: list[Shape]) -> dict[Shape, float]:
         """It has put and get only."""
         shapes = [it for it in shapes if it.test.startswith(("put_bw", "get", "list"))]
+        # It runs on UCX, whose own tool stands for it at the size that takes seconds.
+        shapes = [it for it in shapes if it.size < LARGE[-1] or self.route.name == "cuda_ipc"]
         if not shapes or not self.options.nixl:
             return {}
         order = {"memory": self.route.memory, "cpus": self.cpus, "seconds": self.options.seconds}
@@ -128,6 +131,12 @@ class Contest:
         settings = measuring.PEER_SETTINGS | self.route.peer_settings()
         # It demands a transport that reports a peer's failure, as shared memory does not in UCX.
         settings["UCX_TLS"] += ",tcp"
+        if self.route.memory == "host":
+            # Where it sees a GPU, it refuses to start without a transport for one.
+            settings["UCX_TLS"] += ",cuda_copy"
+        elif self.route.name != "cuda_ipc":
+            # With these lists it finds no protocol for a GPU that it cannot map.
+            settings["NIXL_UCX_SGL_ENABLE"] = "0"
         output = measuring.execute(command, settings | {"PYTHONPATH": str(self.options.nixl)})
         return dict(zip(shapes, json.loads(output.splitlines()[-1]), strict=True))
 

@@ -37,31 +37,6 @@ pub struct HostSpan {
     pub len: usize,
 }
 
-/// `ptr::copy_nonoverlapping`, with no call for the lengths of the shortest messages.
-///
-/// It moves whole words, so a later load of one is served straight from the store before it.
-///
-/// # Safety
-/// That of `ptr::copy_nonoverlapping`.
-#[inline(always)]
-pub unsafe fn copy_short(from: *const u8, to: *mut u8, len: usize) {
-    // SAFETY: each word lies within the `len` bytes that the caller vouches for.
-    unsafe {
-        let word = |at| {
-            to.add(at).cast::<u64>().write_unaligned(from.add(at).cast::<u64>().read_unaligned())
-        };
-        if !(8..=32).contains(&len) {
-            return to.copy_from_nonoverlapping(from, len);
-        }
-        word(0);
-        if len > 16 {
-            word(8);
-            word(len - 16);
-        }
-        word(len - 8);
-    }
-}
-
 /// The sizes of a message that has begun to arrive.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Envelope {
@@ -105,6 +80,10 @@ pub trait Channel: Send {
     /// `header` holds 1 to [`MAX_HEADER`] bytes. `payload` has at most 1,024 spans, is within the
     /// size limit, and stays readable until the send is complete.
     unsafe fn send(&mut self, header: &[u8], payload: &[HostSpan], token: Token) -> Result<Posted>;
+
+    /// Hints that more will soon follow the next message. That one may then wait for them, at most
+    /// until the iface's next progress or arming.
+    fn expect_more(&mut self) {}
 
     /// Moves on to the next message, if its whole header is here, and copies that header out.
     /// What was left unread of the last payload is discarded.

@@ -37,7 +37,7 @@ struct Board {
 }
 
 impl Board {
-    /// Each helper wakes the next, which keeps those system calls off the caller's path.
+    /// Each helper wakes two more, which keeps those system calls off the caller's path.
     fn wake(&self, helper: usize) {
         if let Some(helper) = self.helpers.get().and_then(|helpers| helpers.get(helper)) {
             helper.unpark();
@@ -49,7 +49,8 @@ impl Board {
         while !self.dismissed.load(SeqCst) {
             let posted = self.jobs_posted.load(SeqCst);
             if std::mem::replace(&mut seen, posted) != posted {
-                self.wake(number + 1);
+                self.wake(2 * number + 1);
+                self.wake(2 * number + 2);
                 self.inside.fetch_add(1, SeqCst);
                 // SAFETY: the poster clears the pointer, and then waits until nobody is inside.
                 if let Some(job) = unsafe { self.job.load(SeqCst).cast::<Job<'_>>().as_ref() } {

@@ -24,6 +24,7 @@ compile_error!("Ferrolane needs 64-bit Linux");
 mod by_name;
 mod caps;
 mod channel;
+mod copy;
 mod crew;
 mod endpoint;
 mod error;
@@ -69,7 +70,7 @@ pub use stream::Stream;
 // Only the built-in transports have these, and they may change in any release.
 #[doc(hidden)]
 pub use self::{
-    channel::copy_short,
+    copy::{copy_past_cache, copy_short},
     crew::Crew,
     hook::{CallHook, HookListener, HookNotice, WorkMark},
     stream::{Keep, OpenStream, SignalWords, Step, Streams},

@@ -190,6 +190,10 @@ impl Channel for MockChannel {
         Ok(posted)
     }
 
+    fn expect_more(&mut self) {
+        self.inner.expect_more();
+    }
+
     fn receive(&mut self, header: &mut [u8; MAX_HEADER]) -> Result<Option<Envelope>> {
         self.inner.receive(header)
     }

@@ -18,8 +18,16 @@ const PROTOCOLS: [Protocol; 6] = [Inline, Copied, RndvGet, RndvPut, RndvMap, Rnd
 pub(super) fn add(suite: &mut Suite) {
     for set in TransportSet::EACH {
         suite.case_on(set, "in_host_memory", move || in_host_memory(set));
-        suite.case_on(set, "in_gpu_memory", move || in_gpu_memory(set)).gpu();
-    }
+        suite.case_on(set, "in_gpu_memory", move || in_gpu_memory(set)).gpu(); }
+suite.case_on(TransportSet::SHM, "the_heap_is_eager_for_longer", the_heap_is_eager_for_longer);
+}
+
+/// A rendezvous is cheap only where the receiver can map the sender's buffer.
+fn the_heap_is_eager_for_longer() -> Outcome {
+    let mut pair = Pair::new(&TransportSet::SHM.launch())?;
+    assert_eq!(deliver(&mut pair, Kind::Host, Kind::Host, 4096)?.1, RndvMap);
+    assert_eq!(deliver(&mut pair, Kind::Heap, Kind::Host, 4096)?.1, Copied);
+    Ok(())
 }
 
 fn in_host_memory(set: TransportSet) -> Outcome {

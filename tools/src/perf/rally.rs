@@ -9,6 +9,9 @@ pub(super) const TAG: u64 = 1;
 /// How often `put_lat` reads its byte before it first calls `progress`, where puts land unaided.
 const READS_BEFORE_PROGRESS: u32 = 4096;
 
+/// From here on, a second source in the cache costs `put_lat` more than writing a byte of the first.
+const MARK_IN_PLACE_ABOVE: usize = 4096;
+
 /// One side of a ping-pong.
 pub(super) trait Rally {
     fn send(&mut self) -> Result<()>;
@@ -73,8 +76,12 @@ impl<'a> PutRally<'a> {
 impl Rally for PutRally<'_> {
     #[inline]
     fn send(&mut self) -> Result<()> {
-        let source = self.source.slice(self.sent % 2 * self.size, self.size);
+        let mut turn = self.sent % 2;
         self.sent += 1;
+        if self.size > MARK_IN_PLACE_ABOVE && self.last_byte.is_some() {
+            self.source.write(self.size - 1, &[MARKS[std::mem::take(&mut turn)]])?;
+        }
+        let source = self.source.slice(turn * self.size, self.size);
         Ok(self.wire.complete(self.wire.endpoint.put(source, self.remote)?)?)
     }
 

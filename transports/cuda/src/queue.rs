@@ -12,7 +12,10 @@ mod gather;
 mod lane;
 mod launch;
 mod pinned;
+mod slices;
 mod words;
+
+use std::time::Instant;
 
 use ferrolane_cuda::Context;
 use ferrolane_uct::{
@@ -21,7 +24,8 @@ use ferrolane_uct::{
 
 pub(crate) use self::foreign::{Tables, copy_on_stream};
 use self::{
-    atomics::AtomicLane, calls::CallLane, gather::GatherLane, launch::Blocks, words::WordLane,
+    atomics::AtomicLane, calls::CallLane, gather::GatherLane, launch::Blocks, slices::SliceWatch,
+    words::WordLane,
 };
 use crate::{error::Cannot, gpus::Gpu, import::ON_OTHER_GPU, settings::CopyMode};
 
@@ -62,6 +66,8 @@ pub(crate) struct Queue {
     atomics: AtomicLane,
     /// `None` for a transport without host memory.
     words: Option<WordLane>,
+    /// Watches the kernel that copies to the host.
+    slices: SliceWatch,
 }
 
 impl Queue {
@@ -76,7 +82,8 @@ impl Queue {
         let last = if with_host { TO_HOST } else { WITHIN_GPU };
         let routes = (0..=last).map(route).collect::<Result<_>>()?;
         let words = with_host.then(|| WordLane::new(context)).transpose()?;
-        Ok(Self { device: gpu.device, routes, atomics: AtomicLane::new(context, kernels)?, words })
+        let atomics = AtomicLane::new(context, kernels)?;
+        Ok(Self { device: gpu.device, routes, atomics, words, slices: SliceWatch::default() })
     }
 
     #[inline]
@@ -90,6 +97,28 @@ impl Queue {
     /// As for [`Rma::post`](ferrolane_uct::Rma::post).
     #[inline]
     pub(crate) unsafe fn post(&mut self, transfer: &Transfer<'_>, other: Option<Context>) {
+        let Transfer { direction, local, remote, token, .. } = *transfer;
+        // Short ranges within the GPU come by the million.
+        if let Layout::Range(span) = &transfer.layout
+            && span.len < LARGE_PEER_COPY
+            && !local.memory_type.is_host()
+            && other.is_none()
+            && let Some(gather) = &mut self.routes[WITHIN_GPU].gather
+        {
+            let (local, remote) = (local.address + span.local, remote.address + span.remote);
+            let (from, to) =
+                if direction == Direction::Put { (local, remote) } else { (remote, local) };
+            // SAFETY: the caller keeps both ranges valid until `token` completes.
+            return unsafe { gather.post([Move { to, from, len: span.len }].into_iter(), token) };
+        }
+        // SAFETY: our caller makes the same promises.
+        unsafe { self.post_any(transfer, other) }
+    }
+
+    /// # Safety
+    /// As for [`Self::post`].
+    #[inline(never)]
+    unsafe fn post_any(&mut self, transfer: &Transfer<'_>, other: Option<Context>) {
         let Transfer { direction, local, remote, layout, token } = *transfer;
         // From here on a layout's local side is the source.
         let (from, to, layout, host_route) = match direction {
@@ -120,12 +149,24 @@ impl Queue {
         }
         // Only the driver copies between two contexts that have not mapped each other's memory.
         let gather = gather.as_mut().filter(|_| other.is_none()).and_then(|gather| {
-            let is_lone = || calls.is_idle() && gather.is_idle();
+            let is_lone = || {
+                let is_idle = gather.is_idle();
+                // The copy engines take even a tiny read, but the driver makes a tiny write wait for
+                // a time slice as a kernel does.
+                if (is_idle && calls.is_idle()) || (index == TO_HOST && self.slices.avoids_kernel())
+                {
+                    return true;
+                }
+                if is_idle && index == TO_HOST {
+                    self.slices.time_launch(gather.finished(), Instant::now());
+                }
+                false
+            };
             let by_calls = match layout {
                 Layout::Range(span) if index == WITHIN_GPU => {
                     range_prefers_calls(place(span.local, span.remote, span.len), on_other_gpu)
                 }
-                _ => index != WITHIN_GPU && host_prefers_calls(index, &layout, is_lone),
+                _ => index != WITHIN_GPU && host_prefers_calls(&layout, is_lone),
             };
             (!by_calls).then_some(gather)
         });
@@ -171,6 +212,9 @@ impl Queue {
             busy |= calls.progress(events);
             busy |= gather.as_mut().is_some_and(|gather| gather.progress(events));
         }
+        if let Some(Route { gather: Some(gather), .. }) = self.routes.get(TO_HOST) {
+            self.slices.observe(gather.finished(), Instant::now);
+        }
         busy
     }
 
@@ -190,16 +234,15 @@ fn range_prefers_calls(Move { to, from, len }: Move, on_other_gpu: bool) -> bool
     if on_other_gpu { len >= LARGE_PEER_COPY } else { len >= LARGE_COPY && (to ^ from) % 16 == 0 }
 }
 
+/// `is_lone` says whether a small copy would gain nothing by sharing a launch.
 #[inline]
-fn host_prefers_calls(route: usize, layout: &Layout<'_>, is_lone: impl FnOnce() -> bool) -> bool {
+fn host_prefers_calls(layout: &Layout<'_>, is_lone: impl FnOnce() -> bool) -> bool {
     let bytes = layout.bytes();
     if bytes > SMALL_HOST_COPY {
         // A few calls cost no more than a launch.
         layout.count() <= 2 + bytes / BYTES_PER_CALL
     } else {
-        // The copy engines take even a tiny read, but the driver makes a tiny write wait for a
-        // time slice as a kernel does.
-        route == TO_HOST && layout.count() == 1 && is_lone()
+        layout.count() == 1 && is_lone()
     }
 }
 
@@ -217,21 +260,16 @@ mod tests {
             let side = Indexed { base: 0, stride: size, indices: &indices[..count] };
             Layout::Blocks { size, local: side, remote: side }
         };
-        for (route, layout, lone, calls) in [
-            (TO_GPU, range(8), true, false),
-            (TO_HOST, range(8), true, true),
-            (TO_HOST, range(8), false, false),
-            (TO_GPU, range(8 << 10), false, true),
-            (TO_HOST, blocks(1, 8 << 10), false, true),
-            (TO_HOST, blocks(4096, 4 << 10), true, false),
-            (TO_GPU, blocks(64, 1 << 20), true, true),
+        for (layout, lone, calls) in [
+            (range(8), true, true),
+            (range(8), false, false),
+            (range(8 << 10), false, true),
+            (blocks(1, 8 << 10), false, true),
+            (blocks(4096, 4 << 10), true, false),
+            (blocks(64, 1 << 20), true, true),
         ] {
             let count = layout.count();
-            assert_eq!(
-                host_prefers_calls(route, &layout, || lone),
-                calls,
-                "{route}, {count} pieces"
-            );
+            assert_eq!(host_prefers_calls(&layout, || lone), calls, "{count} pieces");
         }
         for (from, len, on_other_gpu, calls) in [
             (0, 16 << 20, false, false),

@@ -14,8 +14,8 @@ use nix::{errno::Errno, libc};
 
 use crate::ticket;
 
-/// Measured on AMD EPYC (Zen 3). The kernel pins the pages of each piece separately.
-const COPY: Cost = Cost::new(900.0, 700.0, 10.0);
+/// Fitted to `benchmarks/selection.py` on a Xeon. The kernel pins the pages of each piece separately.
+const COPY: Cost = Cost::new(200.0, 700.0, 12.0);
 
 /// The most pieces that the kernel takes in one call.
 const BATCH: usize = libc::UIO_MAXIOV as usize;

@@ -14,7 +14,7 @@ use std::{
 use ferrolane_uct::{
     Atomic, Atomics, Caps, Channels, Cost, Crew, Direction, Endpoint, Event, Identity, Iface,
     Layout, Link, Memory, MemoryType::Host, MemoryTypes, MessageCaps, Operation, Peer, Posted,
-    Query, Readiness, Refusal, Result, Rma, Span, Token, Transfer,
+    Query, Readiness, Refusal, Result, Rma, Span, Token, Transfer, copy_past_cache,
 };
 
 use crate::{
@@ -26,6 +26,8 @@ use crate::{
 const LOOK_AHEAD: usize = 4;
 /// What a copy thread takes at a time.
 const PART: usize = 64 << 10;
+/// A transfer of this many bytes would only push its own start out of the cache.
+const PAST_CACHE: usize = 8 << 20;
 
 pub(crate) fn caps(copy: Cost, atomic: Cost, message: Cost) -> Caps {
     let mut caps = Caps::default();
@@ -111,7 +113,7 @@ impl Rma for DirectEndpoint {
         // SAFETY: the caller keeps every span inside both ranges, which are mapped here.
         unsafe {
             match transfer.layout {
-                Layout::Range(span) if !self.0.would_help(span.len) => {
+                Layout::Range(span) if span.len < PAST_CACHE && !self.0.would_help(span.len) => {
                     Move::of(transfer, span).run_ending_last()
                 }
                 _ => self.run_shared(transfer),
@@ -134,9 +136,10 @@ impl DirectEndpoint {
             span.len -= len;
             last = Some(Span { local: span.local + span.len, remote: span.remote + span.len, len });
         }
+        let past_cache = transfer.layout.bytes() >= PAST_CACHE;
         let Ok(()) = self.0.share(layout, PART, |part| {
             // SAFETY: the caller vouches for the spans, of which these are parts.
-            unsafe { run_list(part.spans().map(|span| Move::of(transfer, span))) };
+            unsafe { run_list(part.spans().map(|span| Move::of(transfer, span)), past_cache) };
             Ok::<(), Infallible>(())
         });
         // SAFETY: this is the end of the caller's span.
@@ -207,17 +210,25 @@ impl Move {
 /// # Safety
 /// All ranges are valid.
 #[inline(never)]
-unsafe fn run_list(moves: impl Iterator<Item = Move> + Clone) {
+unsafe fn run_list(moves: impl Iterator<Item = Move> + Clone, past_cache: bool) {
     let mut ahead = moves.clone().skip(LOOK_AHEAD);
-    for Move { from, to, len } in moves {
+    let copies = moves.map(|Move { from, to, len }| {
         // The CPU cannot guess where a piece starts, but follows it after two cache lines.
         if let Some(next) = ahead.next() {
             for offset in [0, next.len.saturating_sub(1).min(64)] {
                 prefetch::for_read(next.from.wrapping_add(offset));
-                prefetch::for_write(next.to.wrapping_add(offset));
+                if !past_cache {
+                    prefetch::for_write(next.to.wrapping_add(offset));
+                }
             }
         }
-        // SAFETY: the caller vouches for the ranges.
-        unsafe { ptr::copy(from, to, len) };
+        (from, to, len)
+    });
+    // SAFETY: the caller vouches for the ranges.
+    unsafe {
+        match past_cache {
+            true => copy_past_cache(copies),
+            false => copies.for_each(|(from, to, len)| ptr::copy(from, to, len)),
+        }
     }
 }

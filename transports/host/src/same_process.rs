@@ -13,9 +13,9 @@ use crate::{
 };
 
 // The code is that of `shm`. These are a little lower, since its keys need no mapping.
-const COPY: Cost = Cost::new(40.0, 40.0, 14.0);
+const COPY: Cost = Cost::new(40.0, 40.0, 20.0);
 const ATOMIC: Cost = Cost::new(40.0, 0.0, 14.0);
-const MESSAGE: Cost = Cost::new(90.0, 40.0, 3.7);
+const MESSAGE: Cost = Cost::new(290.0, 40.0, 3.5);
 
 /// Put, get, atomics and messages within one process, on any host memory.
 #[derive(Debug, Clone, Copy, Default)]

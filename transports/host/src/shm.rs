@@ -18,11 +18,11 @@ use crate::{
     ticket::{self, Extent, damaged},
 };
 
-// Measured on AMD EPYC (Zen 3). A message is copied twice, and its rate is that between cores
+// Fitted to `benchmarks/selection.py` on a Xeon. A message is copied twice, and its rate is that between cores
 // that share no cache.
-const COPY: Cost = Cost::new(50.0, 40.0, 14.0);
+const COPY: Cost = Cost::new(50.0, 40.0, 20.0);
 const ATOMIC: Cost = Cost::new(50.0, 0.0, 14.0);
-const MESSAGE: Cost = Cost::new(100.0, 40.0, 3.7);
+const MESSAGE: Cost = Cost::new(300.0, 40.0, 3.5);
 
 /// Shared memory between processes that can pass descriptors to each other.
 #[derive(Debug, Clone, Copy, Default)]

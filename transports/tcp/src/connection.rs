@@ -57,7 +57,7 @@ impl Connection {
         let mut wanted = EpollFlags::empty();
         if self.direct_polls < UNWATCH_AFTER {
             wanted = EpollFlags::EPOLLIN;
-            wanted.set(EpollFlags::EPOLLOUT, !self.outbox.is_empty());
+            wanted.set(EpollFlags::EPOLLOUT, self.outbox.is_blocked());
         }
         let mut event = EpollEvent::new(wanted, key as u64);
         match mem::replace(&mut self.watched, wanted) {

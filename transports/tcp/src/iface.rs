@@ -135,6 +135,10 @@ impl Channel for TcpChannel {
         })
     }
 
+    fn expect_more(&mut self) {
+        self.shared.poller.lock().expect_more(self.key);
+    }
+
     fn receive(&mut self, header: &mut [u8; MAX_HEADER]) -> Result<Option<Envelope>> {
         self.with(|Connection { socket, inbox, .. }, _| inbox.receive(socket, header))
     }

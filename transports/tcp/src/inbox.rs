@@ -12,8 +12,10 @@ use crate::{
     socket::{MAX_SPANS, Source},
 };
 
-/// The buffer's size, unless a longer header needs more.
+/// The buffer's size at first. It grows once the peer has sent more than that at a time.
 const READ_AHEAD: usize = 4096;
+/// Any header fits, and copying this much still costs less than a system call.
+const GROWN: usize = PREFIX_LEN + MAX_HEADER;
 
 pub(crate) struct Inbox {
     buffer: Vec<u8>,
@@ -64,7 +66,9 @@ impl Inbox {
     /// Asks the source if need be, and returns whether `receive` or `read` is worth a call.
     pub(crate) fn poll(&mut self, source: &mut impl Source) -> bool {
         // More of a long payload is probably waiting, and `read` takes it without a copy.
-        if self.is_ready() || (self.payload_left > READ_AHEAD && mem::take(&mut self.flowing)) {
+        if self.is_ready()
+            || (self.payload_left > self.buffer.len() && mem::take(&mut self.flowing))
+        {
             return true;
         }
         self.fill(source);
@@ -149,11 +153,11 @@ impl Inbox {
 
     /// Reads ahead. What is buffered is at most the start of one valid header.
     fn fill(&mut self, source: &mut impl Source) {
+        if self.end == self.buffer.len() {
+            self.buffer.resize(GROWN, 0);
+        }
         self.buffer.copy_within(self.start..self.end, 0);
         (self.start, self.end) = (0, self.end - self.start);
-        if self.end == self.buffer.len() {
-            self.buffer.resize(PREFIX_LEN + MAX_HEADER, 0);
-        }
         let room = span_of(&mut self.buffer[self.end..]);
         // SAFETY: the span is the free end of the buffer, and a whole header would have fitted.
         self.end += unsafe { self.ask(source, &[room], room.len) };

@@ -1,9 +1,10 @@
 //! Messages on their way into a socket.
 //!
 //! Headers and short payloads are copied; a long payload is written from where it lies. A message
-//! goes out at once if none is waiting. Those that had to wait go out together.
+//! goes out at once, unless the socket is full or more are expected. Those that waited go out
+//! together.
 
-use std::{collections::VecDeque, slice};
+use std::{collections::VecDeque, mem, slice};
 
 use ferrolane_uct::{Envelope, Error, Event, HostSpan, Posted, Result, Token};
 
@@ -17,6 +18,11 @@ const COPY_LIMIT: usize = 2048;
 /// The queue is full once it holds this many copied bytes, or this many parts.
 const MAX_COPIED: usize = 256 << 10;
 const MAX_PARTS: usize = 4 * MAX_SPANS;
+
+/// Held messages leave once there are this many, or this many bytes: a system call then costs each
+/// little, and the peer can start on them.
+const HELD_MESSAGES: usize = 16;
+const HELD_BYTES: usize = 32 << 10;
 
 enum Part {
     /// The next so many bytes of [`Outbox::copied`].
@@ -33,6 +39,10 @@ pub(crate) struct Outbox {
     copied: Vec<u8>,
     /// How much of `copied` is written already.
     written: usize,
+    /// The next message may be held.
+    pub(crate) expects_more: bool,
+    /// The messages and bytes that the socket has not been offered, if that is all the queue has.
+    held: (usize, usize),
     failure: Option<Error>,
 }
 
@@ -50,6 +60,15 @@ impl Outbox {
         self.parts.is_empty()
     }
 
+    pub(crate) fn is_holding(&self) -> bool {
+        self.held.0 > 0
+    }
+
+    /// Whether it waits for room in the socket.
+    pub(crate) fn is_blocked(&self) -> bool {
+        !self.is_empty() && !self.is_holding()
+    }
+
     /// See [`Channel::send`](ferrolane_uct::Channel::send).
     ///
     /// # Safety
@@ -62,11 +81,12 @@ impl Outbox {
         payload: &[HostSpan],
         token: Token,
     ) -> Result<Posted> {
+        let expects_more = mem::take(&mut self.expects_more);
         self.check()?;
         if self.copied.len() - self.written >= MAX_COPIED || self.parts.len() >= MAX_PARTS {
             return Ok(Posted::Full);
         }
-        let is_first = self.is_empty();
+        let is_blocked = self.is_blocked();
         let payload_len = payload.iter().map(|span| span.len).sum();
         let is_lent = payload_len > COPY_LIMIT;
         self.copy(&frame::encode(Envelope { header_len: header.len(), payload_len }));
@@ -79,9 +99,16 @@ impl Outbox {
                 self.copy(unsafe { slice::from_raw_parts(span.address as *const u8, span.len) });
             }
         }
-        if is_first {
-            self.flush(sink, desk);
-            self.check()?;
+        if !is_blocked {
+            self.held = (self.held.0 + 1, self.held.1 + header.len() + payload_len);
+            if !expects_more
+                || self.held.0 >= HELD_MESSAGES
+                || self.held.1 >= HELD_BYTES
+                || self.parts.len() >= MAX_SPANS
+            {
+                self.flush(sink, desk);
+                self.check()?;
+            }
         }
         if is_lent && !self.is_empty() {
             self.parts.push_back(Part::End(token));
@@ -93,6 +120,7 @@ impl Outbox {
     /// Writes as much as the sink takes, and returns whether that was anything.
     pub(crate) fn flush(&mut self, sink: &mut impl Sink, desk: &mut Desk) -> bool {
         let mut moved = false;
+        self.held = (0, 0);
         while !self.is_empty() {
             let offered = self.gather(&mut desk.spans);
             // SAFETY: the spans are our own bytes, and those of sends that are not complete.

@@ -71,6 +71,11 @@ impl Poller {
         self.wake_for_completions();
     }
 
+    /// An armed iface may have no progress to come.
+    pub(crate) fn expect_more(&mut self, key: usize) {
+        self.connections[key].outbox.expects_more = !self.armed;
+    }
+
     /// Runs one of a channel's calls.
     pub(crate) fn with<T>(
         &mut self,
@@ -100,7 +105,8 @@ impl Poller {
             // An error or a hang-up concerns both directions.
             let concerns = |other: EpollFlags| direct || !(reported - other).is_empty();
             let Connection { socket, inbox, outbox, .. } = connection;
-            let wrote = concerns(EpollFlags::EPOLLIN) && outbox.flush(socket, &mut self.desk);
+            let may_write = outbox.is_holding() || concerns(EpollFlags::EPOLLIN);
+            let wrote = may_write && outbox.flush(socket, &mut self.desk);
             let readable =
                 if concerns(EpollFlags::EPOLLOUT) { inbox.poll(socket) } else { inbox.is_ready() };
             if readable {
@@ -131,8 +137,12 @@ impl Poller {
     pub(crate) fn arm(&mut self, epoll: &Epoll) -> Readiness {
         self.armed = true;
         for &key in &self.active {
-            self.connections[key].direct_polls = 0;
-            self.connections[key].settle(epoll, key, &mut self.desk);
+            let connection = &mut self.connections[key];
+            if connection.outbox.is_holding() {
+                connection.outbox.flush(&mut connection.socket, &mut self.desk);
+            }
+            connection.direct_polls = 0;
+            connection.settle(epoll, key, &mut self.desk);
         }
         // This also clears the bell.
         let has_ready_socket = self.ask_epoll(epoll);

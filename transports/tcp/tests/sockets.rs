@@ -200,3 +200,22 @@ fn input_wakes_a_sleeper_however_long_it_polled_before() {
         assert_eq!(next_header(&mut side, &mut *channel), Ok(vec![9]));
     }
 }
+
+#[test]
+fn a_message_that_expects_more_leaves_at_the_next_progress_or_arming() {
+    let mut side = Side::new();
+    // With more than two active sockets, epoll decides which are served.
+    let mut ends = [0, 1, 2].map(|id| side.connect(id));
+    let (channel, socket) = &mut ends[0];
+    socket.set_read_timeout(Some(Duration::from_secs(30))).unwrap();
+    let releases: [fn(&mut Side); 3] = [|it| drop(it.progress()), |it| _ = it.0.arm(), |_| ()];
+    // The last round finds the iface armed, when nothing may be held.
+    for release in releases {
+        channel.expect_more();
+        assert_eq!(send(&mut **channel, &[], Token(0)), Ok(Posted::Done(())));
+        release(&mut side);
+        let mut frame = [0; 12];
+        socket.read_exact(&mut frame).unwrap();
+        assert_eq!(frame[..], [&prefix(4, 0)[..], b"head"].concat());
+    }
+}

@@ -8,8 +8,8 @@ use crate::{
     Access, Buffer, Endpoint, MemoryType, Protocol, Reason, Refusal, RemoteRegion, Result,
     domains::Domains,
     engine::Engine,
-    select::{Job, Lane, Plan, Purpose, Table, Topology, Way, mem_type},
-    uct::MemoryTypes,
+    select::{Job, Lane, Plan, Purpose, Table, Topology, Way, mem_type, plans},
+    uct::{Backing, MemoryTypes},
 };
 
 /// The paths between one local and one remote memory type.
@@ -163,7 +163,12 @@ impl RemoteRegion {
                 &engine.connections[self.link().id].topology,
                 Job::new(Purpose::Send, local, remote),
             );
-            tables.push((send, engine.table(topology, send)));
+            let mut sends = engine.table(topology, send);
+if local.is_host() && storage.memory.backing != Backing::Owned {
+let to_host = engine.table(topology, Job { remote: MemoryType::Host, ..send });
+sends = sends.eager_as_in(&plans::without_mapping(topology, to_host));
+}
+tables.push((send, sends));
             Ok(Explanation::new(mem_type.clone(), topology, &tables))
         })
     }

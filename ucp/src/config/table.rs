@@ -85,7 +85,7 @@ pub(super) const SETTINGS: &[Setting] = &[
     Setting {
         name: "copy_threads",
         kind: SettingKind::Text,
-        default: "4",
+        default: "8",
         help: "The most threads that join in a copy by the CPU of 512 KiB or more, from 0 to 64. \
                Two of the CPUs that the caller may use are always left out.",
     },

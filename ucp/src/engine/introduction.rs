@@ -231,6 +231,7 @@ impl Engine {
         let topology = self.survey(hello.identity, remote, hello.description, carrier, &mut lanes);
         let eager =
             self.table(&topology, Job::new(Purpose::Send, MemoryType::Host, MemoryType::Host));
+        let sending = Sending::new(eager, &topology, hello.message_window);
         self.connections.insert(Connection {
             link: link.clone(),
             identity: hello.identity,
@@ -258,7 +259,7 @@ impl Engine {
             handovers: Default::default(),
             staging: Default::default(),
             duties: Default::default(),
-            sending: Sending::new(eager, hello.message_window),
+            sending,
             account: Default::default(),
             holdings: Default::default(),
             loans: Default::default(),

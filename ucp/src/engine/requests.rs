@@ -65,6 +65,7 @@ pub(crate) enum Follower {
 }
 
 #[derive(Default)]
+#[repr(C)] // What every operation touches stays together, before the large follower.
 struct State {
     result: Option<Result<Outcome>>,
     subject: Subject,
@@ -94,7 +95,11 @@ impl Engine {
             states.push(State::default());
             states.len() - 1
         });
-        states[id].subject = subject;
+        // Dropping the old one afterwards spares the new one a detour through the stack.
+        match std::mem::replace(&mut states[id].subject, subject) {
+            Subject::Other => {}
+            old => drop(old),
+        }
         id
     }
 

@@ -1,6 +1,6 @@
 //! Operations that a transport, or the mem_type endpoint, does with no help from the peer.
 
-use std::{sync::Arc, time::Instant};
+use std::{hint::black_box, sync::Arc, time::Instant};
 
 use super::{
     Carried, Done, Then,
@@ -147,6 +147,13 @@ impl Engine {
                 Ok(Posted::Full) | Err(_) => {}
             }
         }
+        // Handing over a real copy lets the compiler keep the original in registers.
+        let operand = match operand {
+            Operand::Move { local, layout, bytes } => {
+                Operand::Move { local, layout, bytes: black_box(bytes) }
+            }
+            Operand::Atomic(atomic) => Operand::Atomic(black_box(atomic)),
+        };
         Ok(Started::Pending(self.start_as_task(id, purpose, operand)))
     }
 

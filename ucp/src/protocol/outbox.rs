@@ -56,6 +56,19 @@ impl Engine {
         false
     }
 
+    /// Lets the next message wait for company until the next progress, where that saves a system call.
+    #[inline]
+    pub(super) fn expect_more(&mut self, id: ConnId) {
+        if let Some(conn) = self.connections.get_mut(id)
+            && conn.topology.messages.needs_socket
+            && conn.outbox.is_empty()
+            && let Some(channel) = &mut conn.channel
+        {
+            channel.expect_more();
+            self.stir();
+        }
+    }
+
     /// Sends a message that nothing waits for.
     pub(super) fn send_header(&mut self, id: ConnId, header: &[u8]) {
         self.send_packet(id, header, &[], |_| Sent { keep: None, then: Then::Nothing });

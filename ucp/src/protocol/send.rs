@@ -20,10 +20,10 @@ use crate::{
     Error, ErrorKind, Piece, Protocol, Result,
     api::buffer::Checked,
     engine::{ConnId, Engine, LoanId, Outcome, RequestId, Subject},
-    select::{Table, Way},
+    select::{Table, Topology, Way, plans},
     storage::Held,
     stream::Turn,
-    uct::{HostSpan, Posted, copy_short},
+    uct::{Backing, HostSpan, Posted, copy_short},
 };
 
 /// A message as the user gives it.
@@ -65,6 +65,8 @@ pub(crate) struct Sending {
     table: Table,
     /// What the table says of the shortest messages: those below this length go inline.
     inline_below: usize,
+    /// A rendezvous costs more for memory that the peer cannot map, so that is eager below this.
+    unmappable_below: usize,
     peer_window: usize,
     credit: usize,
     backlog: Backlog,
@@ -75,7 +77,10 @@ pub(crate) struct Sending {
 }
 
 impl Sending {
-    pub(crate) fn new(table: Table, peer_window: usize) -> Self {
+    pub(crate) fn new(table: Table, topology: &Topology, peer_window: usize) -> Self {
+        let unmappable = plans::without_mapping(topology, table.clone());
+        let eager = unmappable.ranges().take_while(|it| table.plans()[it.2].route.way.is_eager());
+        let unmappable_below = eager.last().map_or(0, |(_, to, _)| to + 1);
         let (backlog, unfinished, promised) = Default::default();
         let first = table
             .ranges()
@@ -85,6 +90,7 @@ impl Sending {
         Self {
             table,
             inline_below,
+            unmappable_below,
             peer_window,
             credit: peer_window,
             backlog,
@@ -116,7 +122,11 @@ impl Sending {
         let len = data.piece.len;
         let affordable = self.affords_eager(header_len + len);
         let plan = self.table.pick(len, 1).filter(|_| affordable && data.storage.is_host())?;
-        Some(self.table.plans()[plan].route.way).filter(|way| way.is_eager())
+        let is_unmappable = || data.storage.memory.backing != Backing::Owned;
+        match self.table.plans()[plan].route.way {
+            way if way.is_eager() => Some(way),
+            _ => (len < self.unmappable_below && is_unmappable()).then_some(Way::Copied),
+        }
     }
 }
 

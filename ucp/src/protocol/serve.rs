@@ -317,6 +317,8 @@ impl Engine {
         let mut duty = Some(duty);
         let sent =
             |_: &mut Self| Sent { keep, then: duty.take().map_or(Then::Nothing, Then::Discharge) };
+        // The next request, or the program's answer to this one, may be right behind it.
+        self.expect_more(conn);
         self.send_packet(conn, &header, payload, sent);
         self.spares.bytes.give(header);
         if let Some(duty) = duty {

@@ -16,7 +16,7 @@ use crate::{
     engine::{ConnId, Engine, Pool, Slot},
     select::Route,
     storage::Held,
-    uct::{Crew, Direction, Layout, Span},
+    uct::{Crew, Direction, Layout, Span, copy_past_cache},
 };
 
 /// Below this, the fixed costs of a fragment outweigh the overlap.
@@ -25,7 +25,9 @@ const MIN_FRAGMENT: usize = 256 << 10;
 const MIN_FRAGMENTS: usize = 4;
 const MAX_PIECES: usize = 2048;
 /// What a copy thread takes at a time.
-const COPY_PART: usize = 64 << 10;
+const COPY_PART: usize = 32 << 10;
+/// The copies of a transfer this long bypass the cache, which could not hold it.
+const PAST_CACHE: usize = 4 << 20;
 
 /// Whose pool a slot is from.
 #[derive(Clone, Copy)]
@@ -137,7 +139,14 @@ impl Engine {
             let errand = Errand::new(Target::Device(buffer.clone()), direction.flipped().into());
             self.spawn(errand, leg(in_buffer), then);
         } else {
-            copy_on_cpu(&self.domains.crew, &fragment, direction);
+            let past_cache = self.tasks.all[fragment.parent].bytes >= PAST_CACHE;
+            copy_on_cpu(&self.domains.crew, &fragment, direction, past_cache);
+            if !last {
+                // It leaves before the next fragment is copied, or nothing would overlap.
+                let onward = self.tasks.all.vacant_key();
+                self.start_leg(fragment, true);
+                return self.advance(onward);
+            }
             self.finish(then, Ok(Done::default()));
         }
         self.tasks.fragments.insert(fragment);
@@ -168,18 +177,24 @@ impl Engine {
     }
 }
 
-fn copy_on_cpu(crew: &Crew, fragment: &Fragment, direction: Direction) {
+fn copy_on_cpu(crew: &Crew, fragment: &Fragment, direction: Direction, past_cache: bool) {
     let (buffer, slot) = (&fragment.buffer, &fragment.slot.chunk);
     let layout = Layout::Pieces { local: &fragment.in_buffer, remote: &fragment.in_slot };
     let Ok(()) = crew.share(layout, COPY_PART, |part| {
-        for Span { local, remote, len } in part.spans() {
+        let copies = part.spans().map(|Span { local, remote, len }| {
             let (buffer, slot) =
                 (buffer.host_span(local, len).address, slot.host_span(remote, len).address);
             let (from, to) =
                 if direction == Direction::Put { (buffer, slot) } else { (slot, buffer) };
-            // SAFETY: the buffer's piece was checked with its transfer, the slot's lies inside the
-            // slot, which nothing else uses, and the fragment keeps both alive.
-            unsafe { std::ptr::copy_nonoverlapping(from as *const u8, to as *mut u8, len) };
+            (from as *const u8, to as *mut u8, len)
+        });
+        // SAFETY: the buffer's pieces were checked with their transfer, the slot's lie inside the
+        // slot, which nothing else uses, and the fragment keeps both alive.
+        unsafe {
+            match past_cache {
+                true => copy_past_cache(copies),
+                false => copies.for_each(|(from, to, len)| to.copy_from_nonoverlapping(from, len)),
+            }
         }
         Ok::<(), Infallible>(())
     });

@@ -28,6 +28,9 @@ pub(super) const CREDITS: usize = 256;
 /// The most that the peer copies for one request, which it may do without a pause.
 const MAX_PEER_COPY: usize = 16 << 20;
 
+/// With more flights than this, the caller is posting a window, and will poll soon.
+const PROMPT_FLIGHTS: usize = 2;
+
 struct Flight {
     /// `None` once its copy has been taken back.
     task: Option<TaskId>,
@@ -148,6 +151,9 @@ impl Engine {
         let flights = &mut self.connections[conn].flights;
         flights.credits_taken += flight.credits;
         flights.all.insert(flight);
+        if flights.all.len() > PROMPT_FLIGHTS {
+            self.expect_more(conn);
+        }
         let sent =
             |_: &mut Self| Sent { keep: operand.local().map(Held::new), then: Then::Nothing };
         self.send_packet(conn, &header, &payload, sent);

@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use super::{Job, Lane, Plan, Protocol, Purpose, Route, Topology, Verdict, Way, mem_type::Copiers};
+use super::{
+    Job, Lane, Plan, Protocol, Purpose, Route, Table, Topology, Verdict, Way, mem_type::Copiers,
+};
 use crate::{
     MemoryType::{self, Host},
     Reason, Refusal,
@@ -19,9 +21,9 @@ const DESCRIBE_PIECE_NS: f64 = 10.0;
 /// A CPU copy into a staging buffer that a device reads next.
 const CPU_STAGING: Cost = Cost::new(50.0, 10.0, 6.0);
 /// The same when it is another core that copies the bytes out again, as through a ring.
-const CPU_STAGING_FOR_CPU: Cost = Cost { gb_s: 3.7, ..CPU_STAGING };
-/// The second copy of an eager message that comes before its receive.
-const UNEXPECTED_COPY: Cost = Cost::new(0.0, 0.0, 20.0);
+const CPU_STAGING_FOR_CPU: Cost = Cost { gb_s: 3.5, ..CPU_STAGING };
+/// The second copy of an eager message, if a third of them come before their receives.
+const UNEXPECTED_COPY: Cost = Cost::new(0.0, 0.0, 60.0);
 /// The share of its slowest stage's rate that a pipeline keeps.
 const PIPELINE_EFFICIENCY: f64 = 0.9;
 /// The price of a plan that is refused before it has one.
@@ -35,6 +37,19 @@ pub(crate) fn list(topology: &Topology, own_copiers: &Copiers, job: Job) -> Vec<
     let mut plans = if job.purpose == Purpose::Send { us.sends() } else { us.transfers() };
     plans.sort_by_key(|plan| plan.route);
     plans
+}
+
+/// A table of sends, for host memory that no transport allocated and so none can map.
+pub(crate) fn without_mapping(topology: &Topology, mut sends: Table) -> Table {
+    let refusal = Arc::new(Refusal::new(Reason::NotExportable, "the memory is not shared memory"));
+    for at in 0..sends.plans().len() {
+        let Route { way, lane, .. } = sends.plans()[at].route;
+        let maps_its_own = topology.lanes[usize::from(lane)].caps.allocate.has(Host);
+        if maps_its_own && way != Way::Message && !way.is_eager() {
+            sends.refuse(at, refusal.clone());
+        }
+    }
+    sends
 }
 
 /// A job as the side that does it sees it.
@@ -57,7 +72,8 @@ impl View<'_> {
         let (carrier, messages) = (self.topology.carrier, self.topology.messages);
         let mut plans = self.of_peer(Purpose::Fetch).transfers();
         for plan in &mut plans {
-            plan.cost.latency_ns += 2.0 * messages.cost.latency_ns + RENDEZVOUS_NS;
+            // The offer comes before the data. The word that it has arrived holds up no receive.
+            plan.cost.latency_ns += messages.cost.latency_ns + RENDEZVOUS_NS;
         }
         if self.job.local.is_host() {
             let verdict = self.topology.lanes[carrier].reaches(Host);

@@ -1,6 +1,6 @@
 //! Copies made by the driver, one call per piece.
 
-use ferrolane_cuda::Context;
+use ferrolane_cuda::{self as cuda, Context};
 use ferrolane_uct::{Direction, Event, Result, Token};
 
 use super::{Move, lane::Lane};
@@ -12,10 +12,16 @@ const GROUP_BYTES: usize = 1 << 20;
 /// Keeps the stream short of the length at which the driver's calls block.
 const MAX_CALLS_IN_FLIGHT: u64 = 256;
 
+/// A signal leaves the link idle for microseconds. So behind this many, a few copies share one.
+const DEEP: usize = 4;
+const COPIES_PER_SIGNAL: u64 = 8;
+
 /// The local side of a copy, where that is memory of another context than the lane's.
 pub(super) type Across = (Direction, Context);
 
-pub(super) struct CallLane(Lane<(Move, Option<Across>)>);
+type Copies = Lane<(Move, Option<Across>)>;
+
+pub(super) struct CallLane(Copies);
 
 impl CallLane {
     pub(super) fn new(context: &Context) -> Result<Self> {
@@ -43,13 +49,25 @@ impl CallLane {
     pub(super) fn progress(&mut self, events: &mut Vec<Event>) -> bool {
         if self.0.has_operations() {
             self.submit_group();
+            self.signal_rest(DEEP / 2);
             self.0.report(events, |_| 0);
         }
         self.0.has_operations()
     }
 
     pub(super) fn flush(&mut self) -> bool {
+        self.signal_rest(usize::MAX);
         self.has_work() || self.0.has_news()
+    }
+
+    /// Signals the copies that have no signal behind them, once fewer than `depth` are in flight.
+    fn signal_rest(&mut self, depth: usize) {
+        if self.0.unsignalled() > 0 && self.0.can_submit() && self.0.in_flight() < depth {
+            // SAFETY: the flag outlives the stream's work.
+            self.0.submit(0, |lane, signal| unsafe {
+                lane.stream().write_u32(signal.flag, signal.value)
+            });
+        }
     }
 
     fn has_work(&mut self) -> bool {
@@ -71,23 +89,36 @@ impl CallLane {
             count += 1;
             bytes += item.len;
         }
-        // SAFETY: `post`'s caller vouches for the ranges, and the flag outlives the stream's work.
+        let is_short = bytes <= GROUP_BYTES;
+        if is_short
+            && self.0.in_flight() >= DEEP
+            && self.0.unsignalled() + (count as u64) < COPIES_PER_SIGNAL
+        {
+            // SAFETY: `post`'s caller vouches for the ranges.
+            self.0.submit_unsignalled(count, |lane| unsafe { copy_front(lane, count) });
+            return;
+        }
+        // SAFETY: as above, and the flag outlives the stream's work.
         self.0.submit(count, |lane, signal| unsafe {
-            let stream = lane.stream();
-            let own = stream.context();
-            let _entered = own.enter()?;
-            for &(Move { to, from, len }, ref across) in lane.queued().range(..count) {
-                match across {
-                    None => stream.copy(to, from, len),
-                    Some((Direction::Put, local)) => {
-                        stream.copy_across((to, own), (from, local), len)
-                    }
-                    Some((Direction::Get, local)) => {
-                        stream.copy_across((to, local), (from, own), len)
-                    }
-                }?;
-            }
-            stream.write_u32(signal.flag, signal.value)
+            let _entered = lane.stream().context().enter()?;
+            copy_front(lane, count)?;
+            lane.stream().write_u32(signal.flag, signal.value)
         });
     }
+}
+
+/// # Safety
+/// The ranges of the first `count` queued copies stay valid until those have been reported.
+unsafe fn copy_front(lane: &Copies, count: usize) -> cuda::Result<()> {
+    let stream = lane.stream();
+    let own = stream.context();
+    let _entered = own.enter()?;
+    // SAFETY: the caller vouches for the ranges.
+    lane.queued().range(..count).try_for_each(|&(Move { to, from, len }, ref across)| unsafe {
+        match across {
+            None => stream.copy(to, from, len),
+            Some((Direction::Put, local)) => stream.copy_across((to, own), (from, local), len),
+            Some((Direction::Get, local)) => stream.copy_across((to, local), (from, own), len),
+        }
+    })
 }

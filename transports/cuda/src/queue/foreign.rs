@@ -77,7 +77,7 @@ pub(crate) unsafe fn copy_on_stream(
     });
     let by_calls = match layout {
         _ if mode == CopyMode::Calls => true,
-        _ if route != WITHIN_GPU => host_prefers_calls(route, &layout, || true),
+        _ if route != WITHIN_GPU => host_prefers_calls(&layout, || route == TO_HOST),
         Layout::Range(_) => {
             let on_other_gpu = [from.cookie, to.cookie].contains(&ON_OTHER_GPU);
             moves.clone().all(|range| range_prefers_calls(range, on_other_gpu))

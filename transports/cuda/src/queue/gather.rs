@@ -78,9 +78,14 @@ impl GatherLane {
         self.lane.is_idle()
     }
 
+    /// How many items have been seen to end.
+    pub(super) fn finished(&self) -> u64 {
+        self.lane.finished()
+    }
+
     /// # Safety
     /// The ranges stay valid until `token` completes, and this context's kernels reach them.
-    #[inline]
+    #[inline(always)]
     pub(super) unsafe fn post(&mut self, moves: impl Iterator<Item = Move>, token: Token) {
         let is_lone = self.lane.is_idle();
         for Move { mut to, mut from, mut len } in moves {

@@ -140,7 +140,12 @@ impl<T> Lane<T> {
     /// Whether new work would have the stream to itself.
     #[inline]
     pub(super) fn is_idle(&mut self) -> bool {
-        self.queued.is_empty() && self.in_flight() == 0
+        self.queued.is_empty() && self.in_flight() == 0 && self.finished == self.submitted
+    }
+
+    /// How many submitted items no signal follows yet.
+    pub(super) fn unsignalled(&self) -> u64 {
+        self.submitted - self.in_flight.back().copied().unwrap_or(self.finished)
     }
 
     pub(super) fn can_submit(&mut self) -> bool {
@@ -162,16 +167,24 @@ impl<T> Lane<T> {
     ) {
         let signal =
             Signal { flag: self.pinned.gpu_address, value: self.signalled.wrapping_add(1) };
-        let outcome = enqueue(self, signal);
+        if self.submit_unsignalled(count, |lane| enqueue(lane, signal)) {
+            self.signalled = signal.value;
+            self.in_flight.push_back(self.submitted);
+        }
+    }
+
+    /// The same, for items whose end a later submission will signal. Says whether it went well.
+    pub(super) fn submit_unsignalled(
+        &mut self,
+        count: usize,
+        enqueue: impl FnOnce(&Self) -> cuda::Result<()>,
+    ) -> bool {
+        let outcome = enqueue(self);
         self.queued.drain(..count.min(self.queued.len()));
         self.submitted += count as u64;
-        match outcome {
-            Ok(()) => {
-                self.signalled = signal.value;
-                self.in_flight.push_back(self.submitted);
-            }
-            Err(cause) => self.failure = Some(device_error("start work on the GPU", &cause)),
-        }
+        outcome
+            .map_err(|cause| self.failure = Some(device_error("start work on the GPU", &cause)))
+            .is_ok()
     }
 
     /// Reports the operations that have ended. `result` gives the value of the one whose last

@@ -3,9 +3,9 @@
 use std::{collections::VecDeque, ops, sync::Arc};
 
 use ferrolane_cuda::{DeviceMemory, Kernel, Result, Stream};
-use ferrolane_uct::Indexed;
+use ferrolane_uct::{Indexed, copy_past_cache};
 
-use super::{lane::Signal, pinned::copy_past_cache};
+use super::lane::Signal;
 use crate::kernels::{
     self, Batch, Completion, FEW_RANGES, Kernels, LANE_BYTES, MAX_THREADS, RANGE_LANES, RANGE_TILE,
     Range, Ranges,
@@ -149,8 +149,13 @@ impl Launcher {
         staged: &mut [u32],
     ) -> Result<()> {
         let (size, count) = (size as u32, to.indices.len());
-        copy_past_cache(&mut staged[..count], to.indices);
-        copy_past_cache(&mut staged[count..], from.indices);
+        // The GPU reads lines from memory faster than from a CPU's cache.
+        let lists = staged.chunks_exact_mut(count).zip([to.indices, &from.indices[..count]]);
+        let copies = lists.map(|(room, list)| {
+            (list.as_ptr().cast(), room.as_mut_ptr().cast(), size_of_val(list))
+        });
+        // SAFETY: each list is as long as its room.
+        unsafe { copy_past_cache(copies) };
         let (lanes, table) = (lanes_per_tile(size), self.scratch);
         let tiles_per_block = size.div_ceil(lanes * LANE_BYTES);
         let side =

@@ -52,26 +52,3 @@ impl Drop for Pages {
         }
     }
 }
-
-/// Copies between slices of one length. The GPU reads lines from memory faster than from a CPU's
-/// cache, and the CPU need not fetch them first.
-#[cfg(target_arch = "x86_64")]
-pub(super) fn copy_past_cache(to: &mut [u32], from: &[u32]) {
-    use std::arch::x86_64::{__m128i, _mm_loadu_si128, _mm_sfence, _mm_stream_si128};
-    // SAFETY: any bytes are valid as either type, each load covers one chunk of four words, every
-    // x86-64 CPU has SSE2, and the fence orders the stores before anyone can read them.
-    unsafe {
-        let (head, body, tail) = to.align_to_mut::<__m128i>();
-        head.copy_from_slice(&from[..head.len()]);
-        tail.copy_from_slice(&from[from.len() - tail.len()..]);
-        for (vector, words) in body.iter_mut().zip(from[head.len()..].chunks_exact(4)) {
-            _mm_stream_si128(vector, _mm_loadu_si128(words.as_ptr().cast()));
-        }
-        _mm_sfence();
-    }
-}
-
-#[cfg(not(target_arch = "x86_64"))]
-pub(super) fn copy_past_cache(to: &mut [u32], from: &[u32]) {
-    to.copy_from_slice(from);
-}

@@ -117,3 +117,19 @@ fn the_queue_is_bounded_even_if_it_never_empties() {
         assert!(bench.sink.bytes == bench.expected);
     }
 }
+
+#[test]
+fn held_messages_leave_with_the_next_one_or_at_a_limit() {
+    let mut bench = Bench::default();
+    bench.sink.room = usize::MAX;
+    let mut send = |len, expects_more| {
+        bench.outbox.expects_more = expects_more;
+        bench.send(len, 4096, 0);
+        assert!(!bench.outbox.is_blocked());
+        bench.sink.calls
+    };
+    assert_eq!([send(8, true), send(4096, true), send(8, false)], [0, 0, 1]);
+    assert_eq!((0..HELD_MESSAGES).map(|_| send(8, true)).filter(|&calls| calls == 2).count(), 1);
+    assert_eq!([8192; 4].map(|len| send(len, true)), [2, 2, 2, 3]);
+    assert_eq!(bench.sink.bytes, bench.expected);
+}

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 KIB, MIB = 1 << 10, 1 << 20
-TIMEOUT_S = 90
+TIMEOUT_S = 60
 UCX_TESTS = {
     "put_bw": "ucp_put_bw",
     "put_lat": "ucp_put_lat",
@@ -120,8 +120,6 @@ def run_ucx(
     with tempfile.NamedTemporaryFile("w") as batch:
         for at, (shape, count) in enumerate(iterations.items()):
             test = f"-t {UCX_TESTS[shape.test]} -m {memory} -s {shape.size} -O {shape.window}"
-            # Otherwise a short active message never reaches the GPU.
-            test += " -y" if shape.test.startswith("am") and memory.endswith("cuda") else ""
             print(f"row{at} {test} -n {count} -w {count // 4 + 1}", file=batch, flush=True)
         common = [str(wheel / "bin/ucx_perftest"), "-p", free_port(), "-b", batch.name, "-c"]
         output = with_server(

@@ -165,9 +165,9 @@ class Contest:
 
 def play(contests: list[Contest], rounds: int, deadline: float) -> None:
     """Runs contests that cannot overlap."""
-    for index in range(rounds):
+    for _ in range(rounds):
         for contest in contests:
-            if index == 0 or time.monotonic() < deadline:
+            if time.monotonic() < deadline:
                 contest.play_round()
 
 
@@ -182,7 +182,7 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--tests", nargs="+", choices=[*measuring.UCX_TESTS, "list_put", "list_get"])
     parser.add_argument("--seconds", type=float, default=0.05, help="timed, for each figure")
     parser.add_argument("--rounds", type=int, default=5, help="for the rows that are close")
-    parser.add_argument("--limit", type=float, default=600, help="seconds; no repeat starts later")
+    parser.add_argument("--limit", type=float, default=600, help="seconds; no round starts later")
     options = parser.parse_args()
     if len(os.sched_getaffinity(0)) < 2 or options.rounds < 1:
         parser.error("this needs two CPUs and at least one round")

@@ -17,17 +17,10 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 import numpy as np
+from measuring import KIB, MIB, PEER_SETTINGS
 
-KIB, MIB = 1 << 10, 1 << 20
 OURS, NIXL = "ferrolane.nixl", "nixl_cu13"
-SETTINGS = {
-    "UCX_CUDA_IPC_ENABLE_GET_ZCOPY": "on",
-    "NIXL_UCX_SGL_ENABLE": "1",
-    "UCX_WARN_UNUSED_ENV_VARS": "n",
-    "UCX_NET_DEVICES": "lo",
-    "FERROLANE_NET_DEVICES": "lo",
-    "NIXL_LOG_LEVEL": "ERROR",
-}
+SETTINGS = PEER_SETTINGS | {"FERROLANE_NET_DEVICES": "lo"}
 # A cache has this many blocks for each one that moves.
 SPARSENESS = 4
 INDEX_SETS = 16

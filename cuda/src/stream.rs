@@ -1,6 +1,8 @@
 //! Streams, the copies that run on them, and events.
 
-use cudarc::driver::sys::{CUevent, CUevent_flags, CUstream, CUstream_flags};
+use cudarc::driver::sys::{
+    CUDA_MEMCPY2D, CUevent, CUevent_flags, CUmemorytype, CUstream, CUstream_flags,
+};
 
 use crate::{
     Context, Driver, Result, Status,
@@ -99,6 +101,33 @@ impl Stream {
         // SAFETY: the caller vouches for the ranges.
         self.context
             .with(|api| unsafe { api.cuMemcpyAsync(to as u64, from as u64, len, self.raw.0) })
+    }
+
+    /// Enqueues a copy of two adjacent rows of `width` bytes, from pinned memory to a GPU's.
+    ///
+    /// # Safety
+    /// As for [`Self::copy`].
+    pub unsafe fn copy_two_rows(&self, to: usize, from: usize, width: usize) -> Result<()> {
+        let copy = CUDA_MEMCPY2D {
+            srcXInBytes: 0,
+            srcY: 0,
+            srcMemoryType: CUmemorytype::CU_MEMORYTYPE_UNIFIED,
+            srcHost: std::ptr::null(),
+            srcDevice: from as u64,
+            srcArray: std::ptr::null_mut(),
+            srcPitch: width,
+            dstXInBytes: 0,
+            dstY: 0,
+            dstMemoryType: CUmemorytype::CU_MEMORYTYPE_UNIFIED,
+            dstHost: std::ptr::null_mut(),
+            dstDevice: to as u64,
+            dstArray: std::ptr::null_mut(),
+            dstPitch: width,
+            WidthInBytes: width,
+            Height: 2,
+        };
+        // SAFETY: the caller vouches for the ranges.
+        self.context.with(|api| unsafe { api.cuMemcpy2DAsync_v2(&copy, self.raw.0) })
     }
 
     /// Enqueues a copy between the GPU memory of two contexts. Unlike [`Self::copy`], it also

@@ -36,7 +36,7 @@ pub unsafe fn copy_past_cache(copies: impl IntoIterator<Item = (*const u8, *mut 
     unsafe {
         for (from, to, len) in copies {
             #[cfg(target_arch = "x86_64")]
-            if len >= x86_64::LEAST_BYTES && from.addr().abs_diff(to.addr()) >= len {
+            if x86_64::LENGTHS.contains(&len) && from.addr().abs_diff(to.addr()) >= len {
                 x86_64::stream(from, to, len);
                 continue;
             }
@@ -53,8 +53,9 @@ mod x86_64 {
         __m128i, _MM_HINT_T1, _mm_loadu_si128, _mm_prefetch, _mm_stream_si128,
     };
 
-    /// A shorter copy has few whole lines.
-    pub(super) const LEAST_BYTES: usize = 512;
+    /// A shorter copy has few whole lines. A longer one bypasses the cache in the C library too,
+    /// which has a loop for each make of CPU.
+    pub(super) const LENGTHS: std::ops::Range<usize> = 512..128 << 20;
     const LINE: usize = 64;
     /// The CPU's own prefetcher stops at the end of each page.
     const AHEAD: usize = 4 << 10;

@@ -119,6 +119,31 @@ TRACED_API(cuMemsetD8Async_ptsz, (Address to, uint8_t value, size_t count, uint6
     fill(to, value, count, stream ? stream : PER_THREAD_STREAM);
 })
 
+// One side of a CUDA_MEMCPY2D.
+struct Plane {
+    size_t x, y;
+    int type;
+    Address host, device, array;
+    size_t pitch;
+
+    Address row(size_t number) const { return device + (y + number) * pitch + x; }
+};
+
+struct Copy2D {
+    Plane from, to;
+    size_t width, height;
+};
+
+// Only unified addresses are simulated.
+TRACED_API(cuMemcpy2DAsync_v2, (const Copy2D* rows, uint64_t stream), (rows, stream), {
+    constexpr int UNIFIED = 4;
+    require(rows && rows->from.type == UNIFIED && rows->to.type == UNIFIED);
+    require(std::min(rows->from.pitch, rows->to.pitch) >= rows->width);
+    for (size_t row = 0; row < rows->height; row++) {
+        copy(rows->to.row(row), ANY, rows->from.row(row), ANY, rows->width, stream, ASYNC);
+    }
+})
+
 // Each side is reached through its own context, so neither needs access to the other's GPU.
 API(cuMemcpyPeerAsync,
     (Address to, Context* to_context, Address from, Context* from_context, size_t size,

@@ -129,5 +129,14 @@ fn a_dropped_wait_loses_no_active_message(talk: &mut Talk) -> Outcome {
     for len in [SMALL, LARGE] {
         check(talk, worker.am_recv(5).finish()?, 5, len)?;
     }
+    // In a quick series, the call takes its message straight from the channel.
+    let to_self = worker.connect(&worker.address())?;
+    let data = talk.pair.context.adopt(vec![0; 1]);
+    for number in 0..200 {
+        data.write(0, &[number])?;
+        to_self.am_send(6, &[], &data).finish()?;
+        drop(worker.am_recv(6));
+        assert_eq!(worker.am_recv(6).finish()?.data(), Some(&[number][..]));
+    }
     sends.succeed()
 }

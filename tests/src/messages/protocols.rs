@@ -18,8 +18,9 @@ const PROTOCOLS: [Protocol; 6] = [Inline, Copied, RndvGet, RndvPut, RndvMap, Rnd
 pub(super) fn add(suite: &mut Suite) {
     for set in TransportSet::EACH {
         suite.case_on(set, "in_host_memory", move || in_host_memory(set));
-        suite.case_on(set, "in_gpu_memory", move || in_gpu_memory(set)).gpu(); }
-suite.case_on(TransportSet::SHM, "the_heap_is_eager_for_longer", the_heap_is_eager_for_longer);
+        suite.case_on(set, "in_gpu_memory", move || in_gpu_memory(set)).gpu();
+    }
+    suite.case_on(TransportSet::SHM, "the_heap_is_eager_for_longer", the_heap_is_eager_for_longer);
 }
 
 /// A rendezvous is cheap only where the receiver can map the sender's buffer.

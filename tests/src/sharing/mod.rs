@@ -205,10 +205,11 @@ fn slow_copies_go_to_the_peer() -> Outcome {
 
 fn words_of_every_size_and_alignment_arrive() -> Outcome {
     let mut pair = Pair::new(&Launch::new())?;
-    let (mut local, mut window) = (pair.local(Kind::Host, 128)?, pair.window(Kind::Cuda, 128)?);
+    let (mut local, mut window) =
+        (pair.local(Kind::Host, 40_000)?, pair.window(Kind::Cuda, 40_000)?);
     // A process that has used no GPU would leave the copy to its peer.
     let _gpu = pair.local(Kind::Cuda, 1)?;
-    for len in [3, 4, 8, 12, 28, 32, 36] {
+    for len in [1, 2, 3, 4, 8, 12, 28, 32, 36, 4097, 32_767, 32_768] {
         for (from, to) in [(0, 0), (1, 4), (7, 8), (4, 2)] {
             let shape = Shape::Range(Span { local: from, remote: to, len });
             pair.transfer(Put, &mut local, &mut window, &[shape])?;
@@ -221,12 +222,16 @@ fn words_of_every_size_and_alignment_arrive() -> Outcome {
 fn a_tiny_put_launches_no_kernel() -> Outcome {
     let mut pair = Pair::new(&Launch::new())?;
     let _gpu = pair.local(Kind::Cuda, 1)?;
-    let (mut local, mut window) = (pair.local(Kind::Host, 16)?, pair.window(Kind::Cuda, 16)?);
+    let (mut local, mut window) = (pair.local(Kind::Host, 256)?, pair.window(Kind::Cuda, 256)?);
     let simulator = Simulator::get().expect("the case runs on it");
-    let calls =
-        || ["cuLaunchKernel", "cuStreamBatchMemOp_v2"].map(|call| simulator.call_count(call));
-    let [launches, batches] = calls();
+    let calls = || {
+        ["cuLaunchKernel", "cuStreamBatchMemOp_v2", "cuMemcpy2DAsync_v2"]
+            .map(|call| simulator.call_count(call))
+    };
+    let [launches, batches, rows] = calls();
     pair.transfer(Put, &mut local, &mut window, &[Shape::whole(16)])?;
-    assert_eq!(calls(), [launches, batches + 1]);
+    assert_eq!(calls(), [launches, batches + 1, rows]);
+    pair.transfer(Put, &mut local, &mut window, &[Shape::whole(256)])?;
+    assert_eq!(calls(), [launches, batches + 1, rows + 1]);
     Ok(())
 }

@@ -24,7 +24,11 @@ use ferrolane_uct::{
 
 pub(crate) use self::foreign::{Tables, copy_on_stream};
 use self::{
-    atomics::AtomicLane, calls::CallLane, gather::GatherLane, launch::Blocks, slices::SliceWatch,
+    atomics::AtomicLane,
+    calls::{CallLane, Kind},
+    gather::GatherLane,
+    launch::Blocks,
+    slices::SliceWatch,
     words::WordLane,
 };
 use crate::{error::Cannot, gpus::Gpu, import::ON_OTHER_GPU, settings::CopyMode};
@@ -53,6 +57,7 @@ struct Route {
     calls: CallLane,
     /// `None` in [`CopyMode::Calls`].
     gather: Option<GatherLane>,
+    slices: SliceWatch,
 }
 
 const WITHIN_GPU: usize = 0;
@@ -66,8 +71,6 @@ pub(crate) struct Queue {
     atomics: AtomicLane,
     /// `None` for a transport without host memory.
     words: Option<WordLane>,
-    /// Watches the kernel that copies to the host.
-    slices: SliceWatch,
 }
 
 impl Queue {
@@ -77,13 +80,13 @@ impl Queue {
         let route = |index| {
             let gather = || GatherLane::new(context, kernels.clone(), index != WITHIN_GPU);
             let gather = (mode == CopyMode::Kernel).then(gather).transpose()?;
-            Ok(Route { calls: CallLane::new(context)?, gather })
+            Ok(Route { calls: CallLane::new(context)?, gather, slices: SliceWatch::default() })
         };
         let last = if with_host { TO_HOST } else { WITHIN_GPU };
         let routes = (0..=last).map(route).collect::<Result<_>>()?;
         let words = with_host.then(|| WordLane::new(context)).transpose()?;
         let atomics = AtomicLane::new(context, kernels)?;
-        Ok(Self { device: gpu.device, routes, atomics, words, slices: SliceWatch::default() })
+        Ok(Self { device: gpu.device, routes, atomics, words })
     }
 
     #[inline]
@@ -132,7 +135,7 @@ impl Queue {
             len,
         };
         let on_other_gpu = remote.cookie == ON_OTHER_GPU;
-        let Route { calls, gather } = &mut self.routes[index];
+        let Route { calls, gather, slices } = &mut self.routes[index];
         // Where more are in flight, one launch for all of them is cheaper.
         if index == TO_GPU
             && layout.count() == 1
@@ -151,14 +154,11 @@ impl Queue {
         let gather = gather.as_mut().filter(|_| other.is_none()).and_then(|gather| {
             let is_lone = || {
                 let is_idle = gather.is_idle();
-                // The copy engines take even a tiny read, but the driver makes a tiny write wait for
-                // a time slice as a kernel does.
-                if (is_idle && calls.is_idle()) || (index == TO_HOST && self.slices.avoids_kernel())
-                {
+                if (is_idle && calls.is_idle()) || slices.avoids_kernel() {
                     return true;
                 }
-                if is_idle && index == TO_HOST {
-                    self.slices.time_launch(gather.finished(), Instant::now());
+                if is_idle {
+                    slices.time_launch(gather.finished(), Instant::now());
                 }
                 false
             };
@@ -190,7 +190,12 @@ impl Queue {
                 }
                 (None, _) => {
                     let moves = layout.spans().map(|span| place(span.local, span.remote, span.len));
-                    calls.post(moves, other.map(|context| (direction, context)), token);
+                    let kind = match other {
+                        Some(context) => Kind::Across(direction, context),
+                        None if index == TO_GPU => Kind::FromHost,
+                        None => Kind::Plain,
+                    };
+                    calls.post(moves, kind, token);
                 }
             }
         }
@@ -208,12 +213,12 @@ impl Queue {
     pub(crate) fn progress(&mut self, events: &mut Vec<Event>) -> bool {
         let mut busy = self.atomics.progress(events);
         busy |= self.words.as_mut().is_some_and(|words| words.progress(events));
-        for Route { calls, gather } in &mut self.routes {
+        for Route { calls, gather, slices } in &mut self.routes {
             busy |= calls.progress(events);
-            busy |= gather.as_mut().is_some_and(|gather| gather.progress(events));
-        }
-        if let Some(Route { gather: Some(gather), .. }) = self.routes.get(TO_HOST) {
-            self.slices.observe(gather.finished(), Instant::now);
+            if let Some(gather) = gather {
+                busy |= gather.progress(events);
+                slices.observe(gather.finished(), Instant::now);
+            }
         }
         busy
     }
@@ -221,7 +226,7 @@ impl Queue {
     /// Starts what was waiting for company. Returns whether progress has something to do at once.
     pub(crate) fn flush(&mut self) -> bool {
         let mut ready = self.atomics.flush() | self.words.as_mut().is_some_and(WordLane::has_news);
-        for Route { calls, gather } in &mut self.routes {
+        for Route { calls, gather, .. } in &mut self.routes {
             ready |= calls.flush();
             ready |= gather.as_mut().is_some_and(GatherLane::flush);
         }

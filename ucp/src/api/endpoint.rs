@@ -124,7 +124,7 @@ impl Endpoint {
     pub fn notify_after(&self, mut request: Request, bytes: &[u8]) -> Result<Request> {
         check_header("a notification", bytes)?;
         let earlier = match &request.0 {
-            State::Ready(Ok(())) => return self.notify(bytes),
+            State::Ready(Ok(())) | State::Returnable(..) => return self.notify(bytes),
             State::Ready(Err(_)) => return Ok(request),
             State::Taken => return Err(already_taken()),
             State::Pending(pending) if Arc::ptr_eq(&pending.shared, &self.shared) => pending.id,

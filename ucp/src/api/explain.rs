@@ -164,11 +164,11 @@ impl RemoteRegion {
                 Job::new(Purpose::Send, local, remote),
             );
             let mut sends = engine.table(topology, send);
-if local.is_host() && storage.memory.backing != Backing::Owned {
-let to_host = engine.table(topology, Job { remote: MemoryType::Host, ..send });
-sends = sends.eager_as_in(&plans::without_mapping(topology, to_host));
-}
-tables.push((send, sends));
+            if local.is_host() && storage.memory.backing != Backing::Owned {
+                let to_host = engine.table(topology, Job { remote: MemoryType::Host, ..send });
+                sends = sends.eager_as_in(&plans::without_mapping(topology, to_host));
+            }
+            tables.push((send, sends));
             Ok(Explanation::new(mem_type.clone(), topology, &tables))
         })
     }

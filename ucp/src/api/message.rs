@@ -95,6 +95,7 @@ pub struct Message {
 }
 
 impl Message {
+    #[inline]
     pub(crate) fn new(shared: Arc<Shared>, arrival: Box<Arrival>) -> Self {
         Self { shared, arrival: Some(arrival) }
     }
@@ -104,6 +105,13 @@ impl Message {
         match outcome {
             Outcome::Message(arrival) => Self::new(shared.into_owned(), arrival),
             _ => unreachable!("a wait for a message ends with one"),
+        }
+    }
+
+    /// Lets the next receive have it.
+    pub(super) fn put_back(mut self) {
+        if let Some(arrival) = self.arrival.take() {
+            self.shared.tidy(|engine| engine.deliver(arrival, true));
         }
     }
 

@@ -29,6 +29,8 @@ pub(super) struct Pending<T> {
 
 pub(super) enum State<T> {
     Ready(Result<T>),
+    /// A value that must not be lost, and what puts it back if the request is dropped.
+    Returnable(T, fn(T)),
     Pending(Pending<T>),
     Taken,
 }
@@ -43,6 +45,11 @@ impl<T> Request<T> {
     #[inline(always)]
     pub(super) fn ready(result: Result<T>) -> Self {
         Self(State::Ready(result))
+    }
+
+    #[inline(always)]
+    pub(super) fn returnable(value: T, put_back: fn(T)) -> Self {
+        Self(State::Returnable(value, put_back))
     }
 
     #[inline(always)]
@@ -134,10 +141,11 @@ impl<T> Request<T> {
     ) -> Option<Result<T>> {
         let fetched = match &self.0 {
             State::Pending(pending) => Some(fetch(&pending.shared, pending.id)?),
-            State::Ready(_) | State::Taken => None,
+            State::Ready(_) | State::Returnable(..) | State::Taken => None,
         };
         Some(match (std::mem::replace(&mut self.0, State::Taken), fetched) {
             (State::Ready(result), _) => result,
+            (State::Returnable(value, _), _) => Ok(value),
             (State::Pending(Pending { shared, convert, .. }), Some(result)) => {
                 result.map(|outcome| convert(outcome, Cow::Owned(shared)))
             }
@@ -232,7 +240,16 @@ impl<T> Drop for Request<T> {
     fn drop(&mut self) {
         if let State::Pending(Pending { shared, id, .. }) = &self.0 {
             abandon(shared, *id);
+        } else if matches!(self.0, State::Returnable(..)) {
+            put_back(&mut self.0);
         }
+    }
+}
+
+#[cold]
+fn put_back<T>(state: &mut State<T>) {
+    if let State::Returnable(value, put_back) = std::mem::replace(state, State::Taken) {
+        put_back(value);
     }
 }
 

@@ -17,7 +17,7 @@ use crate::{
     Access, Address, Context, Endpoint, Error, ErrorKind, Listener, Match, Message, PeerId,
     Received, Region, Request, Result, Slice, WorkerCounters,
     connect::{dial::dial, sockets::Place},
-    engine::{DoorId, Engine, Outcome, Subject},
+    engine::{DoorId, Engine, Outcome},
     protocol::{Handler, Pattern, Space},
     uct::Uuid,
 };
@@ -215,15 +215,16 @@ impl Worker {
     #[inline]
     fn next_message(&self, space: Space, tag: u64) -> Request<Message> {
         let pattern = Pattern::exact(tag);
-        Request::start(&self.shared, Message::delivered, |engine| {
-            let Some(message) = engine.receive_at_once(space, &pattern, None) else {
-                return engine.post_receive(space, pattern, None, None);
-            };
-            // The engine keeps it, to put it back if the request is dropped.
-            let request = engine.open_request(Subject::Other);
-            engine.complete(request, Ok(message));
-            request
-        })
+        let mut engine = match self.shared.lock() {
+            Ok(engine) => engine,
+            Err(error) => return Request::ready(Err(error)),
+        };
+        if let Some(Outcome::Message(arrival)) = engine.receive_at_once(space, &pattern, None) {
+            let message = Message::new(self.shared.clone(), arrival);
+            return Request::returnable(message, Message::put_back);
+        }
+        let id = engine.post_receive(space, pattern, None, None);
+        Request::new(&self.shared, &mut engine, id, Message::delivered)
     }
 
     /// Calls `handler` with each active message of this id, those that are waiting included.

@@ -87,6 +87,9 @@ impl Engine {
             _ => Stage::Unpacking,
         };
         let size = (bytes / MIN_FRAGMENTS).next_multiple_of(4096).clamp(MIN_FRAGMENT, FRAGMENT);
+        // Copy threads gain more than a finer overlap does.
+        let is_helped = |size| local.is_host() && self.domains.crew.would_help(size);
+        let size = if !is_helped(size) && is_helped(2 * size) { 2 * size } else { size };
         self.schedule_housekeeping();
         while self.tasks.all[id].cursor.bytes < self.tasks.all[id].bytes {
             let slot = self.take_slot(stage)?;

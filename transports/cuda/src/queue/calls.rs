@@ -16,10 +16,20 @@ const MAX_CALLS_IN_FLIGHT: u64 = 256;
 const DEEP: usize = 4;
 const COPIES_PER_SIGNAL: u64 = 8;
 
-/// The local side of a copy, where that is memory of another context than the lane's.
-pub(super) type Across = (Direction, Context);
+/// The driver makes a shorter copy to the GPU wait for a time slice as a kernel does, unless it has
+/// several rows. Behind another process's kernels, that is 17 us in place of 1,800.
+const ROWS_BELOW: usize = 32 << 10;
 
-type Copies = Lane<(Move, Option<Across>)>;
+/// What the driver must be told of a copy.
+#[derive(Clone)]
+pub(super) enum Kind {
+    Plain,
+    FromHost,
+    /// Its local side is memory of another context than the lane's.
+    Across(Direction, Context),
+}
+
+type Copies = Lane<(Move, Kind)>;
 
 pub(super) struct CallLane(Copies);
 
@@ -37,10 +47,10 @@ impl CallLane {
     pub(super) unsafe fn post(
         &mut self,
         moves: impl Iterator<Item = Move>,
-        across: Option<Across>,
+        kind: Kind,
         token: Token,
     ) {
-        moves.filter(|item| item.len > 0).for_each(|item| self.0.push((item, across.clone())));
+        moves.filter(|item| item.len > 0).for_each(|item| self.0.push((item, kind.clone())));
         self.0.close_operation(token);
         self.submit_group();
     }
@@ -114,11 +124,22 @@ unsafe fn copy_front(lane: &Copies, count: usize) -> cuda::Result<()> {
     let own = stream.context();
     let _entered = own.enter()?;
     // SAFETY: the caller vouches for the ranges.
-    lane.queued().range(..count).try_for_each(|&(Move { to, from, len }, ref across)| unsafe {
-        match across {
-            None => stream.copy(to, from, len),
-            Some((Direction::Put, local)) => stream.copy_across((to, own), (from, local), len),
-            Some((Direction::Get, local)) => stream.copy_across((to, local), (from, own), len),
+    lane.queued().range(..count).try_for_each(|&(Move { to, from, len }, ref kind)| unsafe {
+        match kind {
+            Kind::FromHost if (2..ROWS_BELOW).contains(&len) => {
+                stream.copy_two_rows(to, from, len / 2)?;
+                match len % 2 {
+                    0 => Ok(()),
+                    _ => stream.copy_two_rows(to + len - 2, from + len - 2, 1),
+                }
+            }
+            Kind::Plain | Kind::FromHost => stream.copy(to, from, len),
+            Kind::Across(Direction::Put, local) => {
+                stream.copy_across((to, own), (from, local), len)
+            }
+            Kind::Across(Direction::Get, local) => {
+                stream.copy_across((to, local), (from, own), len)
+            }
         }
     })
 }

@@ -124,7 +124,7 @@ fn held_messages_leave_with_the_next_one_or_at_a_limit() {
     bench.sink.room = usize::MAX;
     let mut send = |len, expects_more| {
         bench.outbox.expects_more = expects_more;
-        bench.send(len, 4096, 0);
+        assert_ne!(bench.send(len, 4096, 0), Posted::Full);
         assert!(!bench.outbox.is_blocked());
         bench.sink.calls
     };

@@ -78,7 +78,12 @@ def execute(command: Sequence[str], settings: Settings) -> str:
     """Runs a command to its end, and returns its output."""
     try:
         done = subprocess.run(
-            command, env={**os.environ, **settings}, capture_output=True, text=True, timeout=TIMEOUT_S
+            command,
+            env={**os.environ, **settings},
+            capture_output=True,
+            text=True,
+            timeout=TIMEOUT_S,
+            check=False,
         )
     except (OSError, subprocess.TimeoutExpired) as error:
         raise RunError(str(error)) from error

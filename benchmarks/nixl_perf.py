@@ -132,7 +132,9 @@ def main() -> None:
         ("NIXL_INIT_AGENT", side.kind, side.base),
         (side.agent.add_remote_agent(metadata), kind, base),
     ]
-    print(json.dumps([measure(side.agent, ends, it, order["seconds"]) for it in shapes]), flush=True)
+    print(
+        json.dumps([measure(side.agent, ends, it, order["seconds"]) for it in shapes]), flush=True
+    )
     target.kill()
     # NIXL 1.5.2 can crash while the process exits.
     os._exit(0)

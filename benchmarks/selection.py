@@ -54,7 +54,7 @@ class Survey:
         self.times = defaultdict(lambda: defaultdict(list))
 
     def force(self, setting: str, shapes: list[Shape]) -> None:
-        """Measures under a protocol, or over `cma` alone. Where that cannot be, another is taken."""
+        """Measures under a protocol or over `cma` alone, and keeps the rows that took it."""
         it, is_transport = self.memories, setting == "cma"
         options = ["-m", it.memory, "--alloc", it.alloc, "--seconds", str(self.options.seconds)]
         settings = {

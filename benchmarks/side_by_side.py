@@ -179,7 +179,9 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--nixl", type=Path, help="the unpacked nixl-cu13 wheel")
     parser.add_argument("--out", type=Path, required=True, help="the folder for the report")
     parser.add_argument("--routes", nargs="+", choices=[it.name for it in ROUTES])
-    parser.add_argument("--tests", nargs="+", choices=[*measuring.UCX_TESTS, "list_put", "list_get"])
+    parser.add_argument(
+        "--tests", nargs="+", choices=[*measuring.UCX_TESTS, "list_put", "list_get"]
+    )
     parser.add_argument("--seconds", type=float, default=0.05, help="timed, for each figure")
     parser.add_argument("--rounds", type=int, default=5, help="for the rows that are close")
     parser.add_argument("--limit", type=float, default=600, help="seconds; no round starts later")

@@ -131,12 +131,11 @@ fn a_dropped_wait_loses_no_active_message(talk: &mut Talk) -> Outcome {
     }
     // In a quick series, the call takes its message straight from the channel.
     let to_self = worker.connect(&worker.address())?;
-    let data = talk.pair.context.adopt(vec![0; 1]);
+
     for number in 0..200 {
-        data.write(0, &[number])?;
-        to_self.am_send(6, &[], &data).finish()?;
-        drop(worker.am_recv(6));
-        assert_eq!(worker.am_recv(6).finish()?.data(), Some(&[number][..]));
+        to_self.notify(&[number]).finish()?;
+        drop(worker.notification());
+        assert_eq!(worker.notification().finish()?.header(), [number]);
     }
     sends.succeed()
 }

@@ -2,7 +2,7 @@
 
 use std::io;
 
-use ferrolane::{Access, Buffer, Piece, Stride};
+use ferrolane::{Access, Piece, Stride};
 
 use crate::{
     Dimension, Outcome,
@@ -20,10 +20,10 @@ pub(crate) const DIMENSION: Dimension = Dimension {
     serve,
 };
 
-const BLOCK: usize = 512;
+const BLOCK: usize = 256;
 const POOL_BLOCKS: usize = 1 << 17;
 const POOL: usize = BLOCK * POOL_BLOCKS;
-const ROUNDS: usize = 7;
+const ROUNDS: usize = 5;
 
 /// Distinct blocks in no order, and other ones for each seed.
 fn scatter(count: usize, seed: usize) -> Vec<u32> {
@@ -45,8 +45,9 @@ fn measure(route: Route) -> Outcome {
         return Ok(());
     }
     let mut peer = Peer::start(DIMENSION.name, route, &[])?;
-    let (source, sink) = (pattern(POOL, 1), pattern(POOL, 2));
-    let (source, sink) = (route.buffer(&context, source)?, route.buffer(&context, sink)?);
+    let (sent, mut got) = (pattern(POOL, 1), pattern(POOL, 2));
+    let (source, sink) =
+        (route.buffer(&context, sent.clone())?, route.buffer(&context, got.clone())?);
     let endpoint = context.worker()?.connect(&peer.hear()?)?;
     let target = endpoint.import(&peer.hear()?)?;
     let stride = Stride::new(BLOCK, POOL_BLOCKS);
@@ -79,19 +80,20 @@ fn measure(route: Route) -> Outcome {
         put.wait()?;
 
         endpoint.get_blocks(&back, &from, &theirs, &to)?.wait()?;
-        require_blocks(&sink, &from, &source, &from)?;
+        sink.read(0, &mut got)?;
+        require_blocks(&got, &from, &sent, &from)?;
         endpoint.get(&sink, &target)?.wait()?;
-        require_blocks(&sink, &to, &source, &from)?;
+        sink.read(0, &mut got)?;
+        require_blocks(&got, &to, &sent, &from)?;
     }
     route.require_carried(&endpoint)?;
     table.print(route, DIMENSION.sizes);
     Ok(())
 }
 
-fn require_blocks(copy: &Buffer, to: &[u32], source: &Buffer, from: &[u32]) -> Outcome {
-    let (copy, source) = (copy.to_vec()?, source.to_vec()?);
+fn require_blocks(copy: &[u8], to: &[u32], source: &[u8], from: &[u32]) -> Outcome {
     let mut pairs = to.iter().zip(from);
-    pairs.try_for_each(|(&to, &from)| require_equal(block(&copy, to), block(&source, from)))
+    pairs.try_for_each(|(&to, &from)| require_equal(block(copy, to), block(source, from)))
 }
 
 /// Exposes a pool, and answers each line with its resident memory.

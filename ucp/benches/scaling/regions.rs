@@ -16,7 +16,8 @@ pub(crate) const DIMENSION: Dimension =
     Dimension { name: "regions", sizes: &[100, 1_000, MOST], routes: &Route::ALL, measure, serve };
 
 const MOST: usize = 10_000;
-const REGION: usize = 4096;
+/// No power of two, which would put the starts of all into one set of the cache.
+const REGION: usize = 1024 + 64;
 /// The bytes of each put, which goes to the start of a region.
 const PUT: usize = 64;
 
@@ -51,9 +52,10 @@ fn measure(route: Route) -> Outcome {
     endpoint.put(source.slice(0, PUT), &first)?.wait()?;
 
     let (mut table, before) = (Table::default(), Usage::now()?);
-    for (&count, rounds) in DIMENSION.sizes.iter().zip([5, 3, 1]) {
+    for (&count, rounds) in DIMENSION.sizes.iter().zip([9, 3, 1]) {
         table.size = count;
-        for round in 0..rounds {
+        for round in 0..=rounds {
+            table.is_cold = round == 0;
             source.write(0, &pattern(count * PUT, count + round))?;
             table.add("register", Unit::Micros, owner.ask(&format!("{count} {}", count + round))?);
             table.add("expose", Unit::Micros, owner.hear()?);
@@ -65,12 +67,14 @@ fn measure(route: Route) -> Outcome {
                 table.time("a later put to each", || finish(collect(0..count, put)?))?;
                 table.time_each("a put to one of them", 200, || put(0)?.wait())?;
             }
-            let grown = before.growth()?;
-            table.add("memory of the importer", Unit::KiB, grown.resident);
-            table.add("its descriptors", Unit::Count, grown.descriptors);
-            table.add("its mappings", Unit::Count, grown.mappings);
-            table.add("memory of the owner", Unit::KiB, owner.ask("")?);
-            table.add("revoke", Unit::Micros, owner.hear()?);
+            if table.is_cold {
+                let grown = before.growth()?;
+                table.add("memory of the importer", Unit::KiB, grown.resident);
+                table.add("its descriptors", Unit::Count, grown.descriptors);
+                table.add("its mappings", Unit::Count, grown.mappings);
+                table.add("memory of the owner", Unit::KiB, owner.ask("memory")?);
+            }
+            table.add("revoke", Unit::Micros, owner.ask("revoke")?);
             table.add("drop the imports", Unit::Micros, time_drop(remotes));
             table.add("drop the buffers", Unit::Micros, owner.hear()?);
         }
@@ -99,11 +103,13 @@ fn serve(route: Route) -> Outcome {
         println!("{registering}\n{exposing}");
         regions.iter().for_each(|region| println!("{}", region.key()));
 
-        orders.next().transpose()?;
-        println!("{}", before.growth()?.resident);
+        while orders.next().transpose()?.is_some_and(|order| order == "memory") {
+            println!("{}", before.growth()?.resident);
+        }
         let ((), revoking) = timed(|| finish(regions.into_iter().map(Region::revoke).collect()))?;
         let dropping = time_drop(buffers);
-        let (got, sent) = (pool.to_vec()?, pattern(count * PUT, seed));
+        let (mut got, sent) = (vec![0; count * REGION], pattern(count * PUT, seed));
+        pool.read(0, &mut got)?;
         let mut pairs = got.chunks(REGION).zip(sent.chunks(PUT));
         pairs.try_for_each(|(region, sent)| require_equal(&region[..PUT], sent))?;
         println!("{revoking}\n{dropping}");

@@ -18,6 +18,10 @@ pub(crate) enum Unit {
 }
 
 impl Unit {
+    fn is_time(self) -> bool {
+        matches!(self, Self::Micros | Self::MicrosEach)
+    }
+
     /// Below this a figure is noise, such as the heap's slack, and counts as this much.
     fn resolution(self) -> f64 {
         match self {
@@ -70,10 +74,15 @@ pub(crate) struct Table {
     rows: Vec<Row>,
     /// The size that samples are being taken at.
     pub size: usize,
+    /// Times are discarded, since this round touches its memory for the first time.
+    pub is_cold: bool,
 }
 
 impl Table {
     pub(crate) fn add(&mut self, name: &'static str, unit: Unit, value: f64) {
+        if self.is_cold && unit.is_time() {
+            return;
+        }
         let sample = (self.size, value);
         match self.rows.iter_mut().find(|row| row.name == name) {
             Some(row) => row.samples.push(sample),
@@ -104,7 +113,7 @@ impl Table {
     }
 
     pub(crate) fn print(mut self, route: Route, sizes: &[usize]) {
-        self.rows.sort_by_key(|row| matches!(row.unit, Unit::KiB | Unit::Count));
+        self.rows.sort_by_key(|row| !row.unit.is_time());
         for row in self.rows {
             let figures = Vec::from_iter(sizes.iter().map(|&size| row.unit.show(row.median(size))));
             let growths = Vec::from_iter(sizes.windows(2).map(|it| row.growth(it[0], it[1])));

@@ -20,6 +20,12 @@ pub(crate) struct Usage {
 impl Usage {
     /// It walks the page tables, since the counters of `/proc/self/status` lag.
     pub(crate) fn now() -> Outcome<Self> {
+        // What is free in the heap would hide the first growth, and outlast the rest.
+        #[cfg(target_env = "gnu")]
+        // SAFETY: it has no precondition.
+        unsafe {
+            nix::libc::malloc_trim(0)
+        };
         let descriptors = fs::read_dir("/proc/self/fd")?.count() as f64;
         let mut usage = Self { descriptors, ..Self::default() };
         let (mut is_file, mut is_reserved) = (false, false);

@@ -308,7 +308,9 @@ impl Engine {
 
     pub(crate) fn table(&self, topology: &Topology, job: Job) -> Table {
         let copiers = self.domains.copiers(MemoryTypes::from(job.local) | job.remote.into());
-        let table = Table::new(plans::list(topology, &copiers, job), self.domains.config.forced);
+        let mut plans = plans::list(topology, &copiers, job);
+        plans.shrink_to_fit();
+        let table = Table::new(plans, self.domains.config.forced);
         if job.purpose != Purpose::Send || !job.local.is_host() || job.remote.is_host() {
             return table;
         }

@@ -175,6 +175,7 @@ impl Engine {
         let lease = &mut self.leases[lease];
         let (core, chores) = (self.this.clone(), self.domains.chores.clone());
         lease.tickets = tickets.collect();
+        lease.tickets.shrink_to_fit();
         lease.region = Some(region);
         lease.release =
             Some(Arc::new(Release { core, chores, conn: lease.conn, region: region.id }));

@@ -249,6 +249,7 @@ impl Engine {
             }
             Ok(Storage::new(&domains, memory, (attachment, release)).into())
         };
+        lease.imports.reserve_exact(1);
         if is_quick {
             let result = import();
             lease.imports.push(Import { lane, near, result: Some(result.clone()) });

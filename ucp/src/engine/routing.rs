@@ -131,6 +131,8 @@ impl Engine {
         };
         let table = self.table(&self.connections[lease.conn].topology, job);
         let routings = &mut self.leases[id].routings;
+        // Most leases have one of these, and one ready plan in it, and there may be very many.
+        routings.reserve_exact(1);
         routings.push(Routing { class: class_of(local), job, table, ready: Vec::new() });
         Ok(routings.len() - 1)
     }
@@ -153,6 +155,7 @@ impl Engine {
         let ready = &mut self.leases[lease].routings[routing].ready;
         if let Some(reach) = reach.filter(|_| ready.iter().all(|known| known.plan != plan)) {
             let carried = Carried { lane: route.lane, protocol };
+            ready.reserve_exact(1);
             ready.push(Ready { plan, is_proven: false, reach, carried, shared_cost });
         }
         Ok(Picked { route, protocol, reach, lost_lane: None, shares_device, routing, plan })

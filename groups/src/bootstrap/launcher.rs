@@ -226,8 +226,7 @@ impl Launcher {
 
 /// It is not under `TMPDIR`, which schedulers set for each task.
 fn private_folder() -> Result<PathBuf> {
-    // SAFETY: it has no precondition.
-    let user = unsafe { libc::geteuid() };
+    let user = rustix::process::geteuid().as_raw();
     let folder = PathBuf::from(format!("/tmp/ferrolane-{user}"));
     let made = DirBuilder::new().mode(0o700).create(&folder);
     let found = made

@@ -80,19 +80,22 @@ fn an_interruption_reaches_all() -> Outcome {
     Ok(())
 }
 
+/// Keeps a lane and then a job, whose operation waits for rank 1's held stream.
+fn enqueue_behind_rank_1(rank: &mut Rank, (): ()) -> Outcome {
+    let (job, lane) = (Job::new(rank, Kind::Cuda, [9, 9, 9])?, Lane::new()?);
+    job.run(Workspace::Auto)?;
+    if rank.number() == 1 {
+        lane.hold()?;
+    }
+    job.run_on(&job.output, Workspace::Auto, lane.handle())?;
+    assert!(!lane.stream.is_idle()?);
+    rank.kept.extend([Box::new(lane) as _, Box::new(job) as _]);
+    Ok(())
+}
+
 fn a_death_releases_the_streams_that_wait() -> Outcome {
     let mut ranks = Ranks::new(3)?;
-    ranks.all((), |rank, ()| {
-        let (job, lane) = (Job::new(rank, Kind::Cuda, [9, 9, 9])?, Lane::new()?);
-        job.run(Workspace::Auto)?;
-        if rank.number() == 1 {
-            lane.hold()?;
-        }
-        job.run_on(&job.output, Workspace::Auto, lane.handle())?;
-        assert!(!lane.stream.is_idle()?);
-        rank.kept.extend([Box::new(lane) as _, Box::new(job) as _]);
-        Ok(())
-    })?;
+    ranks.all((), enqueue_behind_rank_1)?;
     ranks.0.remove(1).kill()?;
     let results = ranks.each((), |rank, ()| {
         // This makes no call of the library.
@@ -125,16 +128,7 @@ fn a_death_fails_a_call_that_waits() -> Outcome {
 
 fn a_rank_that_leaves_its_part_undone_is_named() -> Outcome {
     let mut ranks = Ranks::new(2)?;
-    ranks.all((), |rank, ()| {
-        let (job, lane) = (Job::new(rank, Kind::Cuda, [9, 9, 9])?, Lane::new()?);
-        job.run(Workspace::Auto)?;
-        if rank.number() == 1 {
-            lane.hold()?;
-        }
-        job.run_on(&job.output, Workspace::Auto, lane.handle())?;
-        rank.kept.extend([Box::new(lane) as _, Box::new(job) as _]);
-        Ok(())
-    })?;
+    ranks.all((), enqueue_behind_rank_1)?;
     ranks.0[1].call((), |rank, ()| {
         let job = rank.kept.pop().and_then(|job| job.downcast().ok());
         let Job { grid, input, output, workspace, .. } = *job.expect("it was kept");

@@ -23,8 +23,23 @@ pub enum AllocationKind {
     Managed,
     /// One physical chunk from `cuMemCreate`.
     Virtual,
-    /// A stream-ordered pool.
+    /// A stream-ordered pool on a GPU. One on the host counts as ordinary memory.
     Pool,
+}
+
+impl AllocationKind {
+    fn of(place: u64, is_managed: bool, has_pool: bool, has_context: bool) -> Option<Self> {
+        const HOST: u64 = CUmemorytype::CU_MEMORYTYPE_HOST as u64;
+        match place {
+            0 => None,
+            _ if is_managed => Some(Self::Managed),
+            // No GPU reaches a pool on the host unless its owner says so.
+            HOST => (!has_pool).then_some(Self::Pinned),
+            _ if has_pool => Some(Self::Pool),
+            _ if has_context => Some(Self::Plain),
+            _ => Some(Self::Virtual),
+        }
+    }
 }
 
 /// The allocation that holds an address, as it was when asked about.
@@ -85,13 +100,8 @@ impl Allocation {
         ];
         let [place, managed, context, pool, ordinal, buffer_id, mut start, mut len, legacy, types] =
             attributes(driver.0, names, address as u64)?;
-        let kind = match place {
-            0 => return Ok(None),
-            _ if managed != 0 => AllocationKind::Managed,
-            _ if pool != 0 => AllocationKind::Pool,
-            _ if place == CUmemorytype::CU_MEMORYTYPE_HOST as u64 => AllocationKind::Pinned,
-            _ if context == 0 => AllocationKind::Virtual,
-            _ => AllocationKind::Plain,
+        let Some(kind) = AllocationKind::of(place, managed != 0, pool != 0, context != 0) else {
+            return Ok(None);
         };
         if kind == AllocationKind::Virtual {
             // The range above is the whole reservation, mapped or not.
@@ -156,4 +166,16 @@ pub(crate) const DESCRIPTOR: CUmemAllocationHandleType =
 
 pub(crate) fn handle_types(exportable: bool) -> CUmemAllocationHandleType {
     if exportable { DESCRIPTOR } else { CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_NONE }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_pool_on_the_host_is_no_gpu_memory() {
+        let of_pool = |place| AllocationKind::of(place as u64, false, true, false);
+        assert_eq!(of_pool(CUmemorytype::CU_MEMORYTYPE_DEVICE), Some(AllocationKind::Pool));
+        assert_eq!(of_pool(CUmemorytype::CU_MEMORYTYPE_HOST), None);
+    }
 }

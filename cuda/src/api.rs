@@ -197,6 +197,7 @@ entry_points! {
     cuMemPoolDestroy(pool: CUmemoryPool);
     [beside_captures]
     cuMemPoolSetAccess(pool: CUmemoryPool, access: *const CUmemAccessDesc, count: usize);
+    [beside_captures]
     cuMemPoolGetAccess(flags: *mut CUmemAccess_flags, pool: CUmemoryPool,
         location: *mut CUmemLocation);
     [beside_captures]

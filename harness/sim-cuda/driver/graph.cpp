@@ -69,6 +69,7 @@ void replay(Executable& executable, const std::shared_ptr<Stream>& stream) {
 API(cuGraphDestroy, (uint64_t handle), { graph_handles.take(handle); })
 
 API(cuGraphInstantiateWithFlags, (uint64_t* executable, uint64_t handle, uint64_t flags), {
+    forbid_strict_captures();
     auto graph = graph_handles.get(handle);
     graph->owner.check_alive();
     require(executable);
@@ -79,7 +80,10 @@ API(cuGraphInstantiateWithFlags, (uint64_t* executable, uint64_t handle, uint64_
     *executable = executable_handles.add(made);
 })
 
-API(cuGraphExecDestroy, (uint64_t handle), { executable_handles.take(handle); })
+API(cuGraphExecDestroy, (uint64_t handle), {
+    forbid_strict_captures();
+    executable_handles.take(handle);
+})
 
 TRACED_API(cuGraphLaunch, (uint64_t handle, uint64_t stream_handle), (handle, stream_handle), {
     auto executable = executable_handles.get(handle);

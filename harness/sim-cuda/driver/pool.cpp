@@ -98,6 +98,7 @@ API(cuMemPoolSetAccess, (uint64_t handle, const AccessDescriptor* grants, size_t
 })
 
 API(cuMemPoolGetAccess, (int* access, uint64_t handle, const Location* location), {
+    forbid_strict_captures();
     deref(access) = pool_handles.get(handle)->grants[gpu_of(deref(location))];
 })
 
@@ -121,6 +122,7 @@ TRACED_API(cuMemFreeAsync, (Address address, uint64_t handle), (address, handle)
 })
 
 API(cuMemPoolExportToShareableHandle, (int* fd, uint64_t handle, int type, uint64_t flags), {
+    forbid_strict_captures();
     auto pool = pool_handles.get(handle);
     require(fd && pool->exportable && type == HANDLE_TYPE_FD && flags == 0);
     *fd = create_file(pool->label).release();
@@ -134,6 +136,7 @@ API(cuMemPoolImportFromShareableHandle, (uint64_t* handle, intptr_t fd, int type
 })
 
 API(cuMemPoolExportPointer, (Ticket* ticket, Address address), {
+    forbid_strict_captures();
     RegionRef region = find_region(address);
     require(ticket && region && region->pool && region->pool->exportable);
     *ticket = issue_ticket(region);

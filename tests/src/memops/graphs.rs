@@ -3,7 +3,8 @@
 use std::{sync::Arc, thread};
 
 use ferrolane_cuda::{
-    CaptureMode, Condition, DeviceMemory, Error, Event, MemOps, PinnedMemory, Stream,
+    Allocation, CaptureMode, Condition, DeviceMemory, Driver, Error, Event, MemOps, PinnedMemory,
+    Pool, Stream,
 };
 use ferrolane_harness::{Outcome, Suite, cases, eventually};
 
@@ -94,7 +95,14 @@ fn a_spoiled_capture_drops_its_values(bench: &Bench) -> Outcome {
 }
 
 fn our_calls_spoil_no_capture(bench: &Bench) -> Outcome {
+    let pooled = Pool::new(&bench.context, true)?.allocate(8)?;
+    let pooled = Allocation::at(Driver::init()?, pooled.address())?.expect("it is allocated");
     let chores = || -> ferrolane_cuda::Result<()> {
+        // SAFETY: the memory outlives the closure.
+        unsafe {
+            Pool::export(&bench.context, &pooled)?;
+            assert!(pooled.is_granted_to(bench.context.device())?);
+        }
         let (other, event) = (Stream::new(&bench.context)?, Event::new(&bench.context)?);
         let (on_gpu, pinned) =
             (DeviceMemory::new(&bench.context, 8)?, PinnedMemory::new(&bench.context, 8)?);

@@ -8,7 +8,8 @@
 //!
 //! Addresses are plain `usize` values of the unified address space.
 //!
-//! ```no_run
+//! ```rust
+//! # if ferrolane_cuda::Driver::init().is_err() { return Ok(()); } // The manual's tests give it a GPU.
 //! use ferrolane_cuda::{DeviceMemory, Driver};
 //!
 //! let context = Driver::init()?.device(0)?.primary_context()?;

@@ -83,7 +83,8 @@ impl Device {
 /// and cannot be cancelled, and CUDA's scheduler does not see the order that it makes: have the CPU
 /// or another process end it, not a later launch of this one.
 ///
-/// ```no_run
+/// ```rust
+/// # if ferrolane_cuda::Driver::init().is_err() { return Ok(()); } // The manual's tests give it a GPU.
 /// use ferrolane_cuda::{BarrierScope, Condition, Driver, MemOps, PinnedMemory, Stream};
 ///
 /// let context = Driver::init()?.device(0)?.primary_context()?;

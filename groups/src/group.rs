@@ -39,7 +39,8 @@ impl Group {
     /// Joins the ranks that [the launcher](Launcher) started. With no launcher, this process is the
     /// only rank.
     ///
-    /// They meet at `FERROLANE_GROUP_ROOT`, or else at [`Launcher::root`].
+    /// They meet at `FERROLANE_GROUP_ROOT`, or else at an address that follows from the launcher's
+    /// variables: on one host, a Unix socket in a folder that only this user can enter.
     pub fn from_launcher(context: &Context) -> Result<Self> {
         let Some(launcher) = Launcher::detect()?.filter(|launcher| launcher.size > 1) else {
             return Self::with_all_gather(context, |own| Ok(own.to_vec()));

@@ -51,5 +51,7 @@ pub use geometry::{Axis, Decomposition, Field, Pencil, RankOrder};
 pub use grid::Grid;
 pub use group::Group;
 pub use job::Workspace;
+// For the Python package.
+#[doc(hidden)]
 pub use patience::interruptible;
 pub use route::{Route, Routes, Way};

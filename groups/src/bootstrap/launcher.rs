@@ -206,7 +206,7 @@ impl Launcher {
     /// A job on one host meets at a Unix socket in a folder that only this user can enter, which
     /// this makes. Across hosts it is the port after `MASTER_PORT` under `torchrun`, and a port
     /// that follows from the step's number on its first host under `srun`.
-    pub fn root(&self) -> Result<String> {
+    pub(crate) fn root(&self) -> Result<String> {
         match &self.venue {
             Venue::Network(address) => Ok(address.clone()),
             Venue::ThisHost(job) => {

@@ -1,7 +1,6 @@
 """The exceptions."""
 
 import builtins
-import errno
 
 
 class Error(Exception):
@@ -87,11 +86,10 @@ _CLASSES: dict[str, type[Error]] = {
 }
 
 # Programs catch these by their second, built-in base.
-_BY_ERRNO: dict[int | None, type[Error]] = {
-    errno.ENOENT: MissingFileError,
-    errno.EEXIST: ExistingFileError,
-    errno.EACCES: ForbiddenFileError,
-    errno.EPERM: ForbiddenFileError,
+_OF_FILES: dict[type[OSError], type[Error]] = {
+    FileNotFoundError: MissingFileError,
+    FileExistsError: ExistingFileError,
+    PermissionError: ForbiddenFileError,
 }
 
 for _class in (Error, *_CLASSES.values()):
@@ -101,7 +99,8 @@ for _class in (Error, *_CLASSES.values()):
 def create(variant: str, message: str, reason: str | None, number: int | None) -> Error:
     """The exception for a variant of Rust's `ErrorKind`."""
     kind = "".join(f"_{it.lower()}" if it.isupper() else it for it in variant).lstrip("_")
-    error = (_BY_ERRNO.get(number) or _CLASSES.get(kind, Error))(message)
+    # `OSError` picks its subclass by the number.
+    error = (_OF_FILES.get(type(OSError(number, ""))) or _CLASSES.get(kind, Error))(message)
     if isinstance(error, OSError):
         error.errno = number
     error.kind, error.reason = kind, reason

@@ -5,6 +5,7 @@ use std::{
     process::{Command, Stdio},
 };
 
+use cudarc::driver::sys::cuMemsetD8Async;
 use ferrolane::{
     Access, Buffer, Context, Endpoint, FileOptions, MemoryType, Stream, Stride, Worker,
 };
@@ -24,7 +25,7 @@ pub(crate) mod readme {
 
 pub(crate) fn add(suite: &mut Suite) {
     cases!(suite, [every_block_has_a_case, groups, plugins, settings]);
-    cases!(suite, [readme, rust, streams, files].gpu());
+    cases!(suite, [readme, rust, streams, files, cuda, memops].gpu());
     cases!(
         suite,
         [hook].simulated(1).set("cuda_hook", "y").set("cuda_hook_library", "libcuda.so.1")
@@ -32,7 +33,8 @@ pub(crate) fn add(suite: &mut Suite) {
 }
 
 fn every_block_has_a_case() -> Outcome {
-    let run_here = "README-1 files-1 groups-1 hook-1 plugins-1 plugins-2 rust-1 streams-1";
+    let run_here =
+        "README-1 cuda-1 files-1 groups-1 hook-1 memops-1 plugins-1 plugins-2 rust-1 streams-1";
     assert_eq!(env!("RUST_BLOCKS"), run_here);
     Ok(())
 }
@@ -119,8 +121,12 @@ fn files() -> Outcome {
 fn hook() -> Outcome {
     let (context, stream) = (Context::new()?, new_stream()?);
     let buffer = on_gpu(&context, &[0; 64])?;
+    let _current = stream.context().enter()?;
+    // Calls through our own wrappers never count as the program's work.
     // SAFETY: the buffer outlives the stream's work.
-    let run_task = || unsafe { stream.fill(buffer.as_ptr() as usize, 1, buffer.len()) };
+    let run_task = || unsafe {
+        cuMemsetD8Async(buffer.as_ptr() as u64, 1, buffer.len(), stream.handle() as _).result()
+    };
     let pending = include!(block!("hook-1.rust"));
     stream.synchronize()?;
     assert_eq!(Vec::from_iter(pending.iter().map(|work| work.stream)), [stream.handle()]);
@@ -130,6 +136,19 @@ fn hook() -> Outcome {
 fn groups() -> Outcome {
     let (grid, output) = include!(block!("groups-1.rust"));
     assert_eq!((grid.group().size(), output.len()), (1, 96 * 64 * 48 * 8));
+    Ok(())
+}
+
+fn cuda() -> Outcome {
+    let memory = include!(block!("cuda-1.rust"));
+    assert_ne!(memory.address(), 0);
+    Ok(())
+}
+
+fn memops() -> Outcome {
+    let (_words, done) = include!(block!("memops-1.rust"));
+    // SAFETY: it is a word of pinned memory, whose stream has finished.
+    assert_eq!(unsafe { *(done as *const u32) }, 1);
     Ok(())
 }
 

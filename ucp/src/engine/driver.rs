@@ -15,7 +15,7 @@ use crate::{
 };
 
 const TAKEOVER: Duration = Duration::from_millis(1);
-/// A caller looks at the clock once in this many polls.
+/// A caller looks at the clock once in this many polls, or more often if its polls are slow.
 const POLLS_PER_CLOCK_READ: u64 = 256;
 /// A caller whose calls all take fast paths polls once in this many.
 pub(crate) const SHORTCUTS_PER_POLL: u64 = 64;
@@ -59,6 +59,9 @@ pub(super) struct Driver {
     shortcuts: u64,
     /// The count of polls, and the time, when the timer was last pushed.
     pushed: (u64, Instant),
+    /// The count of polls at the next look at the clock, and the polls between two looks.
+    next_look: u64,
+    stride: u64,
     takeover: Timer,
     housekeeping: Timer,
     housekeeping_due: bool,
@@ -73,6 +76,8 @@ impl Driver {
             polls: 0,
             shortcuts: 0,
             pushed: (0, Instant::now()),
+            next_look: 0,
+            stride: POLLS_PER_CLOCK_READ,
             takeover: Timer::new(watcher, Source::Takeover)?,
             housekeeping: Timer::new(watcher, Source::Housekeeping)?,
             housekeeping_due: false,
@@ -84,6 +89,22 @@ impl Driver {
         self.pushed = (self.polls, Instant::now());
         self.takeover.set(Some(TAKEOVER));
     }
+
+    /// For a caller that has gone on polling. One whose polls copy megabytes must look at the clock
+    /// after few of them, or the timer fires and the service thread interrupts it.
+    fn keep_ahead(&mut self) {
+        self.stride = ((self.polls - self.pushed.0) / 16).clamp(1, POLLS_PER_CLOCK_READ);
+        self.next_look = self.polls + self.stride;
+        self.push_takeover();
+    }
+
+    #[inline(never)]
+    fn look_at_the_clock(&mut self) {
+        self.next_look = self.polls + self.stride;
+        if self.pushed.1.elapsed() > TAKEOVER / 2 {
+            self.keep_ahead();
+        }
+    }
 }
 
 impl Engine {
@@ -93,10 +114,8 @@ impl Engine {
         let driver = &mut self.driver;
         if driver.mode != Mode::Caller {
             self.take_back();
-        } else if driver.polls.is_multiple_of(POLLS_PER_CLOCK_READ)
-            && driver.pushed.1.elapsed() > TAKEOVER / 2
-        {
-            driver.push_takeover();
+        } else if driver.polls >= driver.next_look {
+            driver.look_at_the_clock();
         }
         (self.driver.polls, self.driver.shortcuts) = (self.driver.polls + 1, 0);
         self.progress()
@@ -225,7 +244,7 @@ impl Engine {
         let driver = &mut self.driver;
         match source {
             Source::Takeover if driver.mode == Mode::Caller && driver.polls != driver.pushed.0 => {
-                driver.push_takeover();
+                driver.keep_ahead();
             }
             Source::Takeover => {
                 driver.takeover.set(None);

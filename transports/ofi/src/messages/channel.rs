@@ -9,7 +9,7 @@ use ferrolane_uct::{
 use parking_lot::Mutex;
 
 use super::{
-    AUDITS, Mail,
+    Mail,
     line::Line,
     list,
     packet::{Label, Message},
@@ -73,7 +73,7 @@ impl Channel for OfiChannel {
             // SAFETY: the caller vouches for the payload.
             if unsafe { line.send(station, &Message { header, payload, len }) } {
                 if line.is_behind() || line.error.is_some() || mail.audit.is_none() {
-                    mail.audit.get_or_insert_with(|| Instant::now() + mail.timeout / AUDITS);
+                    mail.audit.get_or_insert_with(|| Instant::now() + mail.timeout);
                     mail.catch_up(self.key);
                 }
                 return Ok(Posted::Done(()));

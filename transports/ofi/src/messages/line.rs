@@ -133,14 +133,17 @@ impl Line {
         self.unsent = Some(unsent).filter(|it| it.sent < it.bytes.len());
     }
 
-    /// Asks the peer for a report, unless it has read everything, and says whether it has not.
-    pub(super) fn ask(&mut self, station: &mut Station) -> bool {
-        let is_in_doubt = self.credited < self.sent && self.error.is_none();
-        if is_in_doubt && self.sends < MAX_SENDS {
+    /// Whether something that it has sent may not have arrived.
+    pub(super) fn is_in_doubt(&self) -> bool {
+        self.credited < self.sent && self.error.is_none()
+    }
+
+    /// Asks the peer for a report.
+    pub(super) fn ask(&mut self, station: &mut Station) {
+        if self.sends < MAX_SENDS {
             // SAFETY: it has no payload. With no room, the next time will do.
             unsafe { self.send_packet(station, &Message::QUESTION, 0, 0) };
         }
-        is_in_doubt
     }
 
     /// Returns how far it got.

@@ -4,7 +4,7 @@
 //! and hold up no other channel.
 //!
 //! A provider whose connection breaks makes another, and need not say what was lost. So a sender
-//! now and then tells how much it has sent, until the peer has read it all.
+//! tells once in each time-out how much it has sent, until the peer has read it all.
 
 mod channel;
 mod inbound;
@@ -37,8 +37,6 @@ use crate::{
 
 /// What the packets of channels that are not open may count for. The oldest are dropped.
 const MAX_STRAY: u64 = 8 * WINDOW;
-/// How often within one time-out lost packets are looked for.
-const AUDITS: u32 = 4;
 
 pub(crate) struct Mail {
     buffers: Buffers,
@@ -120,12 +118,13 @@ impl Mail {
         self.post_receives();
         let mut is_readable = false;
         self.attend(|_| is_readable = true);
+        self.audit = self.audit.filter(|_| self.lines.values().any(Line::is_in_doubt));
         match (is_readable || self.has_news, self.must_retry, self.audit) {
             (true, ..) => Readiness::Busy,
             (_, true, _) => Readiness::PollAfter(RETRY),
             (.., Some(due)) => Readiness::PollAfter(due.saturating_duration_since(Instant::now())),
             _ if self.listed.is_empty() => Readiness::Idle,
-            _ => Readiness::PollAfter(self.timeout / AUDITS),
+            _ => Readiness::PollAfter(self.timeout / 4),
         }
     }
 
@@ -135,11 +134,10 @@ impl Mail {
         if self.audit.take_if(|due| *due <= Instant::now()).is_none() {
             return;
         }
-        for (&key, line) in &mut self.lines {
-            if line.ask(&mut self.buffers.stations[line.station]) {
-                self.audit.get_or_insert_with(|| Instant::now() + self.timeout / AUDITS);
-                list(&mut self.listed, key, line);
-            }
+        for (&key, line) in self.lines.iter_mut().filter(|(_, line)| line.is_in_doubt()) {
+            line.ask(&mut self.buffers.stations[line.station]);
+            list(&mut self.listed, key, line);
+            self.audit.get_or_insert_with(|| Instant::now() + self.timeout);
         }
     }
 

@@ -11,6 +11,8 @@ use crate::output::exact_size;
 
 /// What PyTorch's expandable segments use.
 const VMM_CHUNK: usize = 20 << 20;
+/// As in ucx_perftest.
+const HEAP_ALIGNMENT: usize = 4096;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
@@ -38,7 +40,10 @@ impl Allocator {
 
     fn try_alloc(self, context: &Context, memory: MemoryType, len: usize) -> Result<Buffer> {
         let (address, owner): (usize, Box<dyn Any + Send + Sync>) = match (self, memory) {
-            (Self::Malloc, MemoryType::Host) => return Ok(context.adopt(heap(len)?)),
+            (Self::Malloc, MemoryType::Host) => {
+                let mut owner = heap(len.saturating_add(HEAP_ALIGNMENT))?;
+                ((owner.as_mut_ptr() as usize).next_multiple_of(HEAP_ALIGNMENT), Box::new(owner))
+            }
             (Self::Malloc, MemoryType::Cuda) => {
                 let owner = DeviceMemory::new(&gpu()?, len)?;
                 (owner.address(), Box::new(owner))

@@ -1,4 +1,4 @@
-//! Hints that fetch a cache line early. They never fault, whatever the address.
+//! Hints that move a cache line early. They never fault, whatever the address.
 
 macro_rules! hint {
     ($address:expr, $x86_64:literal, $aarch64:literal) => {{
@@ -20,4 +20,11 @@ pub(crate) fn for_read(address: *const u8) {
 #[inline(always)]
 pub(crate) fn for_write(address: *const u8) {
     hint!(address, "prefetchw [{}]", "prfm pstl1keep, [{}]");
+}
+
+/// Moves a line that we have written to the cache that all cores share, where another finds it
+/// sooner. A CPU that cannot do so ignores this.
+#[inline(always)]
+pub(crate) fn for_others(address: *const u8) {
+    hint!(address, "cldemote [{}]", "/* {} */");
 }

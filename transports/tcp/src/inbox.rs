@@ -153,14 +153,14 @@ impl Inbox {
 
     /// Reads ahead. What is buffered is at most the start of one valid header.
     fn fill(&mut self, source: &mut impl Source) {
-        if self.end == self.buffer.len() {
-            self.buffer.resize(GROWN, 0);
-        }
         self.buffer.copy_within(self.start..self.end, 0);
         (self.start, self.end) = (0, self.end - self.start);
         let room = span_of(&mut self.buffer[self.end..]);
         // SAFETY: the span is the free end of the buffer, and a whole header would have fitted.
         self.end += unsafe { self.ask(source, &[room], room.len) };
+        if self.flowing {
+            self.buffer.resize(GROWN, 0);
+        }
     }
 
     /// Reads up to `wanted` bytes into `spans`, and whatever follows into the empty buffer.
@@ -221,6 +221,21 @@ mod tests {
                 self.0.drain(..len);
             }
             Ok(before - self.0.len())
+        }
+    }
+
+    #[test]
+    fn after_one_message_of_a_few_pages_the_next_takes_one_call() {
+        let envelope = Envelope { header_len: 24, payload_len: 8192 };
+        let (mut inbox, mut header, mut payload) = (Inbox::new(), [0; MAX_HEADER], [0; 8192]);
+        for calls in [2, 1] {
+            let mut source = Counted([&frame::encode(envelope)[..], &[5; 24 + 8192]].concat(), 0);
+            assert!(inbox.poll(&mut source));
+            assert_eq!(inbox.receive(&mut source, &mut header), Ok(Some(envelope)));
+            // SAFETY: the span is `payload`.
+            let read =
+                unsafe { inbox.read(&mut source, &[span_of(&mut payload)], &mut Vec::new()) };
+            assert_eq!((read, source.1), (Ok(8192), calls));
         }
     }
 

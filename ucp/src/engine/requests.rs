@@ -90,16 +90,22 @@ fn cancelled() -> Error {
 impl Engine {
     #[inline(always)]
     pub(crate) fn open_request(&mut self, subject: Subject) -> RequestId {
+        self.open_request_with(|| subject)
+    }
+
+    /// A subject that is made last, when nothing can panic, is written straight into its place.
+    #[inline(always)]
+    pub(crate) fn open_request_with(&mut self, subject: impl FnOnce() -> Subject) -> RequestId {
         let Requests { states, free } = &mut self.requests;
         let id = free.pop().unwrap_or_else(|| {
             states.push(State::default());
             states.len() - 1
         });
-        // Dropping the old one afterwards spares the new one a detour through the stack.
-        match std::mem::replace(&mut states[id].subject, subject) {
-            Subject::Other => {}
-            old => drop(old),
+        let place = &mut states[id].subject;
+        if !matches!(place, Subject::Other) {
+            *place = Subject::Other;
         }
+        std::mem::forget(std::mem::replace(place, subject()));
         id
     }
 

@@ -48,6 +48,8 @@ pub(crate) struct Inbox {
     pub(super) hot: Option<ConnId>,
     /// The last message found no receive, or took the last one.
     pub(super) outrun: bool,
+    /// The last message came right behind another.
+    pub(super) in_burst: bool,
 }
 
 impl Engine {
@@ -72,7 +74,7 @@ impl Engine {
         let mut header = self.inbox.header.take().unwrap_or_else(|| Box::new([0; MAX_HEADER]));
         let mut worked = false;
         for _ in 0..most {
-            self.inbox.outrun = false;
+            (self.inbox.outrun, self.inbox.in_burst) = (false, worked);
             match self.read_next(id, &mut header) {
                 Ok(true) => worked = true,
                 Ok(false) => break,

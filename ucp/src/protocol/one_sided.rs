@@ -123,21 +123,33 @@ impl Engine {
                     }
                     lease.users += 1;
                     let epoch = conn.order.admit();
-                    let local = match (operand.local(), &mut lease.shared_local) {
+                    let is_shared = match (operand.local(), &mut lease.shared_local) {
                         (Some(storage), Some((held, count))) if Arc::ptr_eq(storage, held) => {
                             *count += 1;
-                            Local::Shared
+                            true
                         }
                         (Some(storage), shared @ None) => {
                             *shared = Some((Held::new(storage), 1));
-                            Local::Shared
+                            true
                         }
-                        (storage, _) => Local::Own { _buffer: storage.map(Held::new) },
+                        _ => false,
                     };
                     self.stir();
-                    let posted =
-                        InTransport { lease: id, epoch, carried, bytes, local, shares_device };
-                    return Ok(Started::Pending(self.open_request(Subject::Transport(posted))));
+                    let storage = operand.local();
+                    return Ok(Started::Pending(self.open_request_with(move || {
+                        let local = match is_shared {
+                            true => Local::Shared,
+                            false => Local::Own { _buffer: storage.map(Held::new) },
+                        };
+                        Subject::Transport(InTransport {
+                            lease: id,
+                            epoch,
+                            carried,
+                            bytes,
+                            local,
+                            shares_device,
+                        })
+                    })));
                 }
                 Err(error) if error.refusal().is_none() => {
                     conn.count_error(Some(carried));

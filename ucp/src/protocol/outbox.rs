@@ -9,6 +9,9 @@ use crate::{
     uct::{self, HostSpan, Posted},
 };
 
+/// With more unanswered requests than this, the caller is posting a window, and will poll soon.
+pub(super) const PROMPT_REQUESTS: usize = 2;
+
 /// What waits for a message to have left.
 pub(crate) struct Sent {
     /// The payload's memory.

@@ -14,6 +14,7 @@ use self::backlog::{Backlog, Deferred};
 use super::{
     Carried, MAX_INLINE, Sent, Space, Then,
     credit::charge_for,
+    outbox::PROMPT_REQUESTS,
     packet::{Answer, Label, NO_ID, Offer, kind, violation},
 };
 use crate::{
@@ -280,6 +281,9 @@ impl Engine {
             }
         }
 
+        if offered.is_some() && self.connections[id].sending.unfinished.len() > PROMPT_REQUESTS {
+            self.expect_more(id);
+        }
         let ends_on_leaving = label.send == NO_ID;
         let left = self.send_packet(id, &header, payload.as_slice(), |engine| Sent {
             keep: data.filter(|_| payload.is_some()).map(|data| Held::new(data.storage)),
@@ -334,6 +338,9 @@ impl Engine {
         }
         let mut header = self.spares.bytes.take();
         answer.compose(result.as_ref().err(), &mut header);
+        if self.connections.get(id).is_some_and(|conn| !conn.flights.is_empty()) {
+            self.expect_more(id);
+        }
         self.send_header(id, &header);
         self.spares.bytes.give(header);
     }

@@ -177,7 +177,11 @@ impl Engine {
                 self.pin(&mut duty, region);
                 self.copy_with_slot(duty, Purpose::Put, device, pieces);
             }
-            (result, _) => self.answer(duty, result.map(|()| 0), 0),
+            (result, _) => {
+                // The program may have been waiting for these bytes, and answer at once.
+                self.expect_more(duty.conn);
+                self.answer(duty, result.map(|()| 0), 0);
+            }
         }
     }
 
@@ -317,8 +321,9 @@ impl Engine {
         let mut duty = Some(duty);
         let sent =
             |_: &mut Self| Sent { keep, then: duty.take().map_or(Then::Nothing, Then::Discharge) };
-        // The next request, or the program's answer to this one, may be right behind it.
-        self.expect_more(conn);
+        if self.inbox.in_burst {
+            self.expect_more(conn);
+        }
         self.send_packet(conn, &header, payload, sent);
         self.spares.bytes.give(header);
         if let Some(duty) = duty {

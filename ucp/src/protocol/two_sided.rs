@@ -12,6 +12,7 @@ use super::{
     DEPTH, FRAGMENT, Sent, Then,
     handover::Claim,
     inbox::Landing,
+    outbox::PROMPT_REQUESTS,
     packet::{ATOMIC_OPS, Ask, MAX_PIECES, Operands, Terms, kind, violation},
     task::{Operand, Queue, TaskId},
 };
@@ -27,9 +28,6 @@ use crate::{
 pub(super) const CREDITS: usize = 256;
 /// The most that the peer copies for one request, which it may do without a pause.
 const MAX_PEER_COPY: usize = 16 << 20;
-
-/// With more flights than this, the caller is posting a window, and will poll soon.
-const PROMPT_FLIGHTS: usize = 2;
 
 struct Flight {
     /// `None` once its copy has been taken back.
@@ -49,6 +47,10 @@ pub(crate) struct Flights {
 }
 
 impl Flights {
+    pub(super) fn is_empty(&self) -> bool {
+        self.all.is_empty()
+    }
+
     pub(crate) fn disowned(&self) -> usize {
         self.disowned
     }
@@ -151,7 +153,7 @@ impl Engine {
         let flights = &mut self.connections[conn].flights;
         flights.credits_taken += flight.credits;
         flights.all.insert(flight);
-        if flights.all.len() > PROMPT_FLIGHTS {
+        if flights.all.len() > PROMPT_REQUESTS {
             self.expect_more(conn);
         }
         let sent =

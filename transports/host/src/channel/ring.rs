@@ -168,6 +168,13 @@ impl Ring {
         &self.slots.0[number as usize % SLOTS]
     }
 
+    /// The cache lines of `len` bulk bytes from `at` on.
+    #[inline]
+    fn bulk_lines(&self, at: u32, len: usize) -> impl Iterator<Item = *const u8> {
+        let start = std::ptr::from_ref(&self.bulk).cast::<u8>();
+        (0..len).step_by(ALIGN).map(move |line| start.wrapping_add((at as usize + line) % BULK))
+    }
+
     /// # Safety
     /// `len` is at most [`BULK`], and `from` is readable for that many bytes.
     unsafe fn write_bulk(&self, at: usize, from: *const u8, len: usize) {

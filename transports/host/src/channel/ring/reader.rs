@@ -12,6 +12,8 @@ use crate::prefetch;
 
 /// How many slots ahead the reader prefetches: beyond those that the writer has claimed.
 const READ_AHEAD: u32 = 6;
+/// This much of a long message arrives while its header is being handled.
+const BULK_AHEAD: usize = 1024;
 
 #[derive(Default)]
 pub(crate) struct Reader {
@@ -48,6 +50,11 @@ impl Reader {
             return Err(corrupt("a message has an impossible length"));
         }
         self.len = header_len + payload_len;
+        if self.len > INLINE {
+            port.ring
+                .bulk_lines(self.next.bulk, self.len.min(BULK_AHEAD))
+                .for_each(prefetch::for_read);
+        }
         // A reader that lags would miss on every slot. For one that does not, this is in its cache.
         prefetch::for_read(
             std::ptr::from_ref(port.ring.slot(self.next.slots.wrapping_add(READ_AHEAD))).cast(),

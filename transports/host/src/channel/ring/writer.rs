@@ -9,6 +9,8 @@ use crate::prefetch;
 
 /// How many slots past the next one the writer prefetches. The reader may be polling the next.
 const LOOK_AHEAD: u32 = 3;
+/// The reader overtakes the hints for a longer message.
+const HINTED_BYTES: usize = 5 << 10;
 
 #[derive(Default)]
 pub(crate) struct Writer {
@@ -61,14 +63,27 @@ impl Writer {
         }
         let lengths = (header.len() << PAYLOAD_BITS | payload_len) as u64;
         slot.stamp.store(laps_with(self.next.slots) << 32 | lengths, Release);
-        self.next = end;
+        let start = std::mem::replace(&mut self.next, end);
         let is_polled = !watch.armed.load(Relaxed);
         watch.owes_check.store(is_polled, Relaxed);
         if if is_polled { ring.reader_sleeps.take_if_seen() } else { ring.reader_sleeps.take() } {
             bell();
         }
         self.look_ahead(ring, watch);
+        if len > INLINE && self.in_dialogue {
+            self.hand_over_bulk(ring, start, len.min(HINTED_BYTES));
+        }
         Ok(true)
+    }
+
+    /// While it waits for the answer, the writer has time to speed both the reader's loads and its
+    /// own next stores. A stream would only be slowed by this.
+    #[inline(never)]
+    fn hand_over_bulk(&self, ring: &Ring, start: Position, len: usize) {
+        ring.bulk_lines(start.bulk, len).for_each(prefetch::for_others);
+        if self.next.after(len).since(self.freed).fits() {
+            ring.bulk_lines(self.next.bulk, len).for_each(prefetch::for_write);
+        }
     }
 
     /// Stores wait until the slot's line is ours, so a stream claims lines early. A

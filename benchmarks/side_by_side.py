@@ -23,8 +23,8 @@ WINDOW = 32
 # Blocks and their size: paged KV caches, and then those of SGLang and of DeepSeek's MLA.
 LISTS = ((16_384, 2 * KIB), (4096, 4 * KIB), (4096, 32 * KIB), (1024, 256 * KIB))
 MODEL_LISTS = ((262_144, 512), (3904, 72 * KIB), (249_856, 1152))
-# A row is measured again until it has this many times the best peer's speed, or all its rounds.
-CLEAR_LEAD = 1.25
+# A row that starts with this many times the best peer's speed is measured only once.
+CLEAR_LEAD = 1.5
 
 
 @dataclass(frozen=True)
@@ -147,9 +147,7 @@ class Contest:
 
     def play_round(self) -> None:
         """Gives each tool a turn on the rows that are still open."""
-        shapes = self.shapes
-        if self.paths:
-            shapes = [it for it in shapes if (self.row(it).ratio() or CLEAR_LEAD) < CLEAR_LEAD]
+        shapes, is_first = self.shapes, not self.paths
         tools: dict[str, Callable[[list[Shape]], dict[Shape, float]]]
         tools = {OURS: self.ferrolane, UCX: self.ucx, NIXL: self.nixl}
         for name, tool in tools.items() if shapes else ():
@@ -161,6 +159,8 @@ class Contest:
             except RunError as error:
                 self.has_failed, outcome = True, f"failed: {error}"
             sys.stderr.write(f"{self.route.name}, {len(shapes)} rows, {name}: {outcome}\n")
+        if is_first and not self.has_failed:
+            self.shapes = [it for it in shapes if (self.row(it).ratio() or CLEAR_LEAD) < CLEAR_LEAD]
 
 
 def play(contests: list[Contest], rounds: int, deadline: float) -> None:

@@ -106,10 +106,11 @@ def write_report(rows: list[Row], folder: Path) -> None:
     routes = list(dict.fromkeys(it.route for it in rows))
     ranges.sort(key=lambda it: (routes.index(it.route), it.shape.test.endswith("_lat")))
     lost = [it for it in rows if it.is_lost()]
+    rated = sum(it.ratio() is not None for it in rows)
     summary = [
         "# Side by side\n",
         "A ratio is Ferrolane's speed in times the quicker of UCX and NIXL. Times are microseconds",
-        f"for one operation. {len(lost)} of {len(rows)} rows, in bold, are more than 5% behind.",
+        f"for one operation. {len(lost)} of {rated} rows, in bold, are more than 5% behind.",
         *("\n## Ratios\n", *ratio_table(ranges), "", *ratio_table(lists)),
         *(("\n## The rows that we lose\n", *time_table(lost)) if lost else ()),
     ]

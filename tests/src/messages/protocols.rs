@@ -28,6 +28,11 @@ fn the_heap_is_eager_for_longer() -> Outcome {
     let mut pair = Pair::new(&TransportSet::SHM.launch())?;
     assert_eq!(deliver(&mut pair, Kind::Host, Kind::Host, 4096)?.1, RndvMap);
     assert_eq!(deliver(&mut pair, Kind::Heap, Kind::Host, 4096)?.1, Copied);
+
+    let launch = TransportSet::SHM.launch().set("proto", "rndv_put");
+    let context = Context::builder().set("proto", "rndv_put").build()?;
+    let mut forced = Pair::of(context, Puppet::spawn(&launch)?)?;
+    assert_eq!(deliver(&mut forced, Kind::Heap, Kind::Host, 4096)?.1, RndvPut);
     Ok(())
 }
 

@@ -158,9 +158,6 @@ impl Inbox {
         let room = span_of(&mut self.buffer[self.end..]);
         // SAFETY: the span is the free end of the buffer, and a whole header would have fitted.
         self.end += unsafe { self.ask(source, &[room], room.len) };
-        if self.flowing {
-            self.buffer.resize(GROWN, 0);
-        }
     }
 
     /// Reads up to `wanted` bytes into `spans`, and whatever follows into the empty buffer.
@@ -194,6 +191,10 @@ impl Inbox {
         let result = unsafe { source.pull(spans) };
         let got = result.map_err(|error| self.failure = Some(error)).unwrap_or(0);
         (self.drained, self.flowing) = (got < room, got == room);
+        // So a buffer that is full of one unfinished header has room for its rest.
+        if self.flowing {
+            self.buffer.resize(GROWN, 0);
+        }
         got
     }
 }
@@ -211,7 +212,7 @@ mod tests {
 
     impl Source for Counted {
         unsafe fn pull(&mut self, into: &[HostSpan]) -> Result<usize> {
-            assert!(into.len() <= MAX_SPANS);
+            assert!(into.len() <= MAX_SPANS && into.iter().any(|span| span.len > 0));
             self.1 += 1;
             let before = self.0.len();
             for span in into {
@@ -237,6 +238,25 @@ mod tests {
                 unsafe { inbox.read(&mut source, &[span_of(&mut payload)], &mut Vec::new()) };
             assert_eq!((read, source.1), (Ok(8192), calls));
         }
+    }
+
+    #[test]
+    fn a_long_header_may_follow_a_payload_that_came_in_parts() {
+        let first = Envelope { header_len: 24, payload_len: 3000 };
+        let second = Envelope { header_len: 5000, payload_len: 0 };
+        let mut stream =
+            [&frame::encode(first)[..], &[5; 3024], &frame::encode(second), &[6; 5000]].concat();
+        let rest = stream.split_off(1448);
+        let (mut source, mut inbox) = (Counted(stream, 0), Inbox::new());
+        let (mut header, mut payload) = ([0; MAX_HEADER], [0; 3000]);
+        assert!(inbox.poll(&mut source));
+        assert_eq!(inbox.receive(&mut source, &mut header), Ok(Some(first)));
+        source.0 = rest;
+        // SAFETY: the span is `payload`.
+        let read = unsafe { inbox.read(&mut source, &[span_of(&mut payload)], &mut Vec::new()) };
+        assert_eq!(read, Ok(3000));
+        assert_eq!(inbox.receive(&mut source, &mut header), Ok(Some(second)));
+        assert_eq!(header[..5000], [6; 5000]);
     }
 
     #[test]

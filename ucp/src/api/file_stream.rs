@@ -121,7 +121,7 @@ impl File {
         // SAFETY: the watch keeps the cell until the report.
         let reported = match unsafe { opened.queue.enqueue(&[cell.report()]) } {
             Ok(()) => Ok((cell, used, waiting)),
-            Err(error) => opened.abandon(cell, vec![Box::new((used, waiting))]).and(Err(error)),
+            Err(error) => opened.abandon(cell, vec![Box::new(used)], Some(waiting)).and(Err(error)),
         };
 
         let mut engine = self.shared.lock()?;

@@ -112,11 +112,14 @@ impl<'a> Opened<'a> {
         &self,
         cell: impl Borrow<Cell> + Send + 'static,
         mut keep: Vec<Keep>,
+        waiting: Option<Waiting>,
     ) -> Result<()> {
         let (until, report) = (cell.borrow().reported(), cell.borrow().report());
         keep.push(Box::new(cell));
         // SAFETY: the watch keeps the cell until the report.
         if unsafe { self.queue.enqueue(&[report]) }.is_ok() {
+            // Leaking this below would put off all the frees of the process for ever.
+            keep.push(Box::new(waiting));
             let watch = Watch { until, signal: None, keep, action: Box::new(|_, _| ()) };
             self.shared.lock()?.watch(self.line, watch);
         } else if !self.queue.is_idle().unwrap_or(false)
@@ -165,7 +168,7 @@ impl<'a> Opened<'a> {
                 );
             }
             Err(error) => {
-                self.abandon(cell, keep)?;
+                self.abandon(cell, keep, None)?;
                 engine = self.shared.lock()?;
                 engine.end_admitted(operation, Err(error));
             }

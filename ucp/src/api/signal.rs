@@ -212,7 +212,7 @@ fn wait_on_stream(
     // SAFETY: the watch keeps the slot and the cell, which are pinned, until the report.
     if let Err(refusal) = unsafe { opened.queue.enqueue(&[wait, cell.report()]) } {
         // The kernel that counts may have been launched.
-        return opened.abandon(cell, vec![Box::new(awaited.clone())]).and(Err(refusal));
+        return opened.abandon(cell, vec![Box::new(awaited.clone())], None).and(Err(refusal));
     }
     numbering.issued = numbering.next();
     let place = (opened.line, cell.reported());

@@ -43,9 +43,11 @@ pub(crate) fn list(topology: &Topology, own_copiers: &Copiers, job: Job) -> Vec<
 pub(crate) fn without_mapping(topology: &Topology, mut sends: Table) -> Table {
     let refusal = Arc::new(Refusal::new(Reason::NotExportable, "the memory is not shared memory"));
     for at in 0..sends.plans().len() {
-        let Route { way, lane, .. } = sends.plans()[at].route;
+        let Plan { route: Route { way, lane, .. }, protocol, .. } = sends.plans()[at];
         let maps_its_own = topology.lanes[usize::from(lane)].caps.allocate.has(Host);
-        if maps_its_own && way != Way::Message && !way.is_eager() {
+        // Writing the receiver's buffer may work, but is not worth counting on unless it is forced.
+        let is_forced = protocol == Protocol::RndvPut && sends.forces(protocol);
+        if maps_its_own && way != Way::Message && !way.is_eager() && !is_forced {
             sends.refuse(at, refusal.clone());
         }
     }

@@ -47,6 +47,10 @@ impl Table {
         self.rows.iter().find(|row| bytes <= row.to).map(|row| row.plan)
     }
 
+    pub(super) fn forces(&self, protocol: Protocol) -> bool {
+        self.forced == Some(protocol)
+    }
+
     pub(crate) fn find(&self, route: Route) -> Option<usize> {
         self.plans.iter().position(|plan| plan.route == route)
     }

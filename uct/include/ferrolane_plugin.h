@@ -603,7 +603,7 @@ static inline flp_status flp_fail(flp_reply reply, flp_error kind, const char *m
     return reply->host->fail(reply, kind, message);
 }
 
-// Says no, so that the next transport takes over. `reason` is a code of docs/selection.md, such as
+// Says no, so that the next transport takes over. `reason` is a code of docs/reasons.md, such as
 // "other_host". `remedy` is what the user can change, or null.
 static inline flp_status flp_refuse(flp_reply reply, const char *reason, const char *message,
                                     const char *remedy) {

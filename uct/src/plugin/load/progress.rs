@@ -2,13 +2,8 @@
 
 use std::ptr::{self, NonNull};
 
-use super::{
-    pending::Pending,
-    reply::{HOST, Reply, stray_completion},
-};
+use super::{log, pending::Pending, reply::Reply};
 use crate::{ChannelId, Event, Token, plugin::abi::*};
-
-static PROGRESSING: flp_host = flp_host { completed, readable, ..HOST };
 
 /// The reply comes first, so that its functions find the rest.
 #[repr(C)]
@@ -21,7 +16,8 @@ pub(super) struct Progress {
 
 impl Progress {
     pub(super) fn new() -> Self {
-        let reply = Reply::with(&PROGRESSING);
+        let mut reply = Reply::default();
+        reply.is_in_progress = true;
         Self { reply, events: NonNull::dangling(), pending: Pending::new() }
     }
 
@@ -33,24 +29,34 @@ impl Progress {
     }
 }
 
+/// `None` for the reply of another call than `progress`.
+///
 /// # Safety
-/// `reply` is from [`Progress::lend`], for the call that is running on this thread.
+/// `reply` was lent for the call that is running on this thread.
 #[inline(always)]
-unsafe fn parts<'a>(reply: flp_reply) -> (&'a mut Progress, &'a mut Vec<Event>) {
-    // SAFETY: the caller vouches for it.
+unsafe fn parts<'a>(reply: flp_reply) -> Option<(&'a mut Progress, &'a mut Vec<Event>)> {
+    // SAFETY: the caller vouches for it, and only `Progress::new` sets the flag.
     unsafe {
+        if !(*reply.0.cast::<Reply>()).is_in_progress {
+            return None;
+        }
         let progress = &mut *reply.0.cast::<Progress>();
         let events = progress.events.as_mut();
-        (progress, events)
+        Some((progress, events))
     }
 }
 
-unsafe extern "C" fn completed(reply: flp_reply, token: u64, status: flp_status, value: u64) {
-    // SAFETY: the plugin passes the reply through which it found this function.
-    let (progress, events) = unsafe { parts(reply) };
+pub(super) unsafe extern "C" fn completed(
+    reply: flp_reply,
+    token: u64,
+    status: flp_status,
+    value: u64,
+) {
     // With no call on this path, it saves no registers and builds the event in its place.
-    let len = events.len();
-    if status == FLP_DONE
+    // SAFETY: the plugin passes the reply that it was lent.
+    if let Some((progress, events)) = unsafe { parts(reply) }
+        && let len = events.len()
+        && status == FLP_DONE
         && let Some(place) = events.spare_capacity_mut().first_mut()
         && progress.pending.remove_quickly(Token(token))
     {
@@ -66,15 +72,20 @@ unsafe extern "C" fn completed(reply: flp_reply, token: u64, status: flp_status,
 #[inline(never)]
 unsafe extern "C" fn complete_slowly(reply: flp_reply, token: u64, status: flp_status, value: u64) {
     // SAFETY: it is the reply that `completed` was given.
-    let (progress, events) = unsafe { parts(reply) };
-    if !progress.pending.remove(Token(token)) {
-        return stray_completion(reply, token, status, value);
+    if let Some((progress, events)) = unsafe { parts(reply) }
+        && progress.pending.remove(Token(token))
+    {
+        let result = if status == FLP_DONE { Ok(value) } else { Err(progress.reply.take_error()) };
+        return events.push(Event::Completed(Token(token), result));
     }
-    let result = if status == FLP_DONE { Ok(value) } else { Err(progress.reply.take_error()) };
-    events.push(Event::Completed(Token(token), result));
+    let text = "a plugin completed an operation that was not pending, or outside `progress`";
+    log::submit(FLP_LOG_ERROR, text.into());
 }
 
-unsafe extern "C" fn readable(reply: flp_reply, channel_id: u32) {
-    // SAFETY: the plugin passes the reply through which it found this function.
-    unsafe { parts(reply) }.1.push(Event::Readable(ChannelId(channel_id)));
+/// Outside `progress` it is ignored: the next one says it again.
+pub(super) unsafe extern "C" fn readable(reply: flp_reply, channel_id: u32) {
+    // SAFETY: the plugin passes the reply that it was lent.
+    if let Some((_, events)) = unsafe { parts(reply) } {
+        events.push(Event::Readable(ChannelId(channel_id)));
+    }
 }

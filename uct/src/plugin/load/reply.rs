@@ -10,7 +10,7 @@ use std::{
 
 use serde::{Deserialize, de::value::StrDeserializer};
 
-use super::{faulty, log};
+use super::{faulty, log, progress};
 use crate::{
     Caps, Cost, DeviceInfo, Error, ErrorKind, Link, Memory, MemoryType, MemoryTypes, MessageCaps,
     Nic, Operation, Reason, Refusal, Result, Setting, SettingKind, Ticket, Uuid,
@@ -20,7 +20,7 @@ use crate::{
     },
 };
 
-pub(super) const HOST: flp_host = flp_host {
+static HOST: flp_host = flp_host {
     version: FLP_VERSION,
     size: size_of::<flp_host>() as u32,
     fail,
@@ -34,8 +34,8 @@ pub(super) const HOST: flp_host = flp_host {
     set_memory,
     add_bytes,
     add_fd,
-    completed: stray_completion,
-    readable: stray_readable,
+    completed: progress::completed,
+    readable: progress::readable,
     log_enabled: log::enabled,
     log: log::log,
 };
@@ -44,6 +44,8 @@ pub(super) const HOST: flp_host = flp_host {
 #[repr(C)]
 pub(super) struct Reply {
     caller: flp_caller,
+    /// It is the start of a `Progress`.
+    pub is_in_progress: bool,
     error: Option<Error>,
     pub aliases: Vec<&'static str>,
     pub settings: Vec<Setting>,
@@ -63,10 +65,6 @@ impl Default for flp_caller {
 }
 
 impl Reply {
-    pub(super) fn with(host: &'static flp_host) -> Self {
-        Self { caller: flp_caller { host }, ..Self::default() }
-    }
-
     /// Makes a call that can fail, and returns its answers.
     pub(super) fn of(call: impl FnOnce(flp_reply) -> flp_status) -> Result<Self> {
         let mut reply = Self::default();
@@ -250,12 +248,3 @@ unsafe extern "C" fn add_fd(reply: flp_reply, fd: c_int) {
         Err(cause) => reply.lost_fd = Some(Error::os("duplicate a plugin's descriptor", cause)),
     }
 }
-
-#[cold]
-pub(super) extern "C" fn stray_completion(_: flp_reply, _: u64, _: flp_status, _: u64) {
-    let text = "a plugin completed an operation that was not pending, or outside `progress`";
-    log::submit(FLP_LOG_ERROR, text.into());
-}
-
-/// The next `progress` says it again.
-extern "C" fn stray_readable(_: flp_reply, _: u32) {}

@@ -30,6 +30,8 @@ pub(super) struct Session {
     members: Slab<Member>,
     /// The thread that is closing a broken iface, which may block.
     closer: Option<JoinHandle<()>>,
+    /// What was pending at the end has been failed. Looking again would slow every later poll.
+    is_drained: bool,
 }
 
 #[derive(Clone)]
@@ -46,7 +48,8 @@ impl Shared {
     pub(super) fn new(domain: Arc<Domain>, iface: Handle) -> Self {
         let (reply, ended, members, closer) = Default::default();
         let (progress, iface) = (Progress::new(), Some(iface));
-        let session = Session { reply, progress, ended, domain, iface, members, closer };
+        let session =
+            Session { reply, progress, ended, domain, iface, members, closer, is_drained: false };
         Self(Arc::new(SessionCell(UnsafeCell::new(session))))
     }
 
@@ -190,6 +193,7 @@ impl Session {
             self.iface = self.iface.filter(|_| self.closer.is_none());
         } else if self.closer.as_ref().is_none_or(JoinHandle::is_finished)
             && let Some(cause) = &self.ended
+            && !std::mem::replace(&mut self.is_drained, true)
         {
             let pending = self.progress.pending.drain();
             events.extend(pending.map(|token| Event::Completed(token, Err(cause.clone()))));
@@ -199,7 +203,7 @@ impl Session {
     /// Whether [`Self::wind_down`] has more to report.
     pub(super) fn is_winding_down(&self) -> bool {
         self.iface.is_some()
-            || !self.progress.pending.is_empty()
+            || !(self.is_drained || self.progress.pending.is_empty())
             || self.members.iter().any(|(_, member)| member.1.is_some())
     }
 

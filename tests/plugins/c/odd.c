@@ -9,6 +9,7 @@
 #undef ferrolane_plugin
 
 static char own_name[64];
+static const flp_host *kept_host;
 
 static bool is(const char *oddity) {
     return strcmp(own_name, oddity) == 0;
@@ -75,6 +76,9 @@ static flp_status reach_all(void *iface, const flp_peer *peer, flp_scope scope,
 static flp_status complete_a_stranger(void *iface, flp_reply reply) {
     static bool done;
     (void)iface;
+    if (reply->host != kept_host) {
+        return FLP_BROKEN;
+    }
     if (!done) {
         flp_completed(reply, 12345, FLP_DONE, 0);
     }
@@ -157,6 +161,7 @@ const flp_plugin *ferrolane_plugin(flp_reply reply) {
         flp_plugin known;
         void *unknown[4];
     } longer;
+    kept_host = reply->host;
     Dl_info self;
     dladdr(own_name, &self);
     const char *file = strrchr(self.dli_fname, '/') + 1;

@@ -35,7 +35,7 @@ pub(crate) fn add(suite: &mut Suite) {
         .set("shared_gpu", "peer")
     );
     cases!(suite, [slow_copies_go_to_the_peer].gpu().set("shared_gpu", "auto"));
-    cases!(suite, [words_of_every_size_and_alignment_arrive].gpu());
+    cases!(suite, [words_of_every_size_and_alignment_arrive, a_deep_queue_ends_every_copy].gpu());
     cases!(suite, [a_tiny_put_launches_no_kernel].simulated(1));
 }
 
@@ -217,6 +217,21 @@ fn words_of_every_size_and_alignment_arrive() -> Outcome {
     }
     assert_used(&pair.endpoint, &[("cuda_ipc", Protocol::Mapped)]);
     Ok(())
+}
+
+/// The short copies queue behind the long ones and share signals, which the last few lack at first.
+fn a_deep_queue_ends_every_copy() -> Outcome {
+    const LONG: usize = 2 * MIB;
+    const SHORT: usize = 40 << 10;
+    let mut pair = Pair::new(&Launch::new())?;
+    let _gpu = pair.local(Kind::Cuda, 1)?;
+    let len = 5 * LONG + 21 * SHORT;
+    let (mut local, mut window) = (pair.local(Kind::Host, len)?, pair.window(Kind::Cuda, len)?);
+    let range = |at, len| Shape::Range(Span { local: at, remote: at, len });
+    let long = (0..5).map(|n| range(n * LONG, LONG));
+    let shapes = Vec::from_iter(long.chain((0..21).map(|n| range(5 * LONG + n * SHORT, SHORT))));
+    pair.transfer(Put, &mut local, &mut window, &shapes)?;
+    pair.transfer(Get, &mut local, &mut window, &shapes)
 }
 
 fn a_tiny_put_launches_no_kernel() -> Outcome {

@@ -32,12 +32,13 @@ pub unsafe fn copy_short(from: *const u8, to: *mut u8, len: usize) {
 /// That of `ptr::copy`.
 #[inline]
 pub unsafe fn copy_past_cache(copies: impl IntoIterator<Item = (*const u8, *mut u8, usize)>) {
+    let mut copies = copies.into_iter().peekable();
     // SAFETY: the caller vouches for the ranges, and every x86-64 CPU has the fence.
     unsafe {
-        for (from, to, len) in copies {
+        while let Some((from, to, len)) = copies.next() {
             #[cfg(target_arch = "x86_64")]
             if x86_64::LENGTHS.contains(&len) && from.addr().abs_diff(to.addr()) >= len {
-                x86_64::stream(from, to, len);
+                x86_64::stream(from, to, len, copies.peek().map_or(from, |next| next.0));
                 continue;
             }
             to.copy_from(from, len);
@@ -60,9 +61,12 @@ mod x86_64 {
     /// The CPU's own prefetcher stops at the end of each page.
     const AHEAD: usize = 4 << 10;
 
+    /// Towards its end it fetches the start of the `next` source.
+    ///
     /// # Safety
     /// The ranges are valid, apart, and at least a line long. A store fence follows.
-    pub(super) unsafe fn stream(from: *const u8, to: *mut u8, len: usize) {
+    pub(super) unsafe fn stream(from: *const u8, to: *mut u8, len: usize, next: *const u8) {
+        let ahead = AHEAD.min(len);
         let head = to.addr().wrapping_neg() % LINE;
         let end = len - (len - head) % LINE;
         // SAFETY: every access lies in the ranges, each streamed line is aligned, and every x86-64
@@ -70,7 +74,11 @@ mod x86_64 {
         unsafe {
             to.copy_from_nonoverlapping(from, head);
             for at in (head..end).step_by(LINE) {
-                _mm_prefetch::<_MM_HINT_T1>(from.add((at + AHEAD).min(end - 1)).cast());
+                let wanted = match (at + ahead).checked_sub(len) {
+                    Some(beyond) => next.wrapping_add(beyond),
+                    None => from.add(at + ahead),
+                };
+                _mm_prefetch::<_MM_HINT_T1>(wanted.cast());
                 let (from, to) = (from.add(at).cast::<__m128i>(), to.add(at).cast::<__m128i>());
                 let line = [0, 1, 2, 3].map(|part| _mm_loadu_si128(from.add(part)));
                 (0..line.len()).for_each(|part| _mm_stream_si128(to.add(part), line[part]));

@@ -165,7 +165,9 @@ def test_memory_that_only_the_array_interface_holds_is_kept(pair):
     class Scalar:
         @property
         def __array_interface__(self):
-            return np.float64(1.5).__array_interface__
+            # As a NumPy scalar does up to version 2.4.
+            copy = np.array(1.5)
+            return copy.__array_interface__ | {"__ref": copy}
 
     buffer = pair.context.register(Scalar())
     reusers = [np.array(7.0) for _ in range(10)]

@@ -6,13 +6,13 @@ use std::{
     time::Duration,
 };
 
-use ferrolane_uct::{ChannelId, Channels, MAX_HEADER, Posted, Readiness, Ticket};
+use ferrolane_uct::{ChannelId, Channels, MAX_HEADER, Posted, Ticket};
 
 use super::{
     Subject,
     messages::Message,
     pair::{Card, Pair, Parcel, garbled, mutilated},
-    side::Side,
+    side::{Side, is_restful},
 };
 use crate::{Fd, Outcome, PATIENCE, fail, rng};
 
@@ -156,9 +156,7 @@ fn wakes_a_sender_whose_queue_was_full(subject: &Subject) -> Outcome {
         let all = [&sent[..], &[last]].concat();
         let readiness = pair.near.iface.arm();
         let far = pair.far.start(all, |side, all| side.receive_all(0, &all))?;
-        // A timer of seconds is there for failures, and does not stand in for a wake-up.
-        let is_far_off = matches!(readiness, Readiness::PollAfter(time) if time.as_secs() > 0);
-        if readiness == Readiness::Idle || is_far_off {
+        if is_restful(readiness) {
             assert!(pair.near.wakes_within(PATIENCE)?, "making room woke nobody");
         }
         pair.near.iface.disarm();

@@ -224,13 +224,13 @@ impl Side {
         Ok(poll(&mut Vec::from_iter(fd), PollTimeout::try_from(time)?)? > 0)
     }
 
-    /// Progresses until the iface is idle, and leaves it armed.
+    /// Progresses until the iface lets its worker rest, and leaves it armed.
     #[track_caller]
     pub(super) fn settle(&mut self) -> Outcome {
         crate::eventually("the iface is idle", || {
             self.iface.disarm();
             self.progress()?;
-            Ok(self.iface.arm() == Readiness::Idle)
+            Ok(is_restful(self.iface.arm()))
         })
     }
 
@@ -255,4 +255,13 @@ impl Side {
 pub(super) fn scribble(bytes: &mut [u8]) {
     bytes.fill(0xdd);
     std::hint::black_box(bytes);
+}
+
+/// A timer of seconds is there for failures, and does not stand in for a wake-up.
+pub(super) fn is_restful(readiness: Readiness) -> bool {
+    match readiness {
+        Readiness::Busy => false,
+        Readiness::PollAfter(time) => time.as_secs() > 0,
+        Readiness::Idle => true,
+    }
 }

@@ -99,7 +99,7 @@ pub use mock::Mock;
 pub use options::{scratch, seed};
 pub use outcome::{Outcome, PATIENCE, Stop, assert_error, eventually, fail, require_command, skip};
 pub use pair::{Pair, Window};
-pub use pattern::{GUARD, Shadow, check_bytes, pattern, rng};
+pub use pattern::{GUARD, Shadow, check_bytes, pattern, pattern_of, rng};
 pub use peer::{Data, Launch, Peer, Reply};
 pub use puppet::{Lent, Node, Puppet};
 pub use runner::main;

@@ -25,8 +25,13 @@ pub fn rng() -> Rng {
 
 /// Seeded bytes that differ from those of every other call.
 pub fn pattern(len: usize) -> Vec<u8> {
+    pattern_of(rng().u64(..), len)
+}
+
+/// The same bytes for the same seed, in any process.
+pub fn pattern_of(seed: u64, len: usize) -> Vec<u8> {
     let mut bytes = vec![0; len];
-    rng().fill(&mut bytes);
+    Rng::with_seed(seed).fill(&mut bytes);
     bytes
 }
 

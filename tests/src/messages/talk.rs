@@ -2,7 +2,8 @@
 
 use ferrolane::{Buffer, Context, Match, Received, Request};
 use ferrolane_harness::{
-    Guarded, Kind, Node, Outcome, Pair, Reply, TransportSet, check_bytes, rng, seed, warnings,
+    Guarded, Kind, Node, Outcome, Pair, Reply, TransportSet, check_bytes, pattern_of, seed,
+    warnings,
 };
 
 use crate::support::{Finish, MIB};
@@ -14,10 +15,7 @@ pub(super) const LARGE: usize = MIB + 5;
 
 /// The data of the message with this tag and length, in any process.
 pub(crate) fn contents(tag: u64, len: usize) -> Vec<u8> {
-    let (mut rng, mut bytes) = (rng(), vec![0; len]);
-    rng.seed(seed() ^ tag ^ (len as u64).rotate_left(32));
-    rng.fill(&mut bytes);
-    bytes
+    pattern_of(seed() ^ tag ^ (len as u64).rotate_left(32), len)
 }
 
 /// A buffer that holds those [`contents`].

@@ -5,6 +5,8 @@ use std::{
     sync::{Arc, Weak, atomic::Ordering::Acquire},
 };
 
+use zerocopy::FromZeros;
+
 use super::shared::Shared;
 use crate::{
     Blocks, Error, ErrorKind, MemoryType, Piece, Result, Stride, bounds::check_range,
@@ -128,11 +130,9 @@ impl Buffer {
 
     /// A copy of all its bytes.
     pub fn to_vec(&self) -> Result<Vec<u8>> {
-        let mut bytes = Vec::new();
-        bytes.try_reserve_exact(self.len()).map_err(|cause| {
-            Error::new(ErrorKind::OutOfResources, format!("cannot copy {self:?}: {cause}"))
+        let mut bytes = u8::new_vec_zeroed(self.len()).map_err(|_| {
+            Error::new(ErrorKind::OutOfResources, format!("cannot copy {self:?}: out of memory"))
         })?;
-        bytes.resize(self.len(), 0);
         self.read(0, &mut bytes)?;
         Ok(bytes)
     }

@@ -187,6 +187,11 @@ impl Domains {
         copier.as_ref().map_err(Arc::clone)
     }
 
+    /// Whether [`Self::copiers`] will always give the same for this type.
+    pub(crate) fn knows_copier(&self, memory: MemoryType) -> bool {
+        memory.is_host() || self.copiers[memory as usize].get().is_some()
+    }
+
     /// The mem_type endpoints as far as they are known without initialising a driver.
     pub(crate) fn copiers(&self, types: MemoryTypes) -> Copiers {
         let known = |memory: MemoryType| {

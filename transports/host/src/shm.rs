@@ -145,6 +145,8 @@ impl Keys for ShmMd {
 }
 
 /// Maps the pages that cover a ticket's range.
+///
+/// Neighbours do not share a mapping: each may be pinned for a GPU, and CUDA pins a page only once.
 pub(crate) fn map_ticket(ticket: &Ticket) -> Result<Attachment, Refusal> {
     let Extent { start, len, access } = Extent::decode(&ticket.bytes)?;
     let [file] = &ticket.fds[..] else {

@@ -25,7 +25,7 @@ use crate::{
     connect::{control::Control, frames::RegionId, sockets::Remote},
     effort::Effort,
     protocol::{Account, Carried, Duties, Flights, Handovers, Inbound, Queued, Sending},
-    select::{Topology, sharing::Sharing},
+    select::{Job, Table, Topology, sharing::Sharing},
     service::Watched,
     uct::{Channel, Endpoint, Identity, Peer},
 };
@@ -79,6 +79,8 @@ pub(crate) struct Connection {
     pub(super) needs_attention: bool,
 
     pub topology: Topology,
+    /// What follows from that for each job, before any key has been refused.
+    pub(super) tables: Vec<(Job, Arc<Table>)>,
     pub lanes: Vec<RemoteLane>,
     /// Our number for each of the peer's lanes.
     pub lane_of_peers: Vec<Option<u8>>,

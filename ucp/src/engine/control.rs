@@ -131,6 +131,7 @@ impl Engine {
             self.survey(conn.identity, conn.remote, description, conn.topology.carrier, &mut lanes);
         let conn = &mut self.connections[id];
         (conn.topology, conn.lanes) = (topology, lanes);
+        conn.tables.clear();
         conn.descriptions.1 += 1;
     }
 }

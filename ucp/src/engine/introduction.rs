@@ -242,6 +242,7 @@ impl Engine {
             closing: Default::default(),
             needs_attention: false,
             topology,
+            tables: Vec::new(),
             tally: Tally::new(lanes.len()),
             lanes,
             lane_of_peers,

@@ -6,7 +6,10 @@ use std::{
 };
 
 use super::{
-    Cause, ConnId, Core, Engine, Link, reach::Import, regions::stale_key, routing::Routing,
+    Cause, ConnId, Core, Engine, Link,
+    reach::Import,
+    regions::stale_key,
+    routing::{Latest, Routing},
 };
 use crate::{
     Error, ErrorKind, Refusal, Result,
@@ -49,6 +52,7 @@ pub(crate) struct Lease {
     pub(super) tickets: Vec<(usize, Result<Ticket, Refusal>)>,
     pub(super) imports: Vec<Import>,
     pub(super) routings: Vec<Routing>,
+    pub(super) latest: Option<Latest>,
     pub(super) release: Option<Arc<Release>>,
 }
 
@@ -65,6 +69,7 @@ impl Lease {
             tickets,
             imports,
             routings,
+            latest: None,
             release,
         }
     }
@@ -239,6 +244,7 @@ impl Engine {
             return;
         }
         (lease.tickets, lease.imports, lease.routings, lease.release) = Default::default();
+        lease.latest = None;
         self.tasks.unpark(Cause::Lease(id));
         if lease.keeper == Keeper::Handle {
             return;

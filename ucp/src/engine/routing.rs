@@ -3,9 +3,9 @@
 mod movers;
 mod reports;
 
-use std::sync::Arc;
+use std::{ops::Range, sync::Arc};
 
-use super::{Cause, Engine, Hold, LeaseId, Reach, leases::Lease};
+use super::{Cause, ConnId, Engine, Hold, LeaseId, Reach, leases::Lease};
 use crate::{
     Error, ErrorKind, Protocol, Reason, Refusal, Result,
     protocol::Carried,
@@ -18,11 +18,23 @@ use crate::{
 pub(super) struct Routing {
     class: ClassId,
     job: Job,
-    table: Table,
+    /// The connection's own, until a plan is refused for this lease.
+    table: Arc<Table>,
     ready: Vec<Ready>,
 }
 
+/// A copy of the plan that was proven last, in the lease itself, so that a put to one of many
+/// regions misses the cache less often.
+pub(super) struct Latest {
+    purpose: Purpose,
+    class: ClassId,
+    /// Those at which it is the cheapest for one piece.
+    sizes: Range<usize>,
+    ready: Ready,
+}
+
 /// A one-sided plan that has been prepared.
+#[derive(Clone, Copy)]
 pub(crate) struct Ready {
     plan: usize,
     /// An operation has succeeded on it. Until then each is kept, to be tried again if refused.
@@ -86,7 +98,14 @@ impl Lease {
         local: Option<&Arc<Storage>>,
         (bytes, pieces): (usize, usize),
     ) -> Option<&Ready> {
-        let routing = &self.routings[self.routing(purpose, class_of(local))?];
+        let class = class_of(local);
+        if let Some(latest) = &self.latest
+            && (latest.purpose, latest.class, pieces) == (purpose, class, 1)
+            && latest.sizes.contains(&bytes)
+        {
+            return Some(&latest.ready);
+        }
+        let routing = &self.routings[self.routing(purpose, class)?];
         let index = routing.table.pick(bytes, pieces)?;
         routing.ready.iter().find(|ready| ready.plan == index && ready.is_proven)
     }
@@ -94,10 +113,21 @@ impl Lease {
     /// Opens the fast path for a route on which an operation has succeeded.
     pub(crate) fn prove(&mut self, purpose: Purpose, local: Option<&Arc<Storage>>, route: Route) {
         let Some(routing) = self.routing(purpose, class_of(local)) else { return };
-        let Routing { table, ready, .. } = &mut self.routings[routing];
-        for ready in ready.iter_mut().filter(|it| table.plans()[it.plan].route == route) {
+        let Routing { class, table, ready, .. } = &mut self.routings[routing];
+        let is_news = |it: &&mut Ready| !it.is_proven && table.plans()[it.plan].route == route;
+        for ready in ready.iter_mut().filter(is_news) {
             ready.is_proven = true;
+            if let Some((from, to, _)) = table.ranges().find(|range| range.2 == ready.plan) {
+                let (class, sizes) = (*class, from..to + 1);
+                self.latest = Some(Latest { purpose, class, sizes, ready: *ready });
+            }
         }
+    }
+
+    /// Strikes a plan out, for this lease alone.
+    fn refuse(&mut self, routing: usize, plan: usize, why: Arc<Refusal>) {
+        self.latest = None;
+        Arc::make_mut(&mut self.routings[routing].table).refuse(plan, why);
     }
 
     /// Lets imports that were refused be tried again.
@@ -129,12 +159,25 @@ impl Engine {
             shares_device,
             ..Job::new(purpose, class.memory_type, region.memory_type)
         };
-        let table = self.table(&self.connections[lease.conn].topology, job);
+        let table = self.shared_table(lease.conn, job);
         let routings = &mut self.leases[id].routings;
         // Most leases have one of these, and one ready plan in it, and there may be very many.
         routings.reserve_exact(1);
         routings.push(Routing { class: class_of(local), job, table, ready: Vec::new() });
         Ok(routings.len() - 1)
+    }
+
+    /// One table for all of a peer's regions stays in the cache, where one for each would not.
+    fn shared_table(&mut self, id: ConnId, job: Job) -> Arc<Table> {
+        let conn = &self.connections[id];
+        if let Some((_, table)) = conn.tables.iter().find(|(known, _)| *known == job) {
+            return table.clone();
+        }
+        let is_final =
+            self.domains.knows_copier(job.local) && self.domains.knows_copier(job.remote);
+        let table = Arc::new(self.table(&conn.topology, job));
+        self.connections[id].tables.extend(is_final.then(|| (job, table.clone())));
+        table
     }
 
     /// Prepares a plan of a routing, and remembers its reach.
@@ -170,7 +213,7 @@ impl Engine {
     ) -> Result<Picked, Hold> {
         let picked = self.ready(lease, (routing, plan), local);
         if let Err(Hold::Refused(why)) = &picked {
-            self.leases[lease].routings[routing].table.refuse(plan, why.clone());
+            self.leases[lease].refuse(routing, plan, why.clone());
         }
         picked
     }
@@ -238,7 +281,7 @@ impl Engine {
         if let Some(routing) = lease.routing(purpose, class_of(local))
             && let Some(plan) = lease.routings[routing].table.find(route)
         {
-            lease.routings[routing].table.refuse(plan, Arc::new(why));
+            lease.refuse(routing, plan, Arc::new(why));
         }
     }
 
@@ -257,7 +300,7 @@ impl Engine {
             size = starts.find(|&start| start > from);
         }
         let Routing { job, table, .. } = &self.leases[lease].routings[routing];
-        Ok((*job, self.steered(self.leases[lease].conn, *job, table.clone())))
+        Ok((*job, self.steered(self.leases[lease].conn, *job, Table::clone(table))))
     }
 
     /// The first mapping that works. `afresh` is for the first call of a series.

@@ -1,11 +1,16 @@
 //! How the engine's work grows. These count steps, and time nothing.
 
-use std::{collections::HashSet, os::fd::AsRawFd, sync::mpsc};
+use std::{
+    collections::HashSet,
+    os::fd::AsRawFd,
+    sync::{Arc, mpsc},
+};
 
 use super::{Locked, order::Order};
 use crate::{
-    Access, Buffer, Context, Endpoint, Error, ErrorKind, MemoryType, Region, RemoteRegion, Request,
-    Worker,
+    Access, Buffer, Context, Endpoint, Error, ErrorKind, MemoryType, Reason, Refusal, Region,
+    RemoteRegion, Request, Worker,
+    select::{Purpose, Route, Way},
 };
 
 const REGIONS: usize = 100;
@@ -90,6 +95,35 @@ fn the_regions_of_one_allocation_share_a_descriptor() {
     let fds = tickets.filter_map(|(_, ticket)| ticket.as_ref().ok()).flat_map(|it| &it.fds);
     let fds = Vec::from_iter(fds.map(|fd| fd.as_raw_fd()));
     assert_eq!((fds.len(), HashSet::<_>::from_iter(fds).len()), (REGIONS, 1));
+}
+
+#[test]
+fn the_regions_of_one_peer_share_a_table() {
+    let imports = Imports::new();
+    let (puts, release) = imports.park_puts();
+    drop(release);
+    puts.into_iter().for_each(|put| put.wait().unwrap());
+    let engine = engine(&imports.importer);
+    let [(_, table)] = &engine.connections.iter().next().unwrap().tables[..] else { panic!() };
+    assert_eq!(Arc::strong_count(table), 1 + REGIONS);
+}
+
+#[test]
+fn a_refusal_closes_the_fast_path_of_its_own_lease_alone() {
+    let imports = Imports::new();
+    let one = imports.importer.context().adopt(vec![1]);
+    for remote in &imports.remotes[..2] {
+        imports.endpoint.put(&one, remote).unwrap().wait().unwrap();
+    }
+    let mut engine = engine(&imports.importer);
+    let is_fast = |engine: &Locked<'_>| {
+        [0, 1].map(|id| engine.leases[id].ready_plan(Purpose::Put, Some(&one.0), (1, 1)).is_some())
+    };
+    assert_eq!(is_fast(&engine), [true, true]);
+    let lane = engine.domains.lane_named("shm").unwrap() as u8;
+    let route = Route { staged: false, way: Way::Direct, lane };
+    engine.refuse_route(0, Purpose::Put, Some(&one.0), (route, Refusal::new(Reason::Failed, "no")));
+    assert_eq!(is_fast(&engine), [false, true]);
 }
 
 /// A worker, its peer, and many connections between them.

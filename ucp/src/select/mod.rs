@@ -162,7 +162,7 @@ impl From<Direction> for Purpose {
 }
 
 /// The question that a table answers.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Job {
     pub purpose: Purpose,
     pub local: MemoryType,

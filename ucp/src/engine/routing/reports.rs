@@ -1,6 +1,6 @@
 //! What the user is told of a fallback, and of having no path at all.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, sync::Arc};
 
 use super::{Picked, Routing};
 use crate::{
@@ -43,6 +43,7 @@ impl Engine {
         let lease = &mut self.leases[lease];
         // The cause may pass, as a lack of descriptors does, so the next operation starts afresh.
         let Routing { job, table, .. } = lease.routings.swap_remove(routing);
+        lease.latest = None;
         lease.forget_refusals();
         let conn = &self.connections[lease.conn];
         // A transport may have been refused for one cause as a direct path, and another as staged.
@@ -51,7 +52,7 @@ impl Engine {
             Some(format!("\n  {name}: {}", plan.verdict.as_ref().err()?))
         });
         let mut reasons: BTreeSet<_> = refused.collect();
-        let rejected = rejections(&conn.topology, &[(job, table)]);
+        let rejected = rejections(&conn.topology, &[(job, Arc::unwrap_or_clone(table))]);
         reasons.extend(rejected.iter().map(|rejection| format!("\n  {rejection}")));
         let reasons = String::from_iter(reasons);
         let message =

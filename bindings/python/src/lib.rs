@@ -12,6 +12,8 @@
 //! Doc comments on classes and methods are their docstrings. Their types are in
 //! `python/ferrolane/_native/*.pyi`, which `stubtest` compares with this module.
 
+// Given a name to look for, `cargo test` links every crate, and this one has no libpython to link.
+#![cfg(not(test))]
 #![allow(unexpected_cfgs, reason = "the macros of `inventory` name a system that Rust lacks")]
 
 mod aio;

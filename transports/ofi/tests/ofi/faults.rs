@@ -9,7 +9,7 @@ use ferrolane_harness::{
 
 const LEN: usize = 256 << 10;
 
-fn over_ofi(case: &mut Case) -> &mut Case {
+pub(crate) fn over_ofi(case: &mut Case) -> &mut Case {
     case.set("plugin_path", crate::plugin_file()).set("tls", "ofi").set("ofi_provider", "tcp")
 }
 

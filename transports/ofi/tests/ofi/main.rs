@@ -7,6 +7,7 @@
 
 mod conformance;
 mod faults;
+mod registrations;
 mod workers;
 
 use std::{env, path::PathBuf, process::ExitCode};
@@ -35,6 +36,7 @@ fn main() -> ExitCode {
             );
             suite.group("workers", workers::add_gpu_direct);
             suite.group("faults", faults::add_injected);
+            suite.group("registrations", registrations::add);
         } else {
             suite.all_with(
                 |case| case.between_hosts().set("ofi_devices", INTERFACE),

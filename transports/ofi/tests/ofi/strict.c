@@ -50,6 +50,9 @@ struct region {
     uint64_t access;
 };
 
+// The tests read these: how many registrations have been made, and how many closed.
+atomic_uint strict_registered, strict_closed;
+
 static int is_busy(void) {
     static atomic_uint calls;
     return ++calls % 7 == 0;
@@ -207,6 +210,7 @@ static int close_region(struct fid *fid) {
     int status = fi_close(&region->inner->fid);
     if (region->alias != region->start) munmap(region->alias - skew, region->len + skew);
     free(memset(region, 0, sizeof *region));
+    strict_closed++;
     return status;
 }
 
@@ -228,7 +232,7 @@ static int register_region(struct fid *domain, const struct fi_mr_attr *attr, ui
     region->access = attr->access, region->mr.fid.ops = &ops, region->mr.key = FI_KEY_NOTAVAIL;
     struct fi_mr_attr plain = {.mr_iov = &(struct iovec){region->alias, region->len}, 1, attr->access};
     plain.requested_key = (uint64_t)region->start << SERIAL_BITS | ++serial % (1 << SERIAL_BITS);
-    *out = &region->mr;
+    *out = &region->mr, strict_registered++;
     return original.mr.regattr(domain, &plain, flags, &region->inner);
 }
 

@@ -168,7 +168,7 @@ fn wakes_a_sender_whose_queue_was_full(subject: &Subject) -> Outcome {
 fn wakes_a_receiver_and_then_rests(subject: &Subject) -> Outcome {
     let mut pair = connected(subject)?;
     for _ in 0..3 {
-        pair.near.settle()?;
+        pair.near.settle_until(is_restful)?;
         assert!(!pair.near.wakes_within(Duration::from_millis(20))?, "it woke for nothing");
         let message = Message::new(8, 100);
         pair.far.call(message, |side, message| {

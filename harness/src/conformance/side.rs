@@ -224,13 +224,18 @@ impl Side {
         Ok(poll(&mut Vec::from_iter(fd), PollTimeout::try_from(time)?)? > 0)
     }
 
-    /// Progresses until the iface lets its worker rest, and leaves it armed.
+    /// Progresses until the iface is idle, and leaves it armed.
     #[track_caller]
     pub(super) fn settle(&mut self) -> Outcome {
+        self.settle_until(|readiness| readiness == Readiness::Idle)
+    }
+
+    #[track_caller]
+    pub(super) fn settle_until(&mut self, is_enough: fn(Readiness) -> bool) -> Outcome {
         crate::eventually("the iface is idle", || {
             self.iface.disarm();
             self.progress()?;
-            Ok(is_restful(self.iface.arm()))
+            Ok(is_enough(self.iface.arm()))
         })
     }
 

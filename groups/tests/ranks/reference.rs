@@ -71,16 +71,25 @@ impl Layout {
     /// So do the halos of the axes that were updated, each of which is periodic or not.
     pub(crate) fn with_halos(&self, round: u32, periodic: [Option<bool>; 3]) -> Vec<u8> {
         let (stored, mut bytes) = (self.stored(), vec![SENTINEL; self.len()]);
-        for (mut index, element) in bytes.chunks_mut(self.element_size).enumerate() {
-            let mut cell = [None; 3];
-            for axis in self.order {
-                cell[axis] = self.global(axis, index % stored[axis], periodic[axis]);
-                index /= stored[axis];
-            }
-            if let [Some(x), Some(y), Some(z)] = cell {
-                let number = (x + self.size[0] * (y + self.size[1] * z)) as u32;
-                for (word, at) in element.chunks_mut(4).zip(0..) {
-                    word.copy_from_slice(&((number * 4 + at) ^ (round << 24)).to_le_bytes());
+        // What each stored place along an axis adds to a cell's number, if it holds a cell.
+        let weights = [1, self.size[0], self.size[0] * self.size[1]];
+        let [fast, middle, slow] = self.order.map(|axis| {
+            let term = |at| Some(self.global(axis, at, periodic[axis])? * weights[axis]);
+            Vec::from_iter((0..stored[axis]).map(term))
+        });
+        let rows = slow.iter().flat_map(|&a| middle.iter().map(move |&b| Some(a? + b?)));
+        for (row, first) in rows.zip((0..).step_by(fast.len().max(1))) {
+            let Some(row) = row else { continue };
+            for (place, term) in fast.iter().enumerate() {
+                let Some(term) = term else { continue };
+                let mut word = (row + term) as u32 * 4;
+                let mut at = (first + place) * self.element_size;
+                let end = at + self.element_size;
+                // An unoptimised build spends most of its time here, and indexing is its quickest way.
+                while at < end {
+                    [bytes[at], bytes[at + 1], bytes[at + 2], bytes[at + 3]] =
+                        (word ^ (round << 24)).to_le_bytes();
+                    (word, at) = (word + 1, at + 4);
                 }
             }
         }

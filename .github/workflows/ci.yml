@@ -40,4 +40,4 @@ jobs:
           tool: cargo-semver-checks
       - name: Allow network namespaces, and cma between siblings
         run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0 kernel.yama.ptrace_scope=0
-      - run: .ci/run
+      - run: .ci/run --full

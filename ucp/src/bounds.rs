@@ -3,7 +3,7 @@
 use crate::{Error, ErrorKind, Piece, Result};
 
 #[inline]
-fn fits(piece: Piece, size: usize) -> bool {
+pub(crate) fn fits(piece: Piece, size: usize) -> bool {
     piece.len <= size && piece.offset <= size - piece.len
 }
 

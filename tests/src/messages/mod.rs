@@ -6,6 +6,7 @@ mod flow;
 mod halves;
 mod matching;
 mod protocols;
+mod repeats;
 pub(crate) mod talk;
 
 use ferrolane_harness::{Kind, Outcome, Suite, TransportSet, warnings};
@@ -19,6 +20,7 @@ pub(crate) fn add(suite: &mut Suite) {
     suite.group("protocols", protocols::add);
     suite.group("flow", flow::add);
     suite.group("halves", halves::add);
+    suite.group("repeats", repeats::add);
     suite.group("endings", endings::add);
     suite.group("matching", matching::add);
 

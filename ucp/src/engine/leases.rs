@@ -6,10 +6,7 @@ use std::{
 };
 
 use super::{
-    Cause, ConnId, Core, Engine, Link,
-    reach::Import,
-    regions::stale_key,
-    routing::{Latest, Routing},
+    Cause, ConnId, Core, Engine, Link, reach::Import, regions::stale_key, routing::Routings,
 };
 use crate::{
     Error, ErrorKind, Refusal, Result,
@@ -51,8 +48,7 @@ pub(crate) struct Lease {
     /// By lane.
     pub(super) tickets: Vec<(usize, Result<Ticket, Refusal>)>,
     pub(super) imports: Vec<Import>,
-    pub(super) routings: Vec<Routing>,
-    pub(super) latest: Option<Latest>,
+    pub routings: Routings,
     pub(super) release: Option<Arc<Release>>,
 }
 
@@ -69,7 +65,6 @@ impl Lease {
             tickets,
             imports,
             routings,
-            latest: None,
             release,
         }
     }
@@ -244,7 +239,6 @@ impl Engine {
             return;
         }
         (lease.tickets, lease.imports, lease.routings, lease.release) = Default::default();
-        lease.latest = None;
         self.tasks.unpark(Cause::Lease(id));
         if lease.keeper == Keeper::Handle {
             return;

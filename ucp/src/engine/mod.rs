@@ -48,7 +48,7 @@ pub(crate) use on_stream::{Admitted, Exposure, StreamCopy};
 pub(crate) use reach::{Cause, Hold, Reach};
 pub(crate) use regions::stale_key;
 pub(crate) use requests::{Follower, Outcome, RequestId, Subject};
-pub(crate) use routing::{Picked, Stop};
+pub(crate) use routing::{Picked, Ready, Stop};
 use slab::Slab;
 pub(crate) use staging::{Pool, Slot};
 pub(crate) use watches::{Action, Line, Watch};

@@ -1,49 +1,21 @@
 //! Each lease's tables of paths: picking from them, and striking out what is refused.
 
+mod known;
 mod movers;
 mod reports;
 
-use std::{ops::Range, sync::Arc};
+use std::sync::Arc;
+
+pub(crate) use known::{Ready, Routings};
+use known::{Routing, class_of};
 
 use super::{Cause, ConnId, Engine, Hold, LeaseId, Reach, leases::Lease};
 use crate::{
     Error, ErrorKind, Protocol, Reason, Refusal, Result,
     protocol::Carried,
     select::{Job, Purpose, Route, Table, sharing::Mover},
-    storage::{Class, ClassId, Storage},
-    uct::Cost,
+    storage::{Class, Storage},
 };
-
-/// The paths from one class of local memory to a lease.
-pub(super) struct Routing {
-    class: ClassId,
-    job: Job,
-    /// The connection's own, until a plan is refused for this lease.
-    table: Arc<Table>,
-    ready: Vec<Ready>,
-}
-
-/// A copy of the plan that was proven last, in the lease itself, so that a put to one of many
-/// regions misses the cache less often.
-pub(super) struct Latest {
-    purpose: Purpose,
-    class: ClassId,
-    /// Those at which it is the cheapest for one piece.
-    sizes: Range<usize>,
-    ready: Ready,
-}
-
-/// A one-sided plan that has been prepared.
-#[derive(Clone, Copy)]
-pub(crate) struct Ready {
-    plan: usize,
-    /// An operation has succeeded on it. Until then each is kept, to be tried again if refused.
-    is_proven: bool,
-    pub reach: Reach,
-    pub carried: Carried,
-    /// Its cost, if it is our own copy within a shared device.
-    pub shared_cost: Option<Cost>,
-}
 
 /// Why an operation cannot start.
 pub(crate) enum Stop {
@@ -79,57 +51,7 @@ pub(crate) struct Picked {
     plan: usize,
 }
 
-#[inline(always)]
-fn class_of(local: Option<&Arc<Storage>>) -> ClassId {
-    local.map_or(0, |local| local.class)
-}
-
 impl Lease {
-    #[inline(always)]
-    fn routing(&self, purpose: Purpose, class: ClassId) -> Option<usize> {
-        self.routings.iter().position(|it| it.job.purpose == purpose && it.class == class)
-    }
-
-    /// The fast path: the plan for this size, if it is one-sided and has been used before.
-    #[inline(always)]
-    pub(crate) fn ready_plan(
-        &self,
-        purpose: Purpose,
-        local: Option<&Arc<Storage>>,
-        (bytes, pieces): (usize, usize),
-    ) -> Option<&Ready> {
-        let class = class_of(local);
-        if let Some(latest) = &self.latest
-            && (latest.purpose, latest.class, pieces) == (purpose, class, 1)
-            && latest.sizes.contains(&bytes)
-        {
-            return Some(&latest.ready);
-        }
-        let routing = &self.routings[self.routing(purpose, class)?];
-        let index = routing.table.pick(bytes, pieces)?;
-        routing.ready.iter().find(|ready| ready.plan == index && ready.is_proven)
-    }
-
-    /// Opens the fast path for a route on which an operation has succeeded.
-    pub(crate) fn prove(&mut self, purpose: Purpose, local: Option<&Arc<Storage>>, route: Route) {
-        let Some(routing) = self.routing(purpose, class_of(local)) else { return };
-        let Routing { class, table, ready, .. } = &mut self.routings[routing];
-        let is_news = |it: &&mut Ready| !it.is_proven && table.plans()[it.plan].route == route;
-        for ready in ready.iter_mut().filter(is_news) {
-            ready.is_proven = true;
-            if let Some((from, to, _)) = table.ranges().find(|range| range.2 == ready.plan) {
-                let (class, sizes) = (*class, from..to + 1);
-                self.latest = Some(Latest { purpose, class, sizes, ready: *ready });
-            }
-        }
-    }
-
-    /// Strikes a plan out, for this lease alone.
-    fn refuse(&mut self, routing: usize, plan: usize, why: Arc<Refusal>) {
-        self.latest = None;
-        Arc::make_mut(&mut self.routings[routing].table).refuse(plan, why);
-    }
-
     /// Lets imports that were refused be tried again.
     fn forget_refusals(&mut self) {
         self.imports.retain(|import| !matches!(import.result, Some(Err(_))));
@@ -146,7 +68,7 @@ impl Engine {
     ) -> Result<usize, Stop> {
         let lease = &self.leases[id];
         lease.require_live()?;
-        if let Some(index) = lease.routing(purpose, class_of(local)) {
+        if let Some(index) = lease.routings.find(purpose, class_of(local)) {
             return Ok(index);
         }
         let region = lease.region.ok_or(Stop::Wait(Cause::Lease(id)))?;
@@ -160,11 +82,7 @@ impl Engine {
             ..Job::new(purpose, class.memory_type, region.memory_type)
         };
         let table = self.shared_table(lease.conn, job);
-        let routings = &mut self.leases[id].routings;
-        // Most leases have one of these, and one ready plan in it, and there may be very many.
-        routings.reserve_exact(1);
-        routings.push(Routing { class: class_of(local), job, table, ready: Vec::new() });
-        Ok(routings.len() - 1)
+        Ok(self.leases[id].routings.add(class_of(local), job, table))
     }
 
     /// One table for all of a peer's regions stays in the cache, where one for each would not.
@@ -195,11 +113,10 @@ impl Engine {
         let shared_cost = shares_device.then_some(chosen.cost);
         let (route, protocol) = (chosen.route, chosen.protocol);
         let reach = self.prepare(lease, route, local)?;
-        let ready = &mut self.leases[lease].routings[routing].ready;
-        if let Some(reach) = reach.filter(|_| ready.iter().all(|known| known.plan != plan)) {
+        if let Some(reach) = reach {
             let carried = Carried { lane: route.lane, protocol };
-            ready.reserve_exact(1);
-            ready.push(Ready { plan, is_proven: false, reach, carried, shared_cost });
+            let ready = Ready { plan, route, is_proven: false, reach, carried, shared_cost };
+            self.leases[lease].routings.keep_ready(routing, ready);
         }
         Ok(Picked { route, protocol, reach, lost_lane: None, shares_device, routing, plan })
     }
@@ -213,7 +130,7 @@ impl Engine {
     ) -> Result<Picked, Hold> {
         let picked = self.ready(lease, (routing, plan), local);
         if let Err(Hold::Refused(why)) = &picked {
-            self.leases[lease].refuse(routing, plan, why.clone());
+            self.leases[lease].routings.refuse(routing, plan, why.clone());
         }
         picked
     }
@@ -278,10 +195,10 @@ impl Engine {
         (route, why): (Route, Refusal),
     ) {
         let lease = &mut self.leases[lease];
-        if let Some(routing) = lease.routing(purpose, class_of(local))
+        if let Some(routing) = lease.routings.find(purpose, class_of(local))
             && let Some(plan) = lease.routings[routing].table.find(route)
         {
-            lease.refuse(routing, plan, Arc::new(why));
+            lease.routings.refuse(routing, plan, Arc::new(why));
         }
     }
 

@@ -117,7 +117,9 @@ fn a_refusal_closes_the_fast_path_of_its_own_lease_alone() {
     }
     let mut engine = engine(&imports.importer);
     let is_fast = |engine: &Locked<'_>| {
-        [0, 1].map(|id| engine.leases[id].ready_plan(Purpose::Put, Some(&one.0), (1, 1)).is_some())
+        [0, 1].map(|id| {
+            engine.leases[id].routings.ready_plan(Purpose::Put, Some(&one.0), (1, 1)).is_some()
+        })
     };
     assert_eq!(is_fast(&engine), [true, true]);
     let lane = engine.domains.lane_named("shm").unwrap() as u8;

@@ -16,7 +16,7 @@ use crate::{
 };
 
 /// Below this, the two messages that it takes cost more than half of the copy.
-const LEAST_BYTES: usize = 128 << 10;
+pub(super) const LEAST_HALVED: usize = 128 << 10;
 /// A sender that is behind with its answers is not waiting for work.
 const MOST_UNANSWERED: usize = 3;
 /// Two cores that write one cache line would take it from each other.
@@ -32,7 +32,8 @@ impl Engine {
         reach: &Reach,
     ) -> Result<()> {
         let (conn, task) = (self.leases[lease].conn, &self.tasks.all[id]);
-        if let Operand::Move { local, layout: Layout::Range(whole), bytes: LEAST_BYTES.. } = operand
+        if let Operand::Move { local, layout: Layout::Range(whole), bytes: LEAST_HALVED.. } =
+            operand
             && task.errand.purpose == Purpose::Fetch
             && matches!(task.then, Then::Receipt(_))
             && task.in_flight == 0

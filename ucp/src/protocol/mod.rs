@@ -10,7 +10,8 @@
 //! | `halves` | a large message that both sides copy at once |
 //! | `staged` | the pipeline through staging buffers, around any of the above |
 //! | `file_io` | reading, writing and syncing files |
-//! | `send`, `receive` | tagged and active messages; a rendezvous ends in the receiver's get |
+//! | `send`, `receive` | tagged and active messages |
+//! | `fetch` | the receiver's get, in which a rendezvous ends |
 //! | `mailboxes`, `matcher`, `arrival` | the receives and messages that wait for each other |
 //! | `held` | any of these, once a stream has come to it |
 //! | `credit` | the bound on what a sender's messages take here |
@@ -19,6 +20,7 @@
 mod arrival;
 mod choice;
 mod credit;
+mod fetch;
 mod file_io;
 mod halves;
 mod handlers;

@@ -29,7 +29,7 @@ fn lacking() -> Error {
 
 /// `Full` also stands for local memory that has yet to be registered.
 #[inline(always)]
-fn post(
+pub(super) fn post(
     endpoint: Option<&mut Box<dyn Endpoint>>,
     reach: &Reach,
     purpose: Purpose,
@@ -103,7 +103,8 @@ impl Engine {
         conn.require_open()?;
         let (bytes, pieces) = operand.size();
         if conn.order.is_open(conn.order.gate())
-            && let Some(ready) = lease.ready_plan(purpose, operand.local(), (bytes, pieces))
+            && let Some(ready) =
+                lease.routings.ready_plan(purpose, operand.local(), (bytes, pieces))
             && (ready.shared_cost.is_none() || conn.sharing.keeps_own())
         {
             let (reach, carried) = (&ready.reach, ready.carried);
@@ -214,6 +215,18 @@ impl Engine {
         self.end_operation(conn, epoch, request, result.map(done));
     }
 
+    #[inline(always)]
+    pub(super) fn endpoint_of(
+        &mut self,
+        reach: &Reach,
+        conn: Option<ConnId>,
+    ) -> Option<&mut Box<dyn Endpoint>> {
+        match conn.filter(|_| !reach.to_self) {
+            Some(conn) => self.connections[conn].lanes[reach.lane].endpoint.as_mut(),
+            None => self.lanes[reach.lane].to_self.as_mut(),
+        }
+    }
+
     pub(super) fn step_one_sided(
         &mut self,
         id: TaskId,
@@ -221,12 +234,10 @@ impl Engine {
         reach: &Reach,
         conn: Option<ConnId>,
     ) -> Result<()> {
-        let endpoint = match conn.filter(|_| !reach.to_self) {
-            Some(conn) => self.connections[conn].lanes[reach.lane].endpoint.as_mut(),
-            None => self.lanes[reach.lane].to_self.as_mut(),
-        };
+        let (purpose, token) = (self.tasks.all[id].errand.purpose, Issuer::Task(id).into());
+        let posted = post(self.endpoint_of(reach, conn), reach, purpose, operand, token)?;
         let task = &mut self.tasks.all[id];
-        match post(endpoint, reach, task.errand.purpose, operand, Issuer::Task(id).into())? {
+        match posted {
             Posted::Done(value) => {
                 (task.cursor.bytes, task.value) = (task.bytes, value);
                 return Ok(());

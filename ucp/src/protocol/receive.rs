@@ -37,7 +37,7 @@ pub(crate) struct Receipt {
     request: RequestId,
     received: Received,
     conn: ConnId,
-    send: u32,
+    pub(super) send: u32,
 }
 
 impl Engine {
@@ -250,7 +250,6 @@ impl Engine {
 
     fn fill(&mut self, (storage, piece): (Held, Piece), arrival: &mut Arrival, receipt: Receipt) {
         let Receipt { request, conn, received: Received { len, .. }, .. } = receipt;
-        let range = |local, remote| Layout::Range(Span { local, remote, len });
         match (arrival.offer, arrival.link.end.get()) {
             (None, _) if storage.is_host() => {
                 store(&arrival.bytes[arrival.header_len.into()..], &storage, piece);
@@ -259,7 +258,11 @@ impl Engine {
             (None, _) => {
                 let local =
                     Held::from(Storage::adopt(&self.domains, std::mem::take(&mut arrival.bytes)));
-                let layout = range(arrival.header_len.into(), piece.offset);
+                let layout = Layout::Range(Span {
+                    local: arrival.header_len.into(),
+                    remote: piece.offset,
+                    len,
+                });
                 let errand = Errand::new(Target::Device(storage), Purpose::Put);
                 self.spawn(
                     errand,
@@ -269,15 +272,9 @@ impl Engine {
             }
             (Some(_), Some(end)) => self.complete(request, Err(end.clone())),
             (Some(offer), None) => {
-                let target = Target::Lease(self.borrow(conn, offer.loan));
-                let errand =
-                    Errand { voucher: arrival.send, ..Errand::new(target, Purpose::Fetch) };
-                let layout = range(piece.offset, offer.piece.offset);
-                self.spawn(
-                    errand,
-                    Operand::Move { local: &storage, layout, bytes: len },
-                    Then::Receipt(receipt),
-                );
+                let span = Span { local: piece.offset, remote: offer.piece.offset, len };
+                let lease = self.borrow(conn, offer.loan);
+                self.fetch(lease, (&storage, span), receipt);
             }
         }
     }

@@ -341,7 +341,7 @@ impl Engine {
         });
         if let Target::Lease(lease) = errand.target {
             if let (None, Some((route, _))) = (&error, chosen) {
-                self.leases[lease].prove(errand.purpose, local.as_deref(), route);
+                self.leases[lease].routings.prove(errand.purpose, local.as_deref(), route);
             }
             error = error.map(|error| self.name_owner(lease, error));
             if shares_device && let Some(conn) = self.connections.get_mut(self.leases[lease].conn) {

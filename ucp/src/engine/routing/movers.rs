@@ -57,7 +57,7 @@ impl Engine {
         local: &Arc<Storage>,
         own: Route,
     ) -> Option<(Route, f64)> {
-        let routing = self.leases[lease].routing(Purpose::Fetch, local.class)?;
+        let routing = self.leases[lease].routings.find(Purpose::Fetch, local.class)?;
         loop {
             let table = &self.leases[lease].routings[routing].table;
             let helps = |(_, plan): &(usize, &Plan)| {

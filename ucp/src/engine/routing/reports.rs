@@ -42,8 +42,7 @@ impl Engine {
     pub(super) fn no_path(&mut self, lease: LeaseId, routing: usize, bytes: usize) -> Error {
         let lease = &mut self.leases[lease];
         // The cause may pass, as a lack of descriptors does, so the next operation starts afresh.
-        let Routing { job, table, .. } = lease.routings.swap_remove(routing);
-        lease.latest = None;
+        let Routing { job, table, .. } = lease.routings.remove(routing);
         lease.forget_refusals();
         let conn = &self.connections[lease.conn];
         // A transport may have been refused for one cause as a direct path, and another as staged.

@@ -117,15 +117,21 @@ def free_port() -> str:
 
 
 def run_ucx(
-    wheel: Path, iterations: Mapping[Shape, int], memory: str, cpus: list[int], settings: Settings
+    wheel: Path,
+    iterations: Mapping[Shape, int],
+    options: Sequence[str],
+    cpus: list[int],
+    settings: Settings,
 ) -> dict[Shape, float]:
     """Microseconds for each operation, from one batch of `ucx_perftest`."""
     libraries = filter(None, [str(wheel / "lib"), os.environ.get("LD_LIBRARY_PATH")])
     settings = {**PEER_SETTINGS, **settings, "LD_LIBRARY_PATH": os.pathsep.join(libraries)}
     with tempfile.NamedTemporaryFile("w") as batch:
         for at, (shape, count) in enumerate(iterations.items()):
-            test = f"-t {UCX_TESTS[shape.test]} -m {memory} -s {shape.size} -O {shape.window}"
-            print(f"row{at} {test} -n {count} -w {count // 4 + 1}", file=batch, flush=True)
+            test = f"-t {UCX_TESTS[shape.test]} -s {shape.size} -O {shape.window}"
+            print(
+                f"row{at} {test} -n {count} -w {count // 4 + 1}", *options, file=batch, flush=True
+            )
         common = [str(wheel / "bin/ucx_perftest"), "-p", free_port(), "-b", batch.name, "-c"]
         output = with_server(
             [*common, str(cpus[1])], [*common, str(cpus[0]), "-v", "-f", "127.0.0.1"], settings

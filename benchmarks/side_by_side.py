@@ -110,11 +110,17 @@ class Contest:
         route, settings = self.route, self.route.peer_settings()
         if route.memory == "host":
             settings["UCX_MODULES"] = "^cuda"
-        times = measuring.run_ucx(self.options.ucx, counts, route.memory, self.cpus, settings)
+        options = ["-m", route.memory]
+        if self.options.delivered and route.memory.endswith("host"):
+            options.append("-y")
+        elif self.options.delivered:
+            # The copy of `-y` is the CPU's, so only a rendezvous reaches a GPU.
+            settings["UCX_RNDV_THRESH"] = "0"
+        times = measuring.run_ucx(self.options.ucx, counts, options, self.cpus, settings)
         if route.name == "shm":
             # Without cma, UCX is quicker at some sizes and slower at others.
             settings["UCX_TLS"] = "mm"
-            others = measuring.run_ucx(self.options.ucx, counts, route.memory, self.cpus, settings)
+            others = measuring.run_ucx(self.options.ucx, counts, options, self.cpus, settings)
             times = {shape: min(times[shape], others[shape]) for shape in times}
         return times
 
@@ -179,8 +185,12 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--nixl", type=Path, help="the unpacked nixl-cu13 wheel")
     parser.add_argument("--out", type=Path, required=True, help="the folder for the report")
     parser.add_argument("--routes", nargs="+", choices=[it.name for it in ROUTES])
-    parser.add_argument(
-        "--tests", nargs="+", choices=[*measuring.UCX_TESTS, "list_put", "list_get"]
+    which = parser.add_mutually_exclusive_group()
+    which.add_argument("--tests", nargs="+", choices=[*measuring.UCX_TESTS, "list_put", "list_get"])
+    which.add_argument(
+        "--delivered",
+        action="store_true",
+        help="only active messages, whose data UCX too must bring to the receiver's memory",
     )
     parser.add_argument("--seconds", type=float, default=0.05, help="timed, for each figure")
     parser.add_argument("--rounds", type=int, default=5, help="for the rows that are close")
@@ -188,6 +198,8 @@ def arguments() -> argparse.Namespace:
     options = parser.parse_args()
     if len(os.sched_getaffinity(0)) < 2 or options.rounds < 1:
         parser.error("this needs two CPUs and at least one round")
+    if options.delivered:
+        options.tests = ["am_bw", "am_lat"]
     return options
 
 

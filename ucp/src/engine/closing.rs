@@ -14,7 +14,7 @@ use std::{
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
-use super::{ConnId, Engine, Link, LocalLane, Outcome, RequestId, Subject};
+use super::{ConnId, Engine, Link, LocalLane, Outcome, RequestId, Subject, connection::Connection};
 use crate::{
     Error, ErrorKind, Result,
     connect::{dial::out_of_turn, frames::Frame},
@@ -32,6 +32,14 @@ pub(super) struct Closing {
     /// Set when the connection breaks; it is torn down at the next settling.
     failure: Option<Error>,
     waiting: Vec<RequestId>,
+}
+
+impl Connection {
+    /// It has failed. Its leases end only once its channel has been drained.
+    #[inline]
+    pub(crate) fn is_broken(&self) -> bool {
+        self.closing.failure.is_some()
+    }
 }
 
 /// A clean close is a success for those who wait for the end.

@@ -53,9 +53,10 @@ impl Engine {
     fn ready_to_fetch(&self, lease: LeaseId, local: &Arc<Storage>, span: Span) -> Option<Ready> {
         let lease = &self.leases[lease];
         let ready = lease.routings.ready_plan(Purpose::Fetch, Some(local), (span.len, 1))?;
+        // A sender that has given up may have reused its buffer.
+        let is_live = lease.ended.is_none() && !self.connections[lease.conn].is_broken();
         // The range is the peer's word, which nobody has checked.
-        let is_lent =
-            lease.ended.is_none() && fits(Piece::new(span.remote, span.len), lease.region?.len);
+        let is_lent = is_live && fits(Piece::new(span.remote, span.len), lease.region?.len);
         (is_lent && span.len < LEAST_HALVED && ready.shared_cost.is_none()).then_some(*ready)
     }
 }
@@ -63,7 +64,7 @@ impl Engine {
 #[cfg(test)]
 mod tests {
     use crate::{
-        Buffer, Context, Endpoint, ErrorKind, MemoryType, Message, Request, Worker,
+        Buffer, Context, Endpoint, Error, ErrorKind, MemoryType, Message, Request, Worker,
         protocol::Pattern,
     };
 
@@ -106,6 +107,20 @@ mod tests {
         talk.receiver.recv(0, &talk.target).unwrap().wait().unwrap();
         sent.wait().unwrap();
         assert_eq!((steps(), talk.target.to_vec().unwrap()), (0, vec![2; LEN]));
+    }
+
+    #[test]
+    fn a_later_offer_is_not_taken_up_once_its_connection_has_failed() {
+        let talk = Talk::new();
+        let received = talk.receiver.recv(0, &talk.target).unwrap();
+        let mut engine = talk.receiver.shared.lock().unwrap();
+        let _sent = talk.send(2);
+        let id = engine.connections.at(0).unwrap();
+        engine.break_connection(id, Error::new(ErrorKind::PeerFailed, "it has gone"));
+        engine.settle();
+        drop(engine);
+        assert_eq!(received.wait().unwrap_err().kind(), ErrorKind::PeerFailed);
+        assert_eq!(talk.target.to_vec().unwrap(), [1; LEN]);
     }
 
     #[test]

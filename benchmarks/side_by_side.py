@@ -217,7 +217,8 @@ def main() -> int:
     with ThreadPoolExecutor() as pool:
         list(pool.map(lambda lane: play(lane, options.rounds, deadline), lanes.values()))
     contests = [contest for lane in lanes.values() for contest in lane]
-    write_report([it.row(shape) for it in contests for shape in it.paths], options.out)
+    title = "Side by side" + (", with UCX made to deliver the data" if options.delivered else "")
+    write_report([it.row(shape) for it in contests for shape in it.paths], options.out, title)
     return int(any(it.has_failed for it in contests))
 
 

@@ -99,7 +99,7 @@ def plot_lists(rows: list[Row], route: str) -> Figure:
     return figure
 
 
-def write_report(rows: list[Row], folder: Path) -> None:
+def write_report(rows: list[Row], folder: Path, title: str) -> None:
     """Writes `README.md` and the plots, and prints the ratios."""
     lists = [it for it in rows if it.shape.blocks > 1]
     ranges = sorted((it for it in rows if it.shape.blocks == 1), key=lambda it: it.shape.size)
@@ -108,7 +108,7 @@ def write_report(rows: list[Row], folder: Path) -> None:
     lost = [it for it in rows if it.is_lost()]
     rated = sum(it.ratio() is not None for it in rows)
     summary = [
-        "# Side by side\n",
+        f"# {title}\n",
         "A ratio is Ferrolane's speed in times the quicker of UCX and NIXL. Times are microseconds",
         f"for one operation. {len(lost)} of {rated} rows, in bold, are more than 5% behind.",
         *("\n## Ratios\n", *ratio_table(ranges), "", *ratio_table(lists)),

@@ -14,6 +14,7 @@ use crate::{
 
 /// The allocator that memory came from, which decides how it can be shared.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum AllocationKind {
     /// Host memory from `cuMemHostAlloc` or `cuMemHostRegister`.
     Pinned,

@@ -83,8 +83,8 @@ fn grant(user: &Gpu, owner: &Gpu, allocation: &Allocation) -> Result<(), String>
         AllocationKind::Plain => {
             user.context.enable_peer_access(&owner.context).map_err(|cause| cause.to_string())
         }
-        // Who may use these is for the program to say.
-        AllocationKind::Virtual | AllocationKind::Pool => {
+        // Who may use virtual memory or a pool is for the program to say.
+        _ => {
             // SAFETY: the memory of a key is live while it is imported.
             match unsafe { allocation.is_granted_to(user.context.device()) } {
                 Ok(true) => Ok(()),

@@ -144,7 +144,7 @@ fn require_exportable(extent: &Extent) -> Result<(), Refusal> {
             "memory of a pool that has no shareable handle type, as `cudaMallocAsync`'s default is,",
             ", or from a pool with the POSIX file descriptor handle type",
         ),
-        AllocationKind::Plain | AllocationKind::Pinned => ("this allocation", ""),
+        _ => ("this allocation", ""),
     };
     Err(Refusal::new(Reason::NotExportable, format!("{what} cannot be mapped by another process"))
         .with_remedy(format!("{USE_OURS}{alternative}")))

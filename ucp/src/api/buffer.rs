@@ -30,6 +30,7 @@ pub struct Buffer(
 
 /// From [`Buffer::watch`]. It keeps no memory alive.
 #[derive(Debug, Clone)]
+#[doc(hidden)]
 pub struct BufferWatch(Weak<Option<Arc<Shared>>>);
 
 impl BufferWatch {
@@ -81,6 +82,7 @@ impl Buffer {
 
     /// Tells when its user has let go of it, although a region or an operation may still hold the
     /// memory. A cache of regions learns from that which of them to revoke.
+    #[doc(hidden)]
     pub fn watch(&self) -> BufferWatch {
         BufferWatch(Arc::downgrade(&self.1))
     }

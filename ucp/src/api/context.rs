@@ -112,7 +112,8 @@ impl Context {
         &self.domains.config.listed
     }
 
-    /// The settings as checked values, for a library that is built on this one.
+    /// The settings as checked values, for the crates that are built on this one.
+    #[doc(hidden)]
     pub fn setting_values(&self) -> &crate::uct::Settings {
         &self.domains.config.values
     }

@@ -129,9 +129,9 @@ def run_ucx(
     with tempfile.NamedTemporaryFile("w") as batch:
         for at, (shape, count) in enumerate(iterations.items()):
             test = f"-t {UCX_TESTS[shape.test]} -s {shape.size} -O {shape.window}"
-            print(
-                f"row{at} {test} -n {count} -w {count // 4 + 1}", *options, file=batch, flush=True
-            )
+            # A line that ends in an option without a value spoils its parsing of the next.
+            words = [f"row{at}", *options, test, f"-n {count} -w {count // 4 + 1}"]
+            print(*words, file=batch, flush=True)
         common = [str(wheel / "bin/ucx_perftest"), "-p", free_port(), "-b", batch.name, "-c"]
         output = with_server(
             [*common, str(cpus[1])], [*common, str(cpus[0]), "-v", "-f", "127.0.0.1"], settings

@@ -111,7 +111,8 @@ def write_report(rows: list[Row], folder: Path, title: str) -> None:
         f"# {title}\n",
         "A ratio is Ferrolane's speed in times the quicker of UCX and NIXL. Times are microseconds",
         f"for one operation. {len(lost)} of {rated} rows, in bold, are more than 5% behind.",
-        *("\n## Ratios\n", *ratio_table(ranges), "", *ratio_table(lists)),
+        *("\n## Ratios\n", *(ratio_table(ranges) if ranges else ())),
+        *(("", *ratio_table(lists)) if lists else ()),
         *(("\n## The rows that we lose\n", *time_table(lost)) if lost else ()),
     ]
     print("\n".join(summary))

@@ -16,6 +16,10 @@ use nix::{
 /// The most spans that the kernel takes in one call.
 pub(crate) const MAX_SPANS: usize = libc::UIO_MAXIOV as usize;
 
+/// The send buffer within one host, which the kernel doubles. Left alone it grows to megabytes for
+/// the sake of long wires, and the queued bytes have left the cache when the peer reads them.
+const LOCAL_SEND_BUFFER: usize = 512 << 10;
+
 /// Where frames come from.
 pub(crate) trait Source {
     /// Fills the spans with what has arrived, which may be nothing. The stream's end is an error.
@@ -46,6 +50,9 @@ impl Socket {
             setsockopt(&stream, sockopt::TcpKeepIdle, &60)?;
             setsockopt(&stream, sockopt::TcpKeepCount, &127)?;
             setsockopt(&stream, sockopt::KeepAlive, &true)?;
+            if stays_on_this_host(&stream) {
+                setsockopt(&stream, sockopt::SndBuf, &LOCAL_SEND_BUFFER)?;
+            }
             stream.set_nonblocking(true)
         };
         set_up().map_err(|cause| Error::os("set up the TCP socket", cause))?;
@@ -60,6 +67,12 @@ impl Socket {
         let mut input = std::io::Read::take(&self.0, 32 << 20);
         let _ = std::io::copy(&mut input, &mut std::io::sink());
     }
+}
+
+/// A socket that has broken already has no peer, and its first use says so.
+fn stays_on_this_host(stream: &TcpStream) -> bool {
+    let (Ok(ours), Ok(theirs)) = (stream.local_addr(), stream.peer_addr()) else { return false };
+    ours.ip() == theirs.ip() || theirs.ip().to_canonical().is_loopback()
 }
 
 impl AsFd for Socket {
@@ -128,6 +141,22 @@ mod tests {
     use nix::sys::socket::getsockopt;
 
     use super::*;
+
+    #[test]
+    fn a_socket_within_this_host_has_a_short_send_buffer() {
+        let listener = TcpListener::bind("127.0.0.2:0").unwrap();
+        let connect = || TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        // The system may cap what is asked for.
+        let expected = connect();
+        setsockopt(&expected, sockopt::SndBuf, &LOCAL_SEND_BUFFER).unwrap();
+        for stream in [connect(), listener.accept().unwrap().0] {
+            let socket = Socket::new(stream.into()).unwrap();
+            assert_eq!(
+                getsockopt(&socket, sockopt::SndBuf),
+                getsockopt(&expected, sockopt::SndBuf)
+            );
+        }
+    }
 
     #[test]
     fn an_idle_socket_is_probed_before_firewalls_forget_it() {

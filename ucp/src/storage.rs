@@ -17,6 +17,9 @@ use crate::{
     uct::{Attachment, Backing, Device, HostSpan, Memory},
 };
 
+/// Freeing this much of the heap takes less time than waking a thread to do it.
+const QUICK_TO_FREE: usize = 64 << 10;
+
 /// An allocation, a range of the user's, or an import.
 pub(crate) struct Storage {
     pub memory: Memory,
@@ -120,13 +123,22 @@ impl Storage {
     pub(crate) fn id(&self) -> usize {
         std::ptr::from_ref(self).addr()
     }
+
+    fn is_registered(&self) -> bool {
+        self.registrations.iter().any(|it| matches!(it.get(), Some(Ok(_))))
+    }
+
+    /// Whether it is a short `Vec` that no transport knows, as a message's data is.
+    fn is_quick_to_free(&self) -> bool {
+        let bytes = self.owner.downcast_ref::<Vec<u8>>();
+        bytes.is_some_and(|it| it.capacity() <= QUICK_TO_FREE) && !self.is_registered()
+    }
 }
 
 impl Drop for Storage {
     fn drop(&mut self) {
-        let is_registered = self.registrations.iter().any(|it| matches!(it.get(), Some(Ok(_))));
         let is_known_to_device =
-            !self.is_host() || is_registered || self.memory.backing == Backing::Pinned;
+            !self.is_host() || self.is_registered() || self.memory.backing == Backing::Pinned;
         if is_known_to_device && self.domains.generation.is_current() {
             let owner = std::mem::replace(&mut self.owner, Box::new(()));
             let memory = (std::mem::take(&mut self.registrations), owner, self.domains.clone());
@@ -137,8 +149,8 @@ impl Drop for Storage {
 
 /// The engine's reference to a [`Storage`].
 ///
-/// If it is the last one, the memory is released on the chores thread: freeing can block, and a
-/// user's destructor can do anything.
+/// If it is the last one, all but a short `Vec` is released on the chores thread: freeing can
+/// block, and a user's destructor can do anything.
 #[derive(Clone)]
 pub(crate) struct Held(Option<Arc<Storage>>);
 
@@ -172,8 +184,33 @@ impl Drop for Held {
 }
 
 fn release(storage: Arc<Storage>) {
-    if let Some(storage) = Arc::into_inner(storage) {
+    if let Some(storage) = Arc::into_inner(storage).filter(|it| !it.is_quick_to_free()) {
         let chores = storage.domains.chores.clone();
         chores.run(move || drop(storage));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::mpsc;
+
+    use super::*;
+    use crate::Context;
+
+    #[test]
+    fn only_a_short_vec_is_freed_without_the_chores_thread() {
+        let context = Context::builder().ignore_environment().set("tls", "shm").build().unwrap();
+        let domains = &context.domains;
+        let (_resume, stopped) = mpsc::channel::<()>();
+        domains.chores.run(move || stopped.iter().for_each(drop));
+        let waits_for_chores = |storage| {
+            let users = Arc::strong_count(domains);
+            drop(Held::from(storage));
+            Arc::strong_count(domains) == users
+        };
+        let adopted = |len| Storage::adopt(domains, vec![0; len]);
+        assert!(!waits_for_chores(adopted(QUICK_TO_FREE)));
+        assert!(waits_for_chores(adopted(QUICK_TO_FREE + 1)));
+        assert!(waits_for_chores(Storage::allocate(domains, MemoryType::Host, 8, None).unwrap()));
     }
 }

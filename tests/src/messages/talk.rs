@@ -10,7 +10,7 @@ use crate::support::{Finish, MIB};
 
 /// From host memory these go inline, copied and by rendezvous.
 pub(super) const SMALL: usize = 24;
-pub(super) const MEDIUM: usize = 1000;
+pub(super) const MEDIUM: usize = 500;
 pub(super) const LARGE: usize = MIB + 5;
 
 /// The data of the message with this tag and length, in any process.

@@ -15,7 +15,7 @@ use crate::{
 /// What it takes, on average, to get the attention of a peer that expects nothing.
 const ATTENTION_NS: f64 = 50_000.0;
 /// Lending a buffer, and the bookkeeping on both sides of a rendezvous.
-const RENDEZVOUS_NS: f64 = 250.0;
+const RENDEZVOUS_NS: f64 = 100.0;
 /// Describing one piece in a message, and checking it at the other end.
 const DESCRIBE_PIECE_NS: f64 = 10.0;
 /// A CPU copy into a staging buffer that a device reads next.

@@ -112,12 +112,13 @@ impl Domains {
             .iter()
             .map(|md| md.as_ref().map(|md| md.caps().clone()).unwrap_or_default())
             .collect();
-        let named = transports.iter().zip(&caps).map(|(transport, caps)| Named {
+        let named = transports.iter().zip(&mds).zip(&caps).map(|((transport, md), caps)| Named {
             name: transport.name(),
             aliases: transport.aliases(),
             channels: caps.messages.map(|messages| messages.needs_socket),
             moves_host_memory: caps.messages.is_some()
                 || caps.link(Operation::Put, MemoryType::Host, MemoryType::Host).is_some(),
+            refusal: md.as_ref().err(),
         });
         let usages = tls::parse(config.text("tls"), &named.collect::<Vec<_>>())
             .map_err(|why| config.wrong("tls", why))?;

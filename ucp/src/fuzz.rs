@@ -118,6 +118,7 @@ pub fn transport_list(data: &[u8]) {
         aliases,
         channels,
         moves_host_memory,
+        refusal: None,
     };
     let transports = [
         named("ring", &["local"], Some(false), true),

@@ -1,6 +1,7 @@
 //! The grammar of the `tls` setting.
 
 use super::value::unknown;
+use crate::Refusal;
 
 /// What the settings let a transport do.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
@@ -24,6 +25,8 @@ pub(crate) struct Named<'a> {
     pub channels: Option<bool>,
     /// It can move host memory between two workers.
     pub moves_host_memory: bool,
+    /// Why it did not open, and so can do nothing.
+    pub refusal: Option<&'a Refusal>,
 }
 
 /// Splits a list into whether it starts with `^`, and its lower-case items. `all` is the list
@@ -74,7 +77,11 @@ pub(crate) fn parse(text: &str, transports: &[Named<'_>]) -> Result<Vec<Usage>, 
 fn complete(deny: bool, transports: &[Named<'_>], usages: &mut [Usage]) -> Result<(), String> {
     let mut all = transports.iter().zip(&*usages);
     if !all.clone().any(|(named, usage)| usage.payload && named.moves_host_memory) {
-        return Err("only auxiliary or accelerator transports are left".into());
+        let mut allowed = all.filter(|(_, usage)| usage.payload);
+        return Err(match allowed.find_map(|(named, _)| Some((named.name, named.refusal?))) {
+            Some((name, refusal)) => format!("`{name}` cannot be used: {refusal}"),
+            None => "only auxiliary or accelerator transports are left".into(),
+        });
     }
     if all.any(|(named, usage)| usage.control && named.channels.is_some()) {
         return Ok(());

@@ -71,7 +71,7 @@ fn refusal(context: &Context) -> Option<Refusal> {
 }
 
 pub(crate) fn require_libfabric() -> Outcome {
-    refusal(&Context::new()?)
+    refusal(&Context::builder().set("tls", "all").build()?)
         .filter(|it| it.message.contains("cannot be loaded"))
         .map_or(Ok(()), skip)
 }
@@ -190,6 +190,11 @@ fn a_missing_libfabric_stops_nothing() -> Outcome {
         refusal.reason == Reason::NoDevice && refusal.to_string().contains("install libfabric"),
         "{refusal}"
     );
+    pair.puppet.call((), |_, ()| {
+        let only_ofi = Context::builder().set("tls", "ofi").build();
+        assert_error(only_ofi, ErrorKind::Config, &["`ofi` cannot be used", "install libfabric"]);
+        Ok(())
+    })?;
     let (mut local, mut window) = (pair.local(Kind::Host, 4096)?, pair.window(Kind::Host, 4096)?);
     pair.put_and_get(&mut local, &mut window)
 }

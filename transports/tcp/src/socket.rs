@@ -16,10 +16,6 @@ use nix::{
 /// The most spans that the kernel takes in one call.
 pub(crate) const MAX_SPANS: usize = libc::UIO_MAXIOV as usize;
 
-/// The send buffer within one host, which the kernel doubles. Left alone it grows to megabytes for
-/// the sake of long wires, and the queued bytes have left the cache when the peer reads them.
-const LOCAL_SEND_BUFFER: usize = 512 << 10;
-
 /// Where frames come from.
 pub(crate) trait Source {
     /// Fills the spans with what has arrived, which may be nothing. The stream's end is an error.
@@ -51,7 +47,9 @@ impl Socket {
             setsockopt(&stream, sockopt::TcpKeepCount, &127)?;
             setsockopt(&stream, sockopt::KeepAlive, &true)?;
             if stays_on_this_host(&stream) {
-                setsockopt(&stream, sockopt::SndBuf, &LOCAL_SEND_BUFFER)?;
+                // BBR and CUBIC hold bytes back for a wire that is not there, until they have left
+                // the cache. Every kernel has Reno, but a route may lock in another.
+                let _ = setsockopt(&stream, sockopt::TcpCongestion, &"reno".into());
             }
             stream.set_nonblocking(true)
         };
@@ -143,18 +141,13 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_socket_within_this_host_has_a_short_send_buffer() {
+    fn both_ends_of_a_socket_within_this_host_use_reno() {
         let listener = TcpListener::bind("127.0.0.2:0").unwrap();
-        let connect = || TcpStream::connect(listener.local_addr().unwrap()).unwrap();
-        // The system may cap what is asked for.
-        let expected = connect();
-        setsockopt(&expected, sockopt::SndBuf, &LOCAL_SEND_BUFFER).unwrap();
-        for stream in [connect(), listener.accept().unwrap().0] {
+        let dialed = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        for stream in [dialed, listener.accept().unwrap().0] {
+            assert!(stays_on_this_host(&stream));
             let socket = Socket::new(stream.into()).unwrap();
-            assert_eq!(
-                getsockopt(&socket, sockopt::SndBuf),
-                getsockopt(&expected, sockopt::SndBuf)
-            );
+            assert_eq!(getsockopt(&socket, sockopt::TcpCongestion), Ok("reno".into()));
         }
     }
 

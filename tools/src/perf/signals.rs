@@ -32,9 +32,9 @@ impl<'a> SignalRally<'a> {
         let (wire, context) = (side.wire, &side.context);
         let ours = wire.worker.signal()?;
         let key = context.adopt(vec![0; 256]);
+        let received = wire.worker.recv(Match::tag(TAG).source(wire.endpoint), &key)?;
         wire.complete(wire.endpoint.send(TAG, &context.adopt(ours.key().to_bytes()))?)?;
-        let len =
-            wire.complete(wire.worker.recv(Match::tag(TAG).source(wire.endpoint), &key)?)?.len;
+        let len = wire.complete(received)?.len;
         let theirs = wire.endpoint.import_signal(&Key::from_bytes(&key.to_vec()?[..len])?)?;
         let stream = match side.target()?.memory_type().is_host() {
             true => None,

@@ -30,6 +30,16 @@ fn every_test(command: impl Fn(&str) -> Command, options: &str) -> Vec<Value> {
 }
 
 #[test]
+fn every_test_runs_where_each_send_waits_for_its_receive() {
+    let by_rendezvous = |args: &str| {
+        let mut command = on_host(args);
+        command.env("FERROLANE_PROTO", "rndv_get");
+        command
+    };
+    every_test(by_rendezvous, "-m host");
+}
+
+#[test]
 fn every_test_runs_on_host_memory() {
     for row in every_test(on_host, "-m host --baseline") {
         assert_keys(&row, "test size blocks local_mem remote_mem transport protocol iterations");

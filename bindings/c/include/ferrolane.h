@@ -864,7 +864,8 @@ fl_status fl_message_reject(fl_message *message);
 // Data that has not been received is discarded, and its send succeeds.
 void fl_message_free(fl_message *message);
 
-// Sends a tagged message, and ends when the data may be changed again. An endpoint's messages
+// Sends a tagged message, and ends when the data may be changed again. At any size that may be only
+// when the peer receives it, so post your own receive before you wait. An endpoint's messages
 // match in the order of their sending. In every send and receive, `buffer` may be null if `len` is 0.
 fl_status fl_send(const fl_endpoint *endpoint,
                   uint64_t tag,
@@ -914,8 +915,7 @@ fl_status fl_claim(const fl_worker *worker,
                    uint64_t mask,
                    fl_message **message);
 
-// Sends an active message, and ends when the data may be changed again. Its header is copied at
-// once.
+// Sends an active message, and ends as `fl_send` does. Its header is copied at once.
 fl_status fl_am_send(const fl_endpoint *endpoint,
                      uint16_t id,
                      const void *header,

@@ -60,7 +60,8 @@ impl Endpoint {
     }
 
     /// Sends a tagged message. It ends when the array may be changed again, or with `sync` when a
-    /// receive has matched it.
+    /// receive has matched it. Any send may last until the peer receives it, so post your own
+    /// receive before you wait.
     ///
     /// The messages of one endpoint match in the order of their sending, whatever their sizes.
     /// `stream` is as for `put`.
@@ -80,7 +81,7 @@ impl Endpoint {
     }
 
     /// Sends an active message, with a header of at most `MAX_HEADER` bytes that is copied at once.
-    /// It ends when the array may be changed again.
+    /// It ends as a `send` does.
     #[pyo3(signature = (id, header, array = None, *, stream = None))]
     fn am_send(
         &self,

@@ -85,7 +85,8 @@ impl Endpoint {
         live.flatten().or_else(|| self.link.final_counters.get().cloned()).unwrap_or_default()
     }
 
-    /// Sends a tagged message. It ends when the data may be changed again.
+    /// Sends a tagged message. It ends when the data may be changed again. At any size that may be
+    /// only when the peer receives it, so post your own receive before you wait.
     ///
     /// The messages of one endpoint match in the order of their sending, whatever their sizes.
     #[inline]
@@ -99,7 +100,7 @@ impl Endpoint {
     }
 
     /// Sends an active message, with a header of at most [`MAX_HEADER`] bytes that is copied at
-    /// once. It ends when the data may be changed again.
+    /// once. It ends as a [`send`](Self::send) does.
     #[inline]
     pub fn am_send<'a>(
         &self,

@@ -50,7 +50,8 @@ fn matching(source: Option<&fl_endpoint>, tag: u64, mask: u64) -> Match<'_> {
     source.map_or(which, |source| which.source(&source.0))
 }
 
-/// Sends a tagged message, and ends when the data may be changed again. An endpoint's messages
+/// Sends a tagged message, and ends when the data may be changed again. At any size that may be only
+/// when the peer receives it, so post your own receive before you wait. An endpoint's messages
 /// match in the order of their sending. In every send and receive, `buffer` may be null if `len` is 0.
 #[no_mangle]
 pub unsafe extern "C" fn fl_send(
@@ -156,8 +157,7 @@ pub extern "C" fn fl_claim(
     })
 }
 
-/// Sends an active message, and ends when the data may be changed again. Its header is copied at
-/// once.
+/// Sends an active message, and ends as `fl_send` does. Its header is copied at once.
 #[no_mangle]
 pub unsafe extern "C" fn fl_am_send(
     endpoint: Option<&fl_endpoint>,

@@ -29,14 +29,18 @@ fn every_test(command: impl Fn(&str) -> Command, options: &str) -> Vec<Value> {
     rows.inspect(|row| assert_eq!(row["verified"], true, "{row}")).collect()
 }
 
+/// Makes commands as [`on_host`] does, with one setting.
+fn on_host_with(name: &str, value: &str) -> impl Fn(&str) -> Command {
+    move |args| {
+        let mut command = on_host(args);
+        command.env(name, value);
+        command
+    }
+}
+
 #[test]
 fn every_test_runs_where_each_send_waits_for_its_receive() {
-    let by_rendezvous = |args: &str| {
-        let mut command = on_host(args);
-        command.env("FERROLANE_PROTO", "rndv_get");
-        command
-    };
-    every_test(by_rendezvous, "-m host");
+    every_test(on_host_with("FERROLANE_PROTO", "rndv_get"), "-m host");
 }
 
 #[test]
@@ -101,12 +105,7 @@ fn the_baseline_copies_between_any_memory_types() {
 
 #[test]
 fn the_transport_is_the_one_that_carried_the_bytes() {
-    let over_tcp = |args: &str| {
-        let mut command = on_host(args);
-        command.env("FERROLANE_TLS", "tcp");
-        command
-    };
-    for row in every_test(over_tcp, "-m host") {
+    for row in every_test(on_host_with("FERROLANE_TLS", "tcp"), "-m host") {
         assert_eq!(row["transport"], "tcp", "{row}");
     }
     let mut staged = on_gpu("perf -t put_bw -m cuda -s 1M -O 2 -n 2 -w 0 --json");

@@ -9,6 +9,8 @@ use super::talk::{MEDIUM, Talk, contents, filled};
 use crate::support::{Finish, MIB};
 
 const WINDOW: usize = 64 << 10;
+/// What each message takes of the window besides its data.
+const OVERHEAD: usize = 192;
 
 pub(super) fn add(suite: &mut Suite) {
     for set in [TransportSet::SHM, TransportSet::TCP, TransportSet::SELF, TransportSet::OFI] {
@@ -32,7 +34,7 @@ fn a_sender_waits(set: TransportSet) -> Outcome {
     }
     let last = sends.last_mut().expect("there are many");
     assert_error(last.wait_timeout(Duration::from_millis(100)), ErrorKind::Timeout, &[]);
-    let taken = sends.iter().filter(|send| send.is_done()).count() * MEDIUM;
+    let taken = sends.iter().filter(|send| send.is_done()).count() * (MEDIUM + OVERHEAD);
     assert!((1..=WINDOW).contains(&taken), "the receiver holds {taken} bytes");
 
     let received = pair.puppet.start((), |node, ()| {

@@ -11,6 +11,7 @@ use cudarc::driver::sys::{
     CUgraph, CUgraphExec, CUstreamCaptureMode, CUstreamCaptureMode_enum::*,
     CUstreamCaptureStatus_enum::*, CUuserObject_flags,
 };
+use parking_lot::Mutex;
 
 use crate::{
     Context, Driver, Error, Result, Stream,
@@ -46,7 +47,7 @@ impl Stream {
     pub fn end_capture(&self) -> Result<Graph> {
         // SAFETY: the handle is live, and the output is a handle.
         let end = |api: &Api| unsafe { output(|graph| api.cuStreamEndCapture(self.raw(), graph)) };
-        Ok(Graph { raw: Handle(self.context().with(end)?), context: self.context().clone() })
+        Ok(Graph { raw: Handle(self.context().with(end)?).into(), context: self.context().clone() })
     }
 
     /// The capture that it is in, if any. Asking spoils none.
@@ -117,15 +118,17 @@ impl Capture<'_> {
 #[derive(Debug)]
 pub struct Graph {
     context: Context,
-    raw: Handle<CUgraph>,
+    /// The driver lets only one thread at a time use a graph, even to read it.
+    raw: Mutex<Handle<CUgraph>>,
 }
 
 impl Graph {
     /// Prepares it for launches. The result does not need the graph any more.
     pub fn instantiate(&self) -> Result<ExecutableGraph> {
-        // SAFETY: the graph is live, and the output is a handle.
+        let graph = self.raw.lock();
+        // SAFETY: the graph is live and locked, and the output is a handle.
         let raw = self.context.with(|api| unsafe {
-            output(|raw| api.cuGraphInstantiateWithFlags(raw, self.raw.0, 0))
+            output(|raw| api.cuGraphInstantiateWithFlags(raw, graph.0, 0))
         })?;
         Ok(ExecutableGraph { context: self.context.clone(), raw: Handle(raw) })
     }
@@ -133,8 +136,9 @@ impl Graph {
 
 impl Drop for Graph {
     fn drop(&mut self) {
+        let graph = self.raw.get_mut().0;
         // SAFETY: the capture gave us the graph, and we destroy it only here.
-        self.context.clean_up(|api| unsafe { api.cuGraphDestroy(self.raw.0) });
+        self.context.clean_up(|api| unsafe { api.cuGraphDestroy(graph) });
     }
 }
 

@@ -147,6 +147,24 @@ impl Allocation {
     /// # Safety
     /// The allocation has not been freed.
     pub unsafe fn is_granted_to(&self, device: Device) -> Result<bool> {
+        // SAFETY: the caller vouches for the allocation.
+        let flags = unsafe { self.rights_of(device) }?;
+        Ok(flags == CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE as u64)
+    }
+
+    /// Whether its owner has let `device` read this virtual or pool memory.
+    ///
+    /// # Safety
+    /// The allocation has not been freed.
+    pub unsafe fn is_readable_by(&self, device: Device) -> Result<bool> {
+        // SAFETY: the caller vouches for the allocation.
+        let flags = unsafe { self.rights_of(device) }?;
+        Ok(flags != CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_NONE as u64)
+    }
+
+    /// # Safety
+    /// The allocation has not been freed.
+    unsafe fn rights_of(&self, device: Device) -> Result<u64> {
         let (api, mut location) = (device.api, device.location());
         // SAFETY: a pool outlives its allocations, and both outputs are integers.
         let flags = unsafe {
@@ -158,7 +176,7 @@ impl Allocation {
                 output(|flags| api.cuMemGetAccess(flags, &location, self.range.start as u64))?
             }
         };
-        Ok(flags == CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE as u64)
+        Ok(flags)
     }
 }
 

@@ -127,7 +127,9 @@ impl Mock {
     }
 }
 
-impl Transport for Mock {
+// SAFETY: it is a test double. A case that changes its capabilities keeps them true of the memory
+// that it uses.
+unsafe impl Transport for Mock {
     fn name(&self) -> &str {
         &self.name
     }

@@ -1,20 +1,78 @@
-//! Copies by the CPU, for the lengths at which `memcpy` is not the quickest.
+//! Copies by the CPU, of memory that another thread, a peer or a device may be using.
+//!
+//! A race with `ptr::copy` is undefined behaviour. These copies are made by assembly or by a call
+//! that the compiler cannot see into, which to it are relaxed atomic accesses of each byte.
 
-/// `ptr::copy_nonoverlapping`, with no call for the lengths of the shortest messages.
+use std::{arch::asm, ffi::c_void};
+
+use crate::HostSpan;
+
+/// `ptr::copy`, for ranges that others may be using. Bytes that race have unspecified values.
+///
+/// # Safety
+/// The `len` bytes at `from` are readable, and those at `to` writable.
+#[inline(always)]
+pub unsafe fn copy_bytes(from: *const u8, to: *mut u8, len: usize) {
+    let mut memmove: unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c_void =
+        nix::libc::memmove;
+    // SAFETY: the assembly only hides which function this is, and the caller vouches for the ranges.
+    unsafe {
+        asm!("/* {} */", inout(reg) memmove, options(pure, nomem, nostack, preserves_flags));
+        memmove(to.cast(), from.cast(), len);
+    }
+}
+
+/// [`copy_bytes`] of a length that is known when compiling. 1, 4, 8 or 16 bytes take one load and
+/// one store.
+///
+/// # Safety
+/// That of [`copy_bytes`].
+#[inline(always)]
+pub unsafe fn copy_word(from: *const u8, to: *mut u8, len: usize) {
+    #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+    macro_rules! through {
+        ($class:ident, $load:literal, $store:literal) => {
+            asm!($load, $store, from = in(reg) from, to = in(reg) to, word = out($class) _,
+                options(nostack, preserves_flags))
+        };
+    }
+    // SAFETY: each arm accesses just the `len` bytes that the caller vouches for, at any alignment.
+    unsafe {
+        match len {
+            #[cfg(target_arch = "x86_64")]
+            1 => through!(reg, "movzx {word:e}, byte ptr [{from}]", "mov [{to}], {word:l}"),
+            #[cfg(target_arch = "x86_64")]
+            4 => through!(reg, "mov {word:e}, [{from}]", "mov [{to}], {word:e}"),
+            #[cfg(target_arch = "x86_64")]
+            8 => through!(reg, "mov {word}, [{from}]", "mov [{to}], {word}"),
+            #[cfg(target_arch = "x86_64")]
+            16 => through!(xmm_reg, "movups {word}, [{from}]", "movups [{to}], {word}"),
+            #[cfg(target_arch = "aarch64")]
+            1 => through!(reg, "ldrb {word:w}, [{from}]", "strb {word:w}, [{to}]"),
+            #[cfg(target_arch = "aarch64")]
+            4 => through!(reg, "ldr {word:w}, [{from}]", "str {word:w}, [{to}]"),
+            #[cfg(target_arch = "aarch64")]
+            8 => through!(reg, "ldr {word}, [{from}]", "str {word}, [{to}]"),
+            #[cfg(target_arch = "aarch64")]
+            16 => through!(vreg, "ldr {word:q}, [{from}]", "str {word:q}, [{to}]"),
+            _ => copy_bytes(from, to, len),
+        }
+    }
+}
+
+/// [`copy_bytes`] between ranges that are apart, with no call for the shortest messages.
 ///
 /// It moves whole words, so a later load of one is served straight from the store before it.
 ///
 /// # Safety
-/// That of `ptr::copy_nonoverlapping`.
+/// That of [`copy_bytes`].
 #[inline(always)]
 pub unsafe fn copy_short(from: *const u8, to: *mut u8, len: usize) {
     // SAFETY: each word lies within the `len` bytes that the caller vouches for.
     unsafe {
-        let word = |at| {
-            to.add(at).cast::<u64>().write_unaligned(from.add(at).cast::<u64>().read_unaligned())
-        };
+        let word = |at| copy_word(from.add(at), to.add(at), 8);
         if !(8..=32).contains(&len) {
-            return to.copy_from_nonoverlapping(from, len);
+            return copy_bytes(from, to, len);
         }
         word(0);
         if len > 16 {
@@ -25,11 +83,27 @@ pub unsafe fn copy_short(from: *const u8, to: *mut u8, len: usize) {
     }
 }
 
-/// `ptr::copy` of each source, target and length, for targets that this core will not read soon.
+impl HostSpan {
+    /// Appends its bytes without making a reference to them, since others may be writing them.
+    ///
+    /// # Safety
+    /// It is readable.
+    #[inline(always)]
+    pub unsafe fn append_to(self, bytes: &mut Vec<u8>) {
+        bytes.reserve(self.len);
+        // SAFETY: the caller vouches for the source, and the room for it was just reserved.
+        unsafe {
+            copy_short(self.address as *const u8, bytes.as_mut_ptr().add(bytes.len()), self.len);
+            bytes.set_len(bytes.len() + self.len);
+        }
+    }
+}
+
+/// [`copy_bytes`] of each source, target and length, for targets that this core will not read soon.
 /// Their lines go to memory without being fetched first, and before any later store.
 ///
 /// # Safety
-/// That of `ptr::copy`.
+/// That of [`copy_bytes`].
 #[inline]
 pub unsafe fn copy_past_cache(copies: impl IntoIterator<Item = (*const u8, *mut u8, usize)>) {
     let mut copies = copies.into_iter().peekable();
@@ -41,7 +115,7 @@ pub unsafe fn copy_past_cache(copies: impl IntoIterator<Item = (*const u8, *mut 
                 x86_64::stream(from, to, len, copies.peek().map_or(from, |next| next.0));
                 continue;
             }
-            to.copy_from(from, len);
+            copy_bytes(from, to, len);
         }
         #[cfg(target_arch = "x86_64")]
         std::arch::x86_64::_mm_sfence();
@@ -50,9 +124,12 @@ pub unsafe fn copy_past_cache(copies: impl IntoIterator<Item = (*const u8, *mut 
 
 #[cfg(target_arch = "x86_64")]
 mod x86_64 {
-    use std::arch::x86_64::{
-        __m128i, _MM_HINT_T1, _mm_loadu_si128, _mm_prefetch, _mm_stream_si128,
+    use std::arch::{
+        asm,
+        x86_64::{_MM_HINT_T1, _mm_prefetch},
     };
+
+    use super::copy_bytes;
 
     /// A shorter copy has few whole lines. A longer one bypasses the cache in the C library too,
     /// which has a loop for each make of CPU.
@@ -72,18 +149,28 @@ mod x86_64 {
         // SAFETY: every access lies in the ranges, each streamed line is aligned, and every x86-64
         // CPU has SSE2. A prefetch never faults.
         unsafe {
-            to.copy_from_nonoverlapping(from, head);
+            copy_bytes(from, to, head);
             for at in (head..end).step_by(LINE) {
                 let wanted = match (at + ahead).checked_sub(len) {
                     Some(beyond) => next.wrapping_add(beyond),
                     None => from.add(at + ahead),
                 };
                 _mm_prefetch::<_MM_HINT_T1>(wanted.cast());
-                let (from, to) = (from.add(at).cast::<__m128i>(), to.add(at).cast::<__m128i>());
-                let line = [0, 1, 2, 3].map(|part| _mm_loadu_si128(from.add(part)));
-                (0..line.len()).for_each(|part| _mm_stream_si128(to.add(part), line[part]));
+                asm!(
+                    "movups {a}, [{from} + {at}]",
+                    "movups {b}, [{from} + {at} + 16]",
+                    "movups {c}, [{from} + {at} + 32]",
+                    "movups {d}, [{from} + {at} + 48]",
+                    "movntps [{to} + {at}], {a}",
+                    "movntps [{to} + {at} + 16], {b}",
+                    "movntps [{to} + {at} + 32], {c}",
+                    "movntps [{to} + {at} + 48], {d}",
+                    from = in(reg) from, to = in(reg) to, at = in(reg) at,
+                    a = out(xmm_reg) _, b = out(xmm_reg) _, c = out(xmm_reg) _, d = out(xmm_reg) _,
+                    options(nostack, preserves_flags),
+                );
             }
-            to.add(end).copy_from_nonoverlapping(from.add(end), len - end);
+            copy_bytes(from.add(end), to.add(end), len - end);
         }
     }
 }
@@ -106,7 +193,7 @@ mod tests {
         let source: Vec<u8> = (0..5000u32).map(|at| (at % 251) as u8 + 1).collect();
         // SAFETY: its callers keep the contract of `copy_short`.
         let past_cache = |from, to, len| unsafe { copy_past_cache([(from, to, len)]) };
-        for copy in [copy_short as unsafe fn(_, _, _), past_cache] {
+        for copy in [copy_short as unsafe fn(_, _, _), copy_word, copy_bytes, past_cache] {
             for len in (0..40).chain(500..580).chain([4900]) {
                 for at in [0, 1, 15, 16, 47, 63] {
                     let mut target = vec![0; source.len()];

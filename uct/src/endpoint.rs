@@ -53,6 +53,8 @@ impl From<Direction> for Operation {
 }
 
 /// A put or a get. The transport copies what it needs of this before the call returns.
+///
+/// Its sources and its destinations do not overlap, unless a span is moved onto itself.
 #[derive(Debug, Clone, Copy)]
 #[repr(C)] // Plugins read it in place.
 pub struct Transfer<'a> {

@@ -11,7 +11,28 @@ use crate::{
 };
 
 /// A way to read and write files.
-pub trait FileBackend: Send + Sync {
+///
+/// # Safety
+/// Every object that comes from it keeps the contract of its trait. In particular it accesses the
+/// memory types that it says, and a transfer touches only its spans, and none once it has ended.
+/// Others may be using those, so it makes no reference to them. If it wraps another backend, all
+/// this still holds with what it changes.
+///
+/// ```compile_fail,E0200
+/// # use ferrolane_uct::{Environment, FileBackend, FileDomain, Result};
+/// struct Wild(fn() -> Box<dyn FileDomain>);
+///
+/// impl FileBackend for Wild {
+///     fn name(&self) -> &str {
+///         "wild"
+///     }
+///
+///     fn open(&self, _: &Environment, _: bool) -> Result<Box<dyn FileDomain>> {
+///         Ok(self.0())
+///     }
+/// }
+/// ```
+pub unsafe trait FileBackend: Send + Sync {
     /// Its name in `FERROLANE_FILE_BACKEND`: lower-case letters, digits and `_`.
     fn name(&self) -> &str;
 

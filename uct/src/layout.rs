@@ -102,7 +102,9 @@ impl<'a> Layout<'a> {
     }
 
     /// Some of a list's spans.
-    pub(crate) fn part(self, spans: Range<usize>) -> Self {
+    #[doc(hidden)]
+    #[must_use]
+    pub fn part(self, spans: Range<usize>) -> Self {
         let part = |side: Indexed<'a>| Indexed { indices: &side.indices[spans.clone()], ..side };
         match self {
             Self::Range(_) => self,

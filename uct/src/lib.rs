@@ -15,6 +15,9 @@
 //! worker's lock, sometimes by the thread that notices dead peers, and must never wait for a peer
 //! or a device. No call may panic, and a destructor is a call too.
 //!
+//! The layer above reads and writes memory on a transport's word, so [`Transport`] and
+//! [`FileBackend`] are `unsafe` to implement. That covers every object that they give out.
+//!
 //! A trait gains only methods that have a default. A type that is not `#[non_exhaustive]` is fixed,
 //! mostly because the C table of plugins has its layout.
 
@@ -47,6 +50,7 @@ pub use caps::{Caps, Cost, Link, MessageCaps, Nic, Operation};
 pub use channel::{
     Channel, ChannelId, Channels, Envelope, HostSpan, MAX_HEADER, SHARED_WORDS, SharedWords,
 };
+pub use copy::copy_bytes;
 pub use endpoint::{
     Atomic, AtomicOp, Atomics, Direction, Endpoint, Posted, Rma, Token, Transfer, Width,
 };
@@ -70,7 +74,7 @@ pub use stream::Stream;
 // Only the built-in transports have these, and they may change in any release.
 #[doc(hidden)]
 pub use self::{
-    copy::{copy_past_cache, copy_short},
+    copy::{copy_past_cache, copy_short, copy_word},
     crew::Crew,
     hook::{CallHook, HookListener, HookNotice, WorkMark},
     stream::{Keep, OpenStream, SignalWords, Step, Streams},

@@ -28,7 +28,39 @@ impl Environment {
 }
 
 /// A way to move bytes: what a plugin implements first.
-pub trait Transport: Send + Sync {
+///
+/// # Safety
+/// Its memory domain, and every object that comes from that, keeps the contract of its trait. In
+/// particular:
+///
+/// - An allocation, a registration, and an import of a type in [`Caps::map`] are memory of this
+///   process, as their [`Memory`] describes it, until their [`Attachment`] is dropped.
+/// - [`DeviceAccess::detect`] describes the range that it was asked about, and truly.
+/// - An operation touches only the bytes that it was given, and none once it is complete or its
+///   iface is dropped. Others may be using them, so it makes no reference to them, and copies them
+///   with [`copy_bytes`](crate::copy_bytes), a system call or a device.
+/// - A channel's lengths and counts of bytes are true.
+/// - If it wraps another transport, all this still holds with what it changes, such as the
+///   capabilities, the tickets or the environment.
+///
+/// So safe code cannot be one:
+///
+/// ```compile_fail,E0200
+/// # use std::sync::Arc;
+/// # use ferrolane_uct::{Environment, Md, Refusal, Transport};
+/// struct Wild(Arc<dyn Md>);
+///
+/// impl Transport for Wild {
+///     fn name(&self) -> &str {
+///         "wild"
+///     }
+///
+///     fn open(&self, _: &Environment) -> Result<Arc<dyn Md>, Refusal> {
+///         Ok(self.0.clone())
+///     }
+/// }
+/// ```
+pub unsafe trait Transport: Send + Sync {
     /// Its name in `FERROLANE_TLS` and on the wire: lower-case letters, digits and `_`.
     fn name(&self) -> &str;
 
@@ -120,6 +152,13 @@ pub trait DeviceAccess {
     fn allocation(&self, address: usize) -> Option<(u64, Range<usize>)> {
         let _ = address;
         None
+    }
+
+    /// Fails unless its own device may access live device memory in this way.
+    #[doc(hidden)]
+    fn check_access(&self, memory: &Memory, access: Access) -> Result<()> {
+        let _ = (memory, access);
+        Ok(())
     }
 
     /// Copies all of `from` into `into`, and returns when the bytes are there.

@@ -218,7 +218,9 @@ impl Memory {
 
 /// Memory that was allocated, registered or imported, and stays so until this is dropped.
 ///
-/// Dropping it may block, as freeing or unpinning does.
+/// Dropping it may block, as freeing or unpinning does. Making one touches no memory: the
+/// [`Transport`](crate::Transport) or [`FileBackend`](crate::FileBackend) that gives it out vouches
+/// for it.
 pub struct Attachment {
     memory: Memory,
     _guard: Box<dyn Any + Send + Sync>,

@@ -6,12 +6,12 @@
 use std::{
     ops::Range,
     os::fd::{AsRawFd, OwnedFd},
-    slice,
     sync::Arc,
 };
 
 use ferrolane_uct::{
     Channel, ChannelId, Envelope, Error, ErrorKind, HostSpan, MAX_HEADER, Posted, Result, Token,
+    copy_bytes,
 };
 use nix::{
     errno::Errno,
@@ -71,8 +71,7 @@ impl Channel for Socket {
         self.outgoing.extend(header);
         for span in payload.iter().filter(|span| span.len > 0) {
             // SAFETY: the caller keeps the payload readable.
-            self.outgoing
-                .extend(unsafe { slice::from_raw_parts(span.address as *const u8, span.len) });
+            unsafe { span.append_to(&mut self.outgoing) };
         }
         let posted = match send(self.fd.as_raw_fd(), &self.outgoing, MsgFlags::MSG_NOSIGNAL) {
             Ok(_) => Posted::Done(()),
@@ -110,7 +109,7 @@ impl Channel for Socket {
         for span in into {
             let part = &self.incoming[self.unread.clone()][..span.len.min(self.unread.len())];
             // SAFETY: the caller vouches for the span, which is at least this long.
-            unsafe { part.as_ptr().copy_to(span.address as *mut u8, part.len()) };
+            unsafe { copy_bytes(part.as_ptr(), span.address as *mut u8, part.len()) };
             self.unread.start += part.len();
         }
         if before > 0 && self.unread.is_empty() {

@@ -25,7 +25,8 @@ ferrolane_uct::export_plugin!(Datagram);
 /// The transport. A program that links this crate adds it with `ContextBuilder::transport`.
 pub struct Datagram;
 
-impl Transport for Datagram {
+// SAFETY: it gives out no memory, and its channels copy just the spans that they are given.
+unsafe impl Transport for Datagram {
     fn name(&self) -> &str {
         "datagram"
     }

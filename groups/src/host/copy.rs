@@ -1,6 +1,8 @@
 //! Copies boxes on the CPU.
 
-use std::{mem::MaybeUninit, ptr};
+use std::mem::MaybeUninit;
+
+use ferrolane::uct::{copy_bytes, copy_word};
 
 use super::lines::{self, LINE};
 use crate::movement::{Dimension, Form, Movement};
@@ -79,7 +81,7 @@ impl Copier {
             if self.streams && len >= SHORTEST_STREAMED_ROW {
                 lines::stream::<1>((to, 0), (from, 0), len);
             } else {
-                ptr::copy_nonoverlapping(from, to, len);
+                copy_bytes(from, to, len);
             }
         }
     }
@@ -127,7 +129,7 @@ unsafe fn rows(to: *mut u8, from: *const u8, len: usize, [_, rows, planes]: [Dim
             // SAFETY: this is one row of each box.
             unsafe {
                 let from = from.add(plane * planes.from + row * rows.from);
-                ptr::copy_nonoverlapping(from, to.add(plane * planes.to + row * rows.to), len);
+                copy_word(from, to.add(plane * planes.to + row * rows.to), len);
             }
         }
     }
@@ -168,7 +170,7 @@ unsafe fn stream_row(to: *mut u8, from: *const u8, len: usize) {
         }
         let band = len / BANDS;
         lines::stream::<BANDS>((to, band), (from, band), band);
-        ptr::copy_nonoverlapping(from.add(band * BANDS), to.add(band * BANDS), len % BANDS);
+        copy_bytes(from.add(band * BANDS), to.add(band * BANDS), len % BANDS);
     }
 }
 
@@ -201,7 +203,7 @@ unsafe fn turn_over<const SIZE: usize, const BLOCK: usize>(
     for column in 0..width {
         for row in if column < whole_width { whole_height } else { 0 }..height {
             // SAFETY: so does each element that is left.
-            unsafe { ptr::copy_nonoverlapping(source(column, row), target(column, row), SIZE) };
+            unsafe { copy_word(source(column, row), target(column, row), SIZE) };
         }
     }
 }

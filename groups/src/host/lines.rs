@@ -7,9 +7,23 @@ pub(super) const LINE: usize = 64;
 
 #[cfg(target_arch = "x86_64")]
 mod implementation {
-    use std::{arch::x86_64::*, ptr};
+    use std::arch::{asm, x86_64::*};
+
+    use ferrolane::uct::copy_bytes;
 
     use super::LINE;
+
+    /// `_mm_loadu_si128` of the `N`th vector at `from`, which another thread may be writing.
+    #[inline(always)]
+    unsafe fn load<const N: usize>(from: *const __m128i) -> __m128i {
+        let vector;
+        // SAFETY: the caller vouches for the 16 bytes.
+        unsafe {
+            asm!("movups {}, [{} + {}]", out(xmm_reg) vector, in(reg) from, const 16 * N,
+                options(readonly, nostack, preserves_flags));
+        }
+        vector
+    }
 
     /// Starts loading a range into the cache. The range need not exist.
     #[inline(always)]
@@ -46,8 +60,8 @@ mod implementation {
                         to.add(line * LINE).cast::<__m128i>(),
                         from.add(line * LINE).cast::<__m128i>(),
                     );
-                    let (a, b) = (_mm_loadu_si128(from), _mm_loadu_si128(from.add(1)));
-                    let (c, d) = (_mm_loadu_si128(from.add(2)), _mm_loadu_si128(from.add(3)));
+                    let (a, b) = (load::<0>(from), load::<1>(from));
+                    let (c, d) = (load::<2>(from), load::<3>(from));
                     _mm_stream_si128(to, a);
                     _mm_stream_si128(to.add(1), b);
                     _mm_stream_si128(to.add(2), c);
@@ -56,8 +70,8 @@ mod implementation {
             }
             if body < len {
                 for ((to, from), head) in aligned.into_iter().zip(heads) {
-                    ptr::copy_nonoverlapping(from.sub(head), to.sub(head), head);
-                    ptr::copy_nonoverlapping(from.add(body), to.add(body), len - head - body);
+                    copy_bytes(from.sub(head), to.sub(head), head);
+                    copy_bytes(from.add(body), to.add(body), len - head - body);
                 }
             }
         }
@@ -78,7 +92,7 @@ mod implementation {
         const { assert!(SIZE * BLOCK == 16) };
         // SAFETY: the caller vouches for `BLOCK` rows on each side.
         unsafe {
-            let load = |row: usize| _mm_loadu_si128(from.0.add(row * from.1).cast());
+            let load = |row: usize| load::<0>(from.0.add(row * from.1).cast());
             let store = |row: usize, bytes| _mm_storeu_si128(to.0.add(row * to.1).cast(), bytes);
             let store_pair = |row: usize, first, second| {
                 store(row, _mm_unpacklo_epi64(first, second));
@@ -99,7 +113,7 @@ mod implementation {
 
 #[cfg(not(target_arch = "x86_64"))]
 mod implementation {
-    use std::ptr;
+    use ferrolane::uct::{copy_bytes, copy_word};
 
     pub(in crate::host) fn fetch(_: *const u8, _: usize) {}
 
@@ -110,9 +124,7 @@ mod implementation {
     ) {
         for row in 0..ROWS {
             // SAFETY: the caller vouches for the ranges.
-            unsafe {
-                ptr::copy_nonoverlapping(from.0.add(row * from.1), to.0.add(row * to.1), len)
-            };
+            unsafe { copy_bytes(from.0.add(row * from.1), to.0.add(row * to.1), len) };
         }
     }
 
@@ -127,7 +139,7 @@ mod implementation {
             // SAFETY: the caller vouches for `BLOCK` rows on each side.
             unsafe {
                 let to = to.0.add(row * to.1 + column * SIZE);
-                ptr::copy_nonoverlapping(from.0.add(column * from.1 + row * SIZE), to, SIZE);
+                copy_word(from.0.add(column * from.1 + row * SIZE), to, SIZE);
             }
         }
     }

@@ -45,7 +45,8 @@ pub(super) fn transport(name: &str) -> Arc<dyn Transport> {
 /// with a stand-in that declares the same ones.
 pub(super) fn environment(transport: &dyn Transport) -> Outcome<Environment> {
     struct StandIn(Vec<Setting>, OnceLock<Environment>);
-    impl Transport for StandIn {
+    // SAFETY: it never opens.
+    unsafe impl Transport for StandIn {
         fn name(&self) -> &str {
             "stand_in"
         }

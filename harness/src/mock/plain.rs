@@ -10,7 +10,9 @@ use ferrolane_uct::{
 
 pub(super) struct Plain;
 
-impl Transport for Plain {
+// SAFETY: it imports only the addresses that its own process exported, and copies just the spans
+// that it is given.
+unsafe impl Transport for Plain {
     fn name(&self) -> &str {
         "plain"
     }

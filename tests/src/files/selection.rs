@@ -91,7 +91,8 @@ fn posix_serves_where_cufile_is_missing() -> Outcome {
 #[derive(Clone)]
 struct Usurper(PathBuf);
 
-impl FileBackend for Usurper {
+// SAFETY: it takes no file, and so touches no memory.
+unsafe impl FileBackend for Usurper {
     fn name(&self) -> &str {
         "usurper"
     }

@@ -25,7 +25,9 @@ use crate::{
 #[derive(Debug, Clone, Copy, Default)]
 pub struct CudaCopy;
 
-impl Transport for CudaCopy {
+// SAFETY: the driver confirms each range that it describes, its attachments hold their allocations
+// and pins, and an operation completes once its stream has passed it.
+unsafe impl Transport for CudaCopy {
     fn name(&self) -> &str {
         "cuda_copy"
     }

@@ -25,7 +25,9 @@ use crate::{
 #[derive(Debug, Clone, Copy, Default)]
 pub struct CudaIpc;
 
-impl Transport for CudaIpc {
+// SAFETY: the driver confirms how far each mapping reaches, its attachments hold the mappings, and
+// an operation completes once its stream has passed it.
+unsafe impl Transport for CudaIpc {
     fn name(&self) -> &str {
         "cuda_ipc"
     }

@@ -6,7 +6,8 @@ use ferrolane_cuda::{
     self as cuda, Allocation, AllocationKind, DeviceMemory, Driver, VirtualMemory,
 };
 use ferrolane_uct::{
-    Allocator, Attachment, Backing, DeviceAccess, Error, ErrorKind, Memory, MemoryType, Result,
+    Access, Allocator, Attachment, Backing, DeviceAccess, Error, ErrorKind, Memory, MemoryType,
+    Result,
 };
 
 use crate::{
@@ -157,6 +158,34 @@ impl DeviceAccess for Gpus {
     fn allocation(&self, address: usize) -> Option<(u64, Range<usize>)> {
         let allocation = Allocation::at(Driver::if_initialised()?, address).ok()??;
         Some((allocation.buffer_id, allocation.range))
+    }
+
+    fn check_access(&self, memory: &Memory, access: Access) -> Result<()> {
+        let (Some(driver), Some(device)) = (Driver::if_initialised(), memory.device) else {
+            return Ok(());
+        };
+        // Memory that has gone, as with its context, is refused by each operation on it.
+        let (Ok(Some(extent)), Ok(gpu)) =
+            (Extent::find(driver, memory.address, memory.len), self.get(device))
+        else {
+            return Ok(());
+        };
+        // Of other memory, a GPU may always read and write its own.
+        for chunk in extent.allocations().filter(|it| it.kind == AllocationKind::Virtual) {
+            let (device, address) = (gpu.context.device(), chunk.range.start);
+            // SAFETY: the rights of virtual memory are looked up by its address alone.
+            let (writable, readable) =
+                unsafe { (chunk.is_granted_to(device), || chunk.is_readable_by(device)) };
+            let (kind, rights) = match writable {
+                Ok(false) if readable() == Ok(false) => (ErrorKind::InvalidArgument, "unreadable"),
+                Ok(false) if access == Access::ReadWrite => {
+                    (ErrorKind::PermissionDenied, "read-only")
+                }
+                _ => continue,
+            };
+            return Err(Error::new(kind, format!("the GPU memory at {address:#x} is {rights}")));
+        }
+        Ok(())
     }
 
     unsafe fn read(&self, from: &Memory, into: &mut [u8]) -> Result<()> {

@@ -27,7 +27,8 @@ const LIST_PART: usize = 4 << 20;
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Cma;
 
-impl Transport for Cma {
+// SAFETY: it claims no mappings, and the kernel copies just the given spans, within the call.
+unsafe impl Transport for Cma {
     fn name(&self) -> &str {
         "cma"
     }

@@ -4,7 +4,6 @@
 use std::{
     convert::Infallible,
     os::fd::BorrowedFd,
-    ptr,
     sync::{
         Arc,
         atomic::{Ordering, fence},
@@ -14,7 +13,8 @@ use std::{
 use ferrolane_uct::{
     Atomic, Atomics, Caps, Channels, Cost, Crew, Direction, Endpoint, Event, Identity, Iface,
     Layout, Link, Memory, MemoryType::Host, MemoryTypes, MessageCaps, Operation, Peer, Posted,
-    Query, Readiness, Refusal, Result, Rma, Span, Token, Transfer, copy_past_cache,
+    Query, Readiness, Refusal, Result, Rma, Span, Token, Transfer, copy_bytes, copy_past_cache,
+    copy_word,
 };
 
 use crate::{
@@ -154,7 +154,6 @@ impl Atomics for DirectEndpoint {
     }
 }
 
-/// One copy, whose two ranges may overlap.
 #[derive(Clone, Copy)]
 struct Move {
     from: *const u8,
@@ -195,14 +194,13 @@ impl Move {
     #[inline]
     unsafe fn run_ending_with<Word>(self) {
         let body = self.len - size_of::<Word>();
-        // SAFETY: all of it lies in the ranges. The word is read before the body can overlap it.
+        // SAFETY: all of it lies in the ranges.
         unsafe {
-            let last = self.from.add(body).cast::<Word>().read_unaligned();
             if body > 0 {
-                ptr::copy(self.from, self.to, body);
+                copy_bytes(self.from, self.to, body);
                 fence(Ordering::Release);
             }
-            self.to.add(body).cast::<Word>().write_unaligned(last);
+            copy_word(self.from.add(body), self.to.add(body), size_of::<Word>());
         }
     }
 }
@@ -228,7 +226,7 @@ unsafe fn run_list(moves: impl Iterator<Item = Move> + Clone, past_cache: bool) 
     unsafe {
         match past_cache {
             true => copy_past_cache(copies),
-            false => copies.for_each(|(from, to, len)| ptr::copy(from, to, len)),
+            false => copies.for_each(|(from, to, len)| copy_bytes(from, to, len)),
         }
     }
 }

@@ -21,7 +21,9 @@ const MESSAGE: Cost = Cost::new(290.0, 40.0, 3.5);
 #[derive(Debug, Clone, Copy, Default)]
 pub struct SelfTransport;
 
-impl Transport for SelfTransport {
+// SAFETY: it imports only from this process, whose leases keep the memory, and copies just the
+// given spans, within the call.
+unsafe impl Transport for SelfTransport {
     fn name(&self) -> &str {
         "self"
     }

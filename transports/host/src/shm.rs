@@ -28,7 +28,9 @@ const MESSAGE: Cost = Cost::new(300.0, 40.0, 3.5);
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Shm;
 
-impl Transport for Shm {
+// SAFETY: its attachments hold mappings of files that cannot shrink, and it copies just the given
+// spans, within the call.
+unsafe impl Transport for Shm {
     fn name(&self) -> &str {
         "shm"
     }

@@ -25,7 +25,9 @@ use ferrolane_uct::{Environment, Md, Refusal, Result, Setting, Transport, Uuid};
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Ofi;
 
-impl Transport for Ofi {
+// SAFETY: it claims no mappings, and an operation completes only when the provider has reported it
+// or its endpoint is closed.
+unsafe impl Transport for Ofi {
     fn name(&self) -> &str {
         "ofi"
     }

@@ -4,11 +4,11 @@
 //! the partial pages at the ends of a write go through the page cache, which merges them with the
 //! bytes beside them.
 
-use std::{cell::RefCell, fs::File, io, os::fd::AsRawFd, ptr, sync::Arc};
+use std::{cell::RefCell, fs::File, io, os::fd::AsRawFd, sync::Arc};
 
 use ferrolane_uct::{
     Direction, Environment, FileBackend, FileDomain, FileIo, FileMode, FileTransfer, MemoryTypes,
-    OpenFile, Refusal, Result, Span,
+    OpenFile, Refusal, Result, Span, copy_bytes,
 };
 use memmap2::{Advice, MmapMut};
 use nix::{errno::Errno, libc};
@@ -25,7 +25,8 @@ const MAX_DIRECT_SPANS: usize = 8;
 #[derive(Debug, Clone, Copy)]
 pub struct Posix;
 
-impl FileBackend for Posix {
+// SAFETY: it accesses host memory alone, and just the given spans, within the call.
+unsafe impl FileBackend for Posix {
     fn name(&self) -> &str {
         "posix"
     }
@@ -101,7 +102,7 @@ impl PosixFile {
                 Direction::Put if is_partial => Call { len: partial, ..call }.on(&self.file.cached),
                 Direction::Put => self.with_bounce_buffer(|bounce| {
                     let len = whole_pages.min(MAX_BYTES);
-                    ptr::copy_nonoverlapping(address as *const u8, bounce, len);
+                    copy_bytes(address as *const u8, bounce, len);
                     Call { address: bounce as usize, len, ..call }.on(direct)
                 }),
                 Direction::Get => self.with_bounce_buffer(|bounce| {
@@ -110,7 +111,7 @@ impl PosixFile {
                         (offset - skew, (skew + wanted).next_multiple_of(self.page));
                     let read = Call { address: bounce as usize, offset, len, ..call }.on(direct)?;
                     let count = read.saturating_sub(skew).min(wanted);
-                    ptr::copy_nonoverlapping(bounce.add(skew), address as *mut u8, count);
+                    copy_bytes(bounce.add(skew), address as *mut u8, count);
                     Ok(count)
                 }),
             }

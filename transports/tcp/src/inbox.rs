@@ -3,9 +3,9 @@
 //! Headers and short payloads pass through a small read-ahead buffer. The rest of a long payload
 //! goes from the socket to its destination, in a call that also reads ahead to the next header.
 
-use std::{mem, ptr};
+use std::mem;
 
-use ferrolane_uct::{Envelope, Error, HostSpan, MAX_HEADER, Result};
+use ferrolane_uct::{Envelope, Error, HostSpan, MAX_HEADER, Result, copy_bytes};
 
 use crate::{
     frame::{self, PREFIX_LEN},
@@ -122,7 +122,7 @@ impl Inbox {
             if buffered > 0 {
                 let from = self.buffer[self.start..].as_ptr();
                 // SAFETY: that many bytes are buffered, and they fit the caller's span.
-                unsafe { ptr::copy_nonoverlapping(from, span.address as *mut u8, buffered) };
+                unsafe { copy_bytes(from, span.address as *mut u8, buffered) };
                 self.start += buffered;
                 copied += buffered;
             }
@@ -218,7 +218,7 @@ mod tests {
             for span in into {
                 let len = span.len.min(self.0.len());
                 // SAFETY: `len` fits our bytes and the span, for which the caller vouches.
-                unsafe { ptr::copy_nonoverlapping(self.0.as_ptr(), span.address as *mut u8, len) };
+                unsafe { copy_bytes(self.0.as_ptr(), span.address as *mut u8, len) };
                 self.0.drain(..len);
             }
             Ok(before - self.0.len())

@@ -30,7 +30,8 @@ const MESSAGE: Cost = Cost::new(5500.0, 30.0, 5.0);
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Tcp;
 
-impl Transport for Tcp {
+// SAFETY: it gives out no memory, and its channels copy just the spans that they are given.
+unsafe impl Transport for Tcp {
     fn name(&self) -> &str {
         "tcp"
     }

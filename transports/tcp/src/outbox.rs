@@ -4,7 +4,7 @@
 //! goes out at once, unless the socket is full or more are expected. Those that waited go out
 //! together.
 
-use std::{collections::VecDeque, mem, slice};
+use std::{collections::VecDeque, mem};
 
 use ferrolane_uct::{Envelope, Error, Event, HostSpan, Posted, Result, Token};
 
@@ -96,7 +96,8 @@ impl Outbox {
                 self.parts.push_back(Part::Lent(span));
             } else {
                 // SAFETY: the caller vouches for the span.
-                self.copy(unsafe { slice::from_raw_parts(span.address as *const u8, span.len) });
+                unsafe { span.append_to(&mut self.copied) };
+                self.note_copied(span.len);
             }
         }
         if !is_blocked {
@@ -163,9 +164,13 @@ impl Outbox {
 
     fn copy(&mut self, bytes: &[u8]) {
         self.copied.extend_from_slice(bytes);
+        self.note_copied(bytes.len());
+    }
+
+    fn note_copied(&mut self, count: usize) {
         match self.parts.back_mut() {
-            Some(Part::Copied(len)) => *len += bytes.len(),
-            _ => self.parts.push_back(Part::Copied(bytes.len())),
+            Some(Part::Copied(len)) => *len += count,
+            _ => self.parts.push_back(Part::Copied(count)),
         }
     }
 

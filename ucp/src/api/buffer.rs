@@ -1,7 +1,7 @@
 //! Local memory that transfers can use.
 
 use std::{
-    fmt, ptr,
+    fmt,
     sync::{Arc, Weak, atomic::Ordering::Acquire},
 };
 
@@ -10,7 +10,7 @@ use zerocopy::FromZeros;
 use super::shared::Shared;
 use crate::{
     Blocks, Error, ErrorKind, MemoryType, Piece, Result, Stride, bounds::check_range,
-    domains::Domains, storage::Storage,
+    domains::Domains, storage::Storage, uct::copy_bytes,
 };
 
 /// Host or GPU memory of this process. Clones share it.
@@ -102,7 +102,7 @@ impl Buffer {
         let into = self.0.memory.part(offset, bytes.len());
         if self.0.is_host() {
             // SAFETY: the range was checked to be writable memory of this live buffer.
-            unsafe { ptr::copy(bytes.as_ptr(), into.address as *mut u8, bytes.len()) };
+            unsafe { copy_bytes(bytes.as_ptr(), into.address as *mut u8, bytes.len()) };
         } else if !bytes.is_empty() {
             let access = self.0.domains.device_access(into.memory_type)?;
             // SAFETY: as above, and `access` was chosen for this memory type.
@@ -118,10 +118,10 @@ impl Buffer {
         self.0.admit("read")?;
         let from = self.0.memory.part(offset, bytes.len());
         if self.0.is_host() {
-            // A loop that polls the buffer must really read it each time.
+            // Whoever has seen the last byte of a put arrive finds the rest.
             std::sync::atomic::fence(Acquire);
             // SAFETY: the range was checked to be memory of this live buffer.
-            unsafe { ptr::copy(from.address as *const u8, bytes.as_mut_ptr(), bytes.len()) };
+            unsafe { copy_bytes(from.address as *const u8, bytes.as_mut_ptr(), bytes.len()) };
         } else if !bytes.is_empty() {
             let access = self.0.domains.device_access(from.memory_type)?;
             // SAFETY: as above, and `access` was chosen for this memory type.

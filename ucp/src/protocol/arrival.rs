@@ -5,7 +5,6 @@ use std::sync::Arc;
 use super::{
     Space,
     packet::{Label, NO_ID, Offer},
-    send::append,
 };
 use crate::{
     Received,
@@ -52,7 +51,7 @@ impl Arrival {
     pub(super) fn append(&mut self, data: &[u8]) {
         // SAFETY: it is a live slice.
         unsafe {
-            append(&mut self.bytes, HostSpan { address: data.as_ptr() as usize, len: data.len() })
+            HostSpan { address: data.as_ptr() as usize, len: data.len() }.append_to(&mut self.bytes)
         };
     }
 

@@ -24,7 +24,7 @@ use crate::{
     select::{Table, Topology, Way, plans},
     storage::Held,
     stream::Turn,
-    uct::{Backing, HostSpan, Posted, copy_short},
+    uct::{Backing, Posted, copy_short},
 };
 
 /// A message as the user gives it.
@@ -274,7 +274,7 @@ impl Engine {
             }
             (Some(Checked { storage, piece }), Some(Way::Inline)) => {
                 // SAFETY: the piece was checked, and eager data is host memory.
-                unsafe { append(&mut header, storage.host_span(piece.offset, piece.len)) };
+                unsafe { storage.host_span(piece.offset, piece.len).append_to(&mut header) };
             }
             (Some(Checked { storage, piece }), Some(_)) => {
                 payload = Some(storage.host_span(piece.offset, piece.len));
@@ -385,19 +385,5 @@ impl Engine {
         if !self.connections.reach(peer) {
             self.fail_receives_from(peer, error);
         }
-    }
-}
-
-/// Appends bytes to which no reference may be made, since a peer may be writing them.
-///
-/// # Safety
-/// `from` is readable.
-#[inline(always)]
-pub(super) unsafe fn append(bytes: &mut Vec<u8>, from: HostSpan) {
-    bytes.reserve(from.len);
-    // SAFETY: the caller vouches for the source, and the room for it was just reserved.
-    unsafe {
-        copy_short(from.address as *const u8, bytes.as_mut_ptr().add(bytes.len()), from.len);
-        bytes.set_len(bytes.len() + from.len);
     }
 }

@@ -16,7 +16,7 @@ use crate::{
     engine::{ConnId, Engine, Pool, Slot},
     select::Route,
     storage::Held,
-    uct::{Crew, Direction, Layout, Span, copy_past_cache},
+    uct::{Crew, Direction, Layout, Span, copy_bytes, copy_past_cache},
 };
 
 /// Below this, the fixed costs of a fragment outweigh the overlap.
@@ -196,7 +196,7 @@ fn copy_on_cpu(crew: &Crew, fragment: &Fragment, direction: Direction, past_cach
         unsafe {
             match past_cache {
                 true => copy_past_cache(copies),
-                false => copies.for_each(|(from, to, len)| to.copy_from_nonoverlapping(from, len)),
+                false => copies.for_each(|(from, to, len)| copy_bytes(from, to, len)),
             }
         }
         Ok::<(), Infallible>(())

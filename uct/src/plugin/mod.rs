@@ -25,7 +25,8 @@ pub use load::Plugin;
 /// # use ferrolane_uct::{Environment, Md, Reason, Refusal, Transport};
 /// struct Pigeon;
 ///
-/// impl Transport for Pigeon {
+/// // SAFETY: it never opens.
+/// unsafe impl Transport for Pigeon {
 ///     fn name(&self) -> &str {
 ///         "pigeon"
 ///     }

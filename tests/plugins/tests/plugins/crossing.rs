@@ -75,7 +75,8 @@ fn settings_of_every_kind() -> Outcome {
         row("a_secret", SettingKind::Secret, "Hush"),
     ];
     struct Reader(Arc<Mutex<Settings>>);
-    impl Transport for Reader {
+    // SAFETY: it never opens.
+    unsafe impl Transport for Reader {
         fn name(&self) -> &str {
             "reader"
         }

@@ -4,7 +4,7 @@
 //! process has the GPU. A write of a value does not.
 
 use ferrolane_cuda::{Context, MemOpFeature, MemOps};
-use ferrolane_uct::{Event, Result, Token};
+use ferrolane_uct::{Event, Result, Token, copy_word};
 
 use super::{Move, lane::Lane};
 use crate::error::Cannot;
@@ -51,18 +51,14 @@ impl WordLane {
         let mut at = 0;
         while at < len {
             let is_wide = self.has_64_bits && len - at >= 8 && (to + at).is_multiple_of(8);
+            let (mut word, width) = ([0; 8], if is_wide { 8 } else { 4 });
             // SAFETY: the word lies inside the source, which the CPU reaches at this address.
-            unsafe {
-                match is_wide {
-                    true => {
-                        self.writes.write_u64(to + at, ((from + at) as *const u64).read_unaligned())
-                    }
-                    false => {
-                        self.writes.write_u32(to + at, ((from + at) as *const u32).read_unaligned())
-                    }
-                }
+            unsafe { copy_word((from + at) as *const u8, word.as_mut_ptr(), width) };
+            match (is_wide, u64::from_le_bytes(word)) {
+                (true, word) => self.writes.write_u64(to + at, word),
+                (false, word) => self.writes.write_u32(to + at, word as u32),
             };
-            at += if is_wide { 8 } else { 4 };
+            at += width;
         }
         // SAFETY: the caller vouches for the target, and the flag outlives the stream's work.
         self.lane.submit(1, |lane, signal| unsafe {

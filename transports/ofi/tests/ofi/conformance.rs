@@ -15,7 +15,8 @@ struct Preset {
     plugin: Plugin,
 }
 
-impl Transport for Preset {
+// SAFETY: it changes only the settings of `ofi`.
+unsafe impl Transport for Preset {
     fn name(&self) -> &str {
         self.name
     }

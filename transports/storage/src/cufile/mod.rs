@@ -70,7 +70,9 @@ impl Cufile {
     }
 }
 
-impl FileBackend for Cufile {
+// SAFETY: cuFile is given just the spans, and a transfer ends only when cuFile has finished with
+// them.
+unsafe impl FileBackend for Cufile {
     fn name(&self) -> &str {
         "cufile"
     }

@@ -16,7 +16,8 @@ impl Sink for Narrow {
         for span in from {
             let len = span.len.min(self.room);
             // SAFETY: the caller vouches for the span.
-            self.bytes.extend(unsafe { slice::from_raw_parts(span.address as *const u8, len) });
+            self.bytes
+                .extend(unsafe { std::slice::from_raw_parts(span.address as *const u8, len) });
             self.room -= len;
         }
         Ok(before - self.room)

@@ -112,7 +112,9 @@ fn required<F>(function: Option<F>, name: &str) -> Result<F, Refusal> {
     function.ok_or_else(|| faulty(format!("the plugin's table lacks `{name}`")))
 }
 
-impl Transport for Plugin {
+// SAFETY: whoever loaded the library vouched that it keeps the header's contract, which is this
+// one.
+unsafe impl Transport for Plugin {
     fn name(&self) -> &str {
         self.name
     }

@@ -1,4 +1,4 @@
-//! Entry points for `cargo fuzz`: one for each parser. Each panics if that parser misbehaves.
+//! Entry points for `fuzz/run`: one for each parser. Each panics if that parser misbehaves.
 
 use std::{ffi::OsString, os::unix::ffi::OsStringExt};
 

@@ -1,4 +1,4 @@
-//! Entry points for `cargo fuzz`. Each panics if the code under test misbehaves.
+//! Entry points for `fuzz/run`. Each panics if the code under test misbehaves.
 
 use ferrolane_uct::Ticket;
 

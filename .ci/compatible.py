@@ -1,107 +1,69 @@
-"""Checks that the public crates and the C headers have only gained since the newest release tag."""
+"""Checks that the changelog lists every break of the Rust, C and Python APIs since the release."""
 
 import os
 import re
-import shutil
 import subprocess
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from workspace import ROOT, crates, judge, output
+from surfaces import Surface, breaks, c, python, rust
+from workspace import ROOT, judge, output
+
+RELEASE = "be847ea372704f2de5d0f8c4b9048fe97c26d2d4"
 
 CRATES = ("ferrolane", "ferrolane-cuda", "ferrolane-groups", "ferrolane-uct")
 HEADERS = ("bindings/c/include/ferrolane.h", "uct/include/ferrolane_plugin.h")
-SEMVER_CHECKS = "cargo-semver-checks"
-SEMVER_CHECKS_VERSION = "0.51.0"
+NIXL = [f"ferrolane.nixl{it}" for it in ("", "._api", "._bindings", "._utils", ".logging")]
+MODULES = ("ferrolane", "ferrolane.groups", *NIXL)
 WORK = ROOT / "target/compatible"
 
-STRUCT = re.compile(
-    r"(?P<comment>(?:^//.*\n)*)^typedef (?:struct|union)[ \w]*\{(?P<body>[^}]*)\} (?P<name>\w+);",
-    re.MULTILINE,
-)
 
-
-def statements(code: str) -> list[str]:
-    """Each definition or declaration, without comments, layout and the bodies of functions."""
-    code = re.sub(r"//.*", "", code)
-    code = re.sub(r"\) \{\n.*?\n\}", ");", code, flags=re.DOTALL)
-    code = re.sub(r"^#.*", r";\g<0>;", code, flags=re.MULTILINE)
-    return [" ".join(part.split()) for part in code.split(";") if part.strip()]
-
-
-def header_faults(old: str, new: str) -> Iterator[str]:
-    structs = {struct["name"]: statements(struct["body"]) for struct in STRUCT.finditer(new)}
-    for struct in STRUCT.finditer(old):
-        before, after = statements(struct["body"]), structs.get(struct["name"], [])
-        if after[: len(before)] != before:
-            yield f"members of {struct['name']} have changed or moved"
-        elif after != before and "Fixed." in struct["comment"]:
-            yield f"{struct['name']} is fixed, but has grown"
-    kept = statements(STRUCT.sub("", new))
-    for statement in statements(STRUCT.sub("", old)):
-        if statement not in kept:
-            yield f"`{statement}` has changed or is gone"
-
-
-def semver_checks() -> str:
-    if found := shutil.which(SEMVER_CHECKS):
-        return found
-    # Optimising it would take far longer than it runs.
-    profile = ['--config=profile.dev.package."*".opt-level=0', "--config=profile.dev.debug=false"]
-    install = ["cargo", "install", "--quiet", "--locked", "--debug", *profile, f"--root={WORK}"]
-    output(*install, f"{SEMVER_CHECKS}@{SEMVER_CHECKS_VERSION}")
-    return str(WORK / "bin" / SEMVER_CHECKS)
-
-
-def describe(root: Path, names: list[str], into: Path) -> None:
-    """Has rustdoc describe crates. Left to itself, the tool would build each one's dependencies."""
-    flags = "-Zunstable-options --output-format=json --cap-lints=allow"
+def surface(root: Path) -> Surface:
     environment = os.environ | {
         "CARGO_TARGET_DIR": str(WORK),
         "RUSTC_BOOTSTRAP": "1",
-        "RUSTDOCFLAGS": f"{flags} --document-private-items --document-hidden-items",
+        "RUSTDOCFLAGS": rust.RUSTDOC_FLAGS,
     }
-    packages = [f"--package={name}" for name in names]
+    document = ["doc", "--locked", "--lib", "--no-deps", *(f"--package={it}" for it in CRATES)]
     # The two trees share the folder, and cargo would take one's crates for the other's.
-    for command in (["clean", "--workspace"], ["doc", "--lib", "--no-deps", *packages]):
+    for command in (["clean", "--workspace"], ["clean", "--doc"], document):
         subprocess.run(["cargo", "--quiet", *command], cwd=root, env=environment, check=True)
-    shutil.move(WORK / "doc", into)
-
-
-def faults(tag: str, scratch: Path) -> Iterator[str]:
-    released = scratch / "released"
-    released.mkdir()
-    output("git", "archive", f"--output={scratch}/released.tar", tag)
-    output("tar", "-xf", scratch / "released.tar", cwd=released)
+    items = python.surface(root / "bindings/python/python", MODULES)
     for header in HEADERS:
-        for fault in header_faults((released / header).read_text(), (ROOT / header).read_text()):
-            yield f"{header}: {fault}"
+        items |= c.surface((root / header).read_text())
+    for crate in CRATES:
+        items |= rust.surface(WORK / f"doc/{crate.replace('-', '_')}.json")
+    return items
 
-    changed = [
-        crate.name
-        for crate in crates(released)
-        if crate.name in CRATES and output("git", "diff", tag, "--", crate.folder / "src")
-    ]
-    if not changed:
-        print(f"no public crate's source has changed since {tag}")
+
+def listed(changelog: str) -> set[str]:
+    """The names in the first column of the table under "Unreleased", "Upgrading"."""
+    for heading, end in (("## Unreleased", "## "), ("### Upgrading", "### ")):
+        changelog = changelog.partition(f"\n{heading}\n")[2].partition(f"\n{end}")[0]
+    rows = [line.strip().split("|")[1:-1] for line in changelog.splitlines() if line[:1] == "|"]
+    # A row that gives no step does not count.
+    firsts = [row[0] for row in rows if len(row) > 1 and row[-1].strip()]
+    return set(re.findall(r"`([^`]+)`", " ".join(firsts)))
+
+
+def unlisted(old: Surface, new: Surface, changelog: str) -> Iterator[str]:
+    accepted = listed(changelog)
+    for name, what in breaks(old, new):
+        if name not in accepted:
+            yield f"`{name}` is broken, and CHANGELOG.md has no upgrade step for it: {what}"
+
+
+def faults(release: str) -> Iterator[str]:
+    if subprocess.call(["git", "cat-file", "-e", release], cwd=ROOT, stderr=subprocess.DEVNULL):
+        yield f"this clone lacks the released commit {release}; try `git fetch --unshallow`"
         return
-
-    tool = semver_checks()
-    old, new = scratch / "old", scratch / "new"
-    describe(released, changed, old)
-    describe(ROOT, changed, new)
-    for name in changed:
-        file = f"{name.replace('-', '_')}.json"
-        # The version numbers must not decide: before 1.0 they would allow a break.
-        command = [tool, "semver-checks", "--release-type=minor"]
-        command += [f"--baseline-rustdoc={old / file}", f"--current-rustdoc={new / file}"]
-        if subprocess.call(command, cwd=ROOT) != 0:
-            yield f"{name} breaks programs that were written for {tag}"
-
-
-if tags := output("git", "tag", "--list", "--sort=-version:refname", "v[0-9]*").split():
     with tempfile.TemporaryDirectory() as folder:
-        judge(faults(tags[0], Path(folder).resolve()), f"nothing that {tags[0]} offers is broken")
-else:
-    print("compatibility is not checked: this clone has no release tag (v*) to compare with")
+        output("git", "archive", f"--output={folder}/released.tar", release)
+        output("tar", "-xf", "released.tar", cwd=Path(folder))
+        old = surface(Path(folder))
+    yield from unlisted(old, surface(ROOT), (ROOT / "CHANGELOG.md").read_text())
+
+
+if __name__ == "__main__":
+    judge(faults(RELEASE), f"CHANGELOG.md lists every break since {RELEASE[:7]}")

@@ -19,7 +19,7 @@ jobs:
     steps:
       - uses: actions/checkout@v4
         with:
-          # The release tags are what compatibility is checked against.
+          # Compatibility is checked against the released commit.
           fetch-depth: 0
       - uses: actions/setup-python@v5
         with:
@@ -34,10 +34,6 @@ jobs:
           rustup default 1.95
       - name: Install the cbindgen that made the headers
         run: cargo install --locked --debug cbindgen@0.24.3
-      # Otherwise .ci/compatible.py compiles it.
-      - uses: taiki-e/install-action@v2
-        with:
-          tool: cargo-semver-checks
       - name: Allow network namespaces, and cma between siblings
         run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0 kernel.yama.ptrace_scope=0
       - run: .ci/run --full

@@ -1003,7 +1003,11 @@ fl_status fl_wait_signal(const fl_endpoint *endpoint,
 // Opens a regular file or a block device. With no flags it is only read, and none truncates it.
 fl_status fl_file_open(const fl_worker *worker, const char *path, uint64_t flags, fl_file **file);
 
-// Operations in flight keep it open.
+// Takes no more operations, and ends when the writes and syncs in flight have. It fails with the
+// first of their errors that nobody has read. The handle must still be freed.
+fl_status fl_file_close(const fl_file *file, fl_request **request);
+
+// Operations in flight keep it open. A write's error that nobody reads becomes a warning.
 void fl_file_free(fl_file *file);
 
 // Its length, now.

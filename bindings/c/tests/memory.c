@@ -1,6 +1,8 @@
 // One-sided operations, and files.
 
+#include <signal.h>
 #include <stdatomic.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include "support.h"
@@ -186,6 +188,16 @@ void files(pair *p) {
     ASSERT(size == 10 && holds(p->ours, 100, "cdefgabcd"));
     ASSERT(holds(p->ours, 40, "ab") && holds(p->ours, 20, "cd"));
     TELLS(fl_file_explain(file, p->type, &json), "\"backend\"");
+
+    // A limit on the size of files stands in for a full disk.
+    struct rlimit before;
+    ASSERT(signal(SIGXFSZ, SIG_IGN) != SIG_ERR && getrlimit(RLIMIT_FSIZE, &before) == 0);
+    ASSERT(setrlimit(RLIMIT_FSIZE, &(struct rlimit){64 * LEN, before.rlim_max}) == 0);
+    fl_status status = fl_file_write(file, p->ours, 0, LEN, 64 * LEN - 1, NULL, NULL);
+    FAILS(status != FL_OK ? status : finish(fl_file_close(file, &request)), IO, "too large");
+    ASSERT(setrlimit(RLIMIT_FSIZE, &before) == 0);
+    DONE(fl_file_close(file, &request));
+    FAILS(fl_file_write(file, p->ours, 0, 1, 0, NULL, NULL), INVALID_ARGUMENT, "is closed");
     fl_blocks_free(blocks);
     fl_file_free(file);
 }

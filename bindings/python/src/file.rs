@@ -224,11 +224,19 @@ impl File {
         report(py, &py.detach(|| file.explain(memory_type))?)
     }
 
-    /// Takes no more operations. Those in flight go on, and the file is closed after them.
-    fn close(&self) {
-        // It is dropped without the GIL, and so outside the lock.
-        let file = self.inner.lock().take();
-        drop(file);
+    /// Takes no more operations, waits for the writes and syncs, and raises the first of their
+    /// errors that nobody has read. Reads go on. The end of a `with` block does the same.
+    ///
+    /// After Ctrl-C the writes go on, and it can be called again.
+    fn close(&self, py: Python<'_>) -> Result<()> {
+        let Some(file) = self.inner.lock().as_deref().cloned() else { return Ok(()) };
+        let closed = Request::new(file.close()).wait(py, None);
+        if !matches!(closed, Err(Error::Python(_))) {
+            // It is dropped without the GIL, and so outside the lock.
+            let file = self.inner.lock().take();
+            drop(file);
+        }
+        closed.map(drop)
     }
 
     fn __enter__(this: Bound<'_, Self>) -> Bound<'_, Self> {
@@ -236,8 +244,8 @@ impl File {
     }
 
     #[pyo3(signature = (*_exception))]
-    fn __exit__(&self, _exception: &Bound<'_, PyTuple>) {
-        self.close();
+    fn __exit__(&self, py: Python<'_>, _exception: &Bound<'_, PyTuple>) -> Result<()> {
+        self.close(py)
     }
 
     fn __repr__(&self) -> String {

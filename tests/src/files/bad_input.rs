@@ -6,13 +6,9 @@ use ferrolane::{Context, ErrorKind, FileOptions, Piece, Stride};
 use ferrolane_harness::{
     Guarded, Kind, Launch, Outcome, Suite, assert_error, cases, require_command, scratch,
 };
-use nix::sys::{
-    resource::{Resource, getrlimit, setrlimit},
-    signal::{SigHandler, Signal, signal},
-    stat::Mode,
-};
+use nix::sys::stat::Mode;
 
-use super::support::{Behaviour, Rig, new_path};
+use super::support::{Behaviour, FullDisk, Rig, new_path};
 use crate::support::{Finish, MIB, behaviours};
 
 pub(super) const BEHAVIOURS: &[Behaviour] = behaviours![
@@ -67,21 +63,14 @@ fn a_file_that_shrinks_fails_the_read(rig: &Rig) -> Outcome {
     Ok(())
 }
 
-/// A limit on the size of files stands in for a full disk.
 fn a_write_that_does_not_fit_fails_and_so_does_its_sync(rig: &Rig) -> Outcome {
-    // The limit also holds for the memory files that buffers are made of.
-    const LIMIT: usize = 64 * MIB;
     let (sample, buffer) = (rig.sample(0)?, rig.kind.allocate(&rig.context, 2 * MIB)?);
-    // SAFETY: ignoring a signal runs no code.
-    unsafe { signal(Signal::SIGXFSZ, SigHandler::SigIgn) }?;
-    let (before, most) = getrlimit(Resource::RLIMIT_FSIZE)?;
-    setrlimit(Resource::RLIMIT_FSIZE, LIMIT as u64, most)?;
-    let offset = LIMIT - MIB / 2;
+    let (full, offset) = (FullDisk::new()?, FullDisk::END - MIB / 2);
     let failed = sample.file.write(&buffer, offset).finish();
     // One that nobody reads does not use the error up.
     drop(sample.file.sync());
     let synced = sample.file.sync().finish();
-    setrlimit(Resource::RLIMIT_FSIZE, before, most)?;
+    drop(full);
 
     let range = format!("write 2097152 bytes at offset {offset}");
     assert_error(failed, ErrorKind::Io, &[sample.name(), &range]);

@@ -10,13 +10,14 @@ use ferrolane_harness::{
 
 use ferrolane_sim_cuda::Simulator;
 
-use super::support::{Behaviour, CUFILE, Rig, traced_calls};
+use super::support::{Behaviour, CUFILE, FullDisk, Rig, traced_calls};
 use crate::support::{Finish, MIB, behaviours};
 
 pub(super) const BEHAVIOURS: &[Behaviour] = behaviours![
     bytes_pass_from_the_stream_through_a_file_and_back,
     a_failed_read_lets_the_stream_go_on,
     a_mark_holds_a_write_back,
+    a_close_reports_a_streams_write,
     lists_and_blocks_keep_the_streams_order,
 ];
 
@@ -53,6 +54,17 @@ fn streams() -> Outcome<[(cuda::Stream, Stream); 2]> {
 fn copy(stream: &cuda::Stream, to: &Buffer, from: &Buffer) -> Outcome {
     // SAFETY: the buffers are equally long, and the case keeps them until the stream has drained.
     Ok(unsafe { stream.copy(to.as_ptr() as usize, from.as_ptr() as usize, to.len()) }?)
+}
+
+fn a_close_reports_a_streams_write(rig: &Rig) -> Outcome {
+    let buffer = rig.kind.allocate(&rig.context, MIB)?;
+    for (cuda, stream) in streams()? {
+        let (sample, _full) = (rig.sample(0)?, FullDisk::new()?);
+        drop(sample.file.on(stream).write(&buffer, FullDisk::END - MIB / 2)?);
+        assert_error(sample.file.clone().close().finish(), ErrorKind::Io, &[sample.name()]);
+        drain(&cuda)?;
+    }
+    Ok(())
 }
 
 fn drain(stream: &cuda::Stream) -> Outcome {

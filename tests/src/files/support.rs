@@ -10,6 +10,10 @@ use ferrolane::{Context, ContextBuilder, File, FileOptions, Reason, Worker};
 use ferrolane_harness::{
     Kind, Outcome, Suite, check_bytes, driver_is_simulated, pattern, scratch, skip,
 };
+use nix::sys::{
+    resource::{Resource, getrlimit, setrlimit},
+    signal::{SigHandler, Signal, signal},
+};
 
 /// A worker, and how a behaviour is to use it.
 pub(super) struct Rig {
@@ -73,6 +77,28 @@ impl Sample {
     #[track_caller]
     pub(super) fn check(&self) -> Outcome {
         check_bytes("the file", &fs::read(self.file.path())?, &self.bytes)
+    }
+}
+
+/// While it lives, a limit on the size of files stands in for a full disk.
+pub(super) struct FullDisk((u64, u64));
+
+impl FullDisk {
+    /// The limit also holds for the memory files that buffers are made of.
+    pub(super) const END: usize = 64 << 20;
+
+    pub(super) fn new() -> Outcome<Self> {
+        // SAFETY: ignoring a signal runs no code.
+        unsafe { signal(Signal::SIGXFSZ, SigHandler::SigIgn) }?;
+        let before = getrlimit(Resource::RLIMIT_FSIZE)?;
+        setrlimit(Resource::RLIMIT_FSIZE, Self::END as u64, before.1)?;
+        Ok(Self(before))
+    }
+}
+
+impl Drop for FullDisk {
+    fn drop(&mut self) {
+        setrlimit(Resource::RLIMIT_FSIZE, self.0.0, self.0.1).expect("the hard limit is as it was");
     }
 }
 

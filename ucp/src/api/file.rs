@@ -1,6 +1,10 @@
 //! Files that buffers are read from and written to.
 
-use std::{fmt, path::Path, sync::Arc};
+use std::{
+    fmt,
+    path::Path,
+    sync::{Arc, atomic::Ordering::Relaxed},
+};
 
 use serde::Serialize;
 
@@ -24,6 +28,9 @@ use crate::{
 /// any byte moves, and then either moves all its bytes or ends with an error that names the file
 /// and the range. Those in flight together land in any order.
 ///
+/// A write's error is given by its request, or else by [`sync`](Self::sync) or
+/// [`close`](Self::close). One that nobody reads becomes a warning.
+///
 /// ```
 /// use ferrolane::{Context, FileOptions, MemoryType};
 ///
@@ -36,6 +43,7 @@ use crate::{
 /// let buffer = context.alloc(MemoryType::Host, 5)?; // or MemoryType::Cuda
 /// file.read(&buffer, 1)?.wait()?;
 /// assert_eq!(buffer.to_vec()?, b"eight");
+/// file.close().wait()?;
 /// # std::fs::remove_file(path).unwrap();
 /// # Ok::<(), ferrolane::Error>(())
 /// ```
@@ -155,7 +163,20 @@ impl File {
     /// It fails if a write has failed or was cancelled, until that error has been read from a sync.
     /// Once the disk has lost a write, every later sync fails too.
     pub fn sync(&self) -> Request {
-        Request::start(&self.shared, UNIT, |engine| engine.sync_file(&self.opened))
+        if let Err(error) = self.opened.require_open() {
+            return Request::ready(Err(error));
+        }
+        Request::start(&self.shared, UNIT, |engine| engine.sync_file(self.opened.clone()))
+    }
+
+    /// Closes the file for all clones, and ends when its writes and syncs have. Reads go on.
+    ///
+    /// It fails with the first of their errors that nobody has read, or with that of the system's
+    /// `close`. It makes nothing durable.
+    pub fn close(self) -> Request {
+        let Self { opened, shared } = self;
+        opened.is_closed.store(true, Relaxed);
+        Request::start(&shared, UNIT, |engine| engine.close_file(opened))
     }
 
     /// The backend and mode that a transfer with this type of memory takes, and why not the others.
@@ -241,6 +262,7 @@ impl File {
     }
 
     pub(super) fn start(&self, when: When<'_>, transfer: Option<Transfer<'_>>) -> Result<Request> {
+        self.opened.require_open()?;
         let Some(transfer) = transfer else { return Ok(Request::ready(Ok(()))) };
         let Transfer { direction, local, layout, bytes } = transfer;
         // An earlier write on the stream may yet extend the file.
@@ -284,17 +306,36 @@ impl fmt::Debug for File {
 }
 
 impl Shared {
-    /// For shutting down: lets the writes and syncs whose requests were dropped finish.
+    /// For the end of the worker or the process: lets the operations so far finish, and warns of
+    /// the errors that nobody has read.
     pub(super) fn finish_files(&self) {
-        self.tidy(Engine::stop_file_reads);
-        let timeout = self.domains().config.timeout;
-        if self
-            .block_until(timeout, |engine| (engine.files.operations == 0).then_some(()))
-            .is_none()
+        let Ok(mut engine) = self.lock() else { return };
+        engine.stop_file_reads();
+        engine.files.awaited = engine.files.operations.clone();
+        drop(engine);
+        let (timeout, chores) = (self.domains().config.timeout, &self.domains().chores);
+        // A slow disk is waited for, as `write` would. A stream may never come to its turn.
+        let ended_jobs = || self.tidy(|engine| engine.files.ended_jobs);
+        let is_finished = |engine: &mut Engine| engine.files.awaited.is_empty().then_some(());
+        while let before = ended_jobs()
+            && self.block_until(timeout, is_finished).is_none()
         {
-            warn(
-                "a worker was dropped with file operations that did not end within FERROLANE_TIMEOUT",
-            );
+            if self.tidy(|engine| engine.files.jobs) == Some(0) && ended_jobs() == before {
+                warn(
+                    "a file may have lost data: its worker ended with operations that stood still \
+                     for FERROLANE_TIMEOUT, as they do behind a waiting stream",
+                );
+                break;
+            }
         }
+        let lists = self.tidy(|it| (it.files.written.living(), it.files.failures.living()));
+        let Some((written, failures)) = lists.filter(|it| it.0.is_some() || it.1.is_some()) else {
+            return;
+        };
+        written.into_iter().flatten().for_each(|file| file.flush_unasked());
+        failures.into_iter().flatten().for_each(|failure| failure.warn_if_unread());
+        // One chore closes a dropped file, and that queues its warnings as others.
+        chores.catch_up(timeout);
+        chores.catch_up(timeout);
     }
 }

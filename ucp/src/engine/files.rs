@@ -7,12 +7,13 @@ use std::{
 };
 
 use crossbeam_channel::{Receiver, Sender};
+use foldhash::HashSet;
 use parking_lot::Mutex;
 
-use super::{Cause, Core, Engine, Pool, Slot, Stop};
+use super::{Cause, Core, Engine, Outcome, Pool, RequestId, Slot, Stop, Subject};
 use crate::{
     Error, Result,
-    files::{Job, contained},
+    files::{Failure, Job, OpenedFile, contained},
     protocol::{FileJob, TaskId},
     storage::{Held, Storage},
 };
@@ -41,10 +42,40 @@ impl Port {
     }
 }
 
+/// Finds things for as long as somebody else keeps them.
+pub(crate) struct WeakList<T>(Vec<Weak<T>>);
+
+impl<T> Default for WeakList<T> {
+    fn default() -> Self {
+        Self(Vec::new())
+    }
+}
+
+impl<T> WeakList<T> {
+    pub(crate) fn push(&mut self, item: &Arc<T>) {
+        if self.0.len() == self.0.capacity() {
+            self.0.retain(|it| it.strong_count() > 0);
+            self.0.reserve(self.0.len());
+        }
+        self.0.push(Arc::downgrade(item));
+    }
+
+    /// `None` if it has never had any.
+    pub(crate) fn living(&self) -> Option<Vec<Arc<T>>> {
+        (!self.0.is_empty()).then(|| self.0.iter().filter_map(Weak::upgrade).collect())
+    }
+}
+
 #[derive(Default)]
 pub(crate) struct Files {
-    /// The users' reads, writes and syncs that have not ended.
-    pub operations: usize,
+    /// The users' reads, writes, syncs and closes that have not ended.
+    pub operations: HashSet<RequestId>,
+    /// Those of them that the end of the worker, or of the process, waits for.
+    pub awaited: HashSet<RequestId>,
+    /// What that end must then report on.
+    pub written: WeakList<OpenedFile>,
+    pub failures: WeakList<Failure>,
+    pub ended_jobs: u64,
     /// The jobs that the threads have, and the tasks that wait for there to be fewer.
     pub jobs: usize,
     pub waiting: VecDeque<TaskId>,
@@ -73,12 +104,24 @@ impl Engine {
         let _ = crew.send(Box::new(move || port.deliver(job, contained(work).flatten())));
     }
 
-    pub(crate) fn count_file_operation_off(&mut self) {
-        self.files.operations -= 1;
-        if self.files.operations == 0 {
-            // A worker that is being dropped waits for this.
+    pub(crate) fn open_file_request(&mut self) -> RequestId {
+        let request = self.open_request(Subject::Other);
+        self.files.operations.insert(request);
+        request
+    }
+
+    pub(crate) fn end_file_request(&mut self, request: RequestId, result: Result<()>) {
+        self.files.operations.remove(&request);
+        if self.files.awaited.remove(&request) && self.files.awaited.is_empty() {
             self.wakers.append(&mut self.onlookers);
         }
+        self.complete(request, result.map(|()| Outcome::NONE));
+    }
+
+    pub(crate) fn new_failure(&mut self, error: Error) -> Arc<Failure> {
+        let failure = Arc::new(Failure::new(&self.domains, error));
+        self.files.failures.push(&failure);
+        failure
     }
 
     /// For shutting down: the result disconnects once no thread is at work for this engine.

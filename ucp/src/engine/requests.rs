@@ -1,17 +1,12 @@
 //! The engine's side of a [`Request`](crate::Request).
 
-use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
-    task::Waker,
-};
+use std::{sync::Arc, task::Waker};
 
 use super::{ConnId, DoorId, Engine, Link};
 use crate::{
     Error, ErrorKind, Received, Result,
     connect::frames::RegionId,
+    files::Failure,
     protocol::{Arrival, Bytes, InTransport, PostedId, Space, TaskId},
 };
 
@@ -45,8 +40,8 @@ pub(crate) enum Subject {
     Signal,
     /// A notification that follows this request.
     After(RequestId),
-    /// It will end with an error, and this is set once that has been read.
-    Report(Arc<AtomicBool>),
+    /// It ends with this error, which must learn whether it has been read.
+    Report(Arc<Failure>),
     Group(Box<Group>),
 }
 
@@ -251,8 +246,8 @@ impl Engine {
             Ok(Outcome::Message(arrival)) => self.hand_out(arrival),
             Ok(_) => {}
             Err(_) => {
-                if let Subject::Report(is_read) = &state.subject {
-                    is_read.store(true, Relaxed);
+                if let Subject::Report(failure) = &state.subject {
+                    failure.mark_read();
                 }
                 if let Some((conn, epoch)) = state.ordered_by.take()
                     && let Some(conn) = self.connections.get_mut(conn)

@@ -113,7 +113,7 @@ impl Engine {
             return true;
         }
         let mut any = self.serving_pool.expire() | self.unpacking_pool.expire();
-        any |= self.files.operations > 0 || self.files.pool.expire();
+        any |= !self.files.operations.is_empty() || self.files.pool.expire();
         for index in self.connections.indices() {
             let Some(id) = self.connections.at(index) else { continue };
             any |= self.connections[id].staging.expire();

@@ -1,6 +1,8 @@
 //! A context's file backends, and the threads that call them.
 
 mod choice;
+mod failure;
+mod ledger;
 mod opened;
 
 use std::{
@@ -10,7 +12,9 @@ use std::{
 };
 
 use crossbeam_channel::Sender;
+pub(crate) use failure::Failure;
 use foldhash::HashSet;
+pub(crate) use ledger::{Barrier, Ledger};
 pub use opened::FileOptions;
 pub(crate) use opened::{MAX_FILE_LEN, OpenedFile};
 use parking_lot::Mutex;

@@ -5,18 +5,20 @@ use std::{
     io::{self, Seek, SeekFrom},
     os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt},
     path::{Path, PathBuf},
-    sync::{Arc, OnceLock},
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
 };
 
 use crossbeam_channel::Sender;
 use nix::libc::{EINVAL, O_DIRECT};
 use parking_lot::Mutex;
 
-use super::{Fallback, Job};
+use super::{Failure, Fallback, Job, Ledger};
 use crate::{
     Error, ErrorKind, Refusal, Result,
     domains::Domains,
-    protocol::Ledger,
     uct::{FileIo, OpenFile},
     warn::warn,
 };
@@ -87,6 +89,8 @@ struct Durability {
 pub(crate) struct OpenedFile {
     pub path: PathBuf,
     pub writable: bool,
+    /// It takes no more operations.
+    pub is_closed: AtomicBool,
     pub crew: Sender<Job>,
     /// Only the engine locks it.
     pub ledger: Mutex<Ledger>,
@@ -129,6 +133,7 @@ impl OpenedFile {
             let file = Self {
                 path: path.into(),
                 writable: options.may_write(),
+                is_closed: AtomicBool::new(false),
                 crew,
                 ledger: Mutex::default(),
                 attached: domains.files.backends.iter().map(|_| OnceLock::new()).collect(),
@@ -166,6 +171,46 @@ impl OpenedFile {
         }
         *folder = None;
         Ok(())
+    }
+
+    pub(crate) fn require_open(&self) -> Result<()> {
+        let closed = || format!("{} is closed", self.path.display());
+        match self.is_closed.load(Relaxed) {
+            true => Err(Error::new(ErrorKind::InvalidArgument, closed())),
+            false => Ok(()),
+        }
+    }
+
+    /// Gives what `close` would, which is where NFS reports a full disk. Linux asks the file system
+    /// at the close of any copy of a descriptor, so reads in flight keep theirs.
+    pub(crate) fn flush(&self) -> Result<()> {
+        if !self.writable {
+            return Ok(());
+        }
+        let OpenFile { cached, direct, .. } = &*self.descriptors;
+        let flush = |file: &fs::File| match file.try_clone() {
+            Ok(copy) => Ok(nix::unistd::close(copy)?),
+            // With no descriptor to spare, this tells the same and more.
+            Err(_) => file.sync_data(),
+        };
+        let flushed = [cached].into_iter().chain(direct).try_for_each(flush);
+        flushed.map_err(|cause| Error::os(format!("close {}", self.path.display()), cause))
+    }
+
+    /// Warns of what [`Self::flush`] finds, unless a close has asked.
+    pub(crate) fn flush_unasked(&self) {
+        if !self.is_closed.load(Relaxed)
+            && self.domains.generation.is_current()
+            && let Err(error) = self.flush()
+        {
+            Failure::new(&self.domains, error).warn_if_unread();
+        }
+    }
+}
+
+impl Drop for OpenedFile {
+    fn drop(&mut self) {
+        self.flush_unasked();
     }
 }
 

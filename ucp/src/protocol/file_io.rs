@@ -1,17 +1,10 @@
-//! Reading, writing and syncing files.
+//! Reading, writing, syncing and closing files.
 //!
 //! A task is cut into jobs, each of which is one blocking call of a backend on one of the context's
 //! threads. Memory that the backend does not access goes through the staging pipeline, whose
 //! onward legs are such tasks.
 
-use std::{
-    collections::VecDeque,
-    fmt,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
-};
+use std::{fmt, mem::replace, sync::Arc};
 
 use crossbeam_channel::Sender;
 
@@ -22,8 +15,8 @@ use super::{
 };
 use crate::{
     Error, ErrorKind, Result,
-    engine::{Engine, Outcome, RequestId, Subject},
-    files::{Job, OpenedFile},
+    engine::{Engine, RequestId, Subject},
+    files::{Barrier, Failure, Job, OpenedFile},
     select::Purpose,
     storage::{Held, Storage},
     stream::{Turn, lull},
@@ -46,7 +39,10 @@ pub(crate) struct FileTarget {
 /// What a thread has been given.
 pub(crate) enum FileJob {
     Part(TaskId),
-    Sync(RequestId, Arc<OpenedFile>),
+    /// With its epoch.
+    Sync(RequestId, Arc<OpenedFile>, usize),
+    /// With the error that it must report, whatever the thread finds.
+    Close(RequestId, Option<Arc<Failure>>),
 }
 
 /// What an error says of an operation.
@@ -66,7 +62,12 @@ impl Summary {
 
     /// Names the file and the range. No other path is left to try, so a refusal becomes an error.
     pub(crate) fn blame(self, file: &OpenedFile, error: &Error) -> Error {
-        Error::new(error.kind(), format!("cannot {self} of {}: {error}", file.path.display()))
+        let blamed = error.context(format_args!("cannot {self} of {}", file.path.display()));
+        if error.refusal().is_some() {
+            Error::new(error.kind(), blamed.to_string())
+        } else {
+            blamed
+        }
     }
 }
 
@@ -98,60 +99,18 @@ pub(crate) struct FileOperation {
     epoch: Option<usize>,
 }
 
-/// The writes between one sync and the next.
-#[derive(Default)]
-struct Epoch {
-    writes: usize,
-    error: Option<Error>,
-}
-
-/// A write's error, and whether a sync has told the user of it.
-type Lost = (Error, Arc<AtomicBool>);
-
-/// Which writes of a file each sync must wait for.
-#[derive(Default)]
-pub(crate) struct Ledger {
-    /// The number of the oldest epoch here.
-    first: usize,
-    closed: VecDeque<(Epoch, RequestId)>,
-    open: Epoch,
-    /// A failed write, which fails every sync until somebody has read it from one.
-    lost: Option<Lost>,
-}
-
-impl Ledger {
-    fn admit(&mut self) -> usize {
-        self.open.writes += 1;
-        self.first + self.closed.len()
-    }
-
-    fn end(&mut self, epoch: usize, error: Option<Error>) {
-        let epoch = self.closed.get_mut(epoch - self.first).map_or(&mut self.open, |it| &mut it.0);
-        epoch.writes -= 1;
-        epoch.error = epoch.error.take().or(error);
-    }
-
-    fn next_due(&mut self) -> Option<(Option<Lost>, RequestId)> {
-        let (epoch, request) = self.closed.pop_front_if(|(epoch, _)| epoch.writes == 0)?;
-        self.first += 1;
-        let unread = self.lost.take().filter(|(_, is_read)| !is_read.load(Relaxed));
-        self.lost = epoch.error.map(|error| (error, Arc::default())).or(unread);
-        Some((self.lost.clone(), request))
-    }
-}
-
 impl Engine {
     /// From now on, syncs and the worker's end wait for [`Self::end_file_operation`].
     pub(crate) fn admit_file_operation(&mut self, work: FileWork<'_>) -> FileOperation {
         let FileWork { file, summary, .. } = work;
-        let epoch = (summary.direction == Direction::Put).then(|| file.ledger.lock().admit());
-        self.files.operations += 1;
-        FileOperation {
-            request: self.open_request(Subject::Other),
-            file: file.clone(),
-            summary,
-            epoch,
-        }
+        let epoch = (summary.direction == Direction::Put).then(|| {
+            let mut ledger = file.ledger.lock();
+            if !replace(&mut ledger.is_listed, true) {
+                self.files.written.push(file);
+            }
+            ledger.admit()
+        });
+        FileOperation { request: self.open_file_request(), file: file.clone(), summary, epoch }
     }
 
     pub(crate) fn start_file_operation(
@@ -221,13 +180,19 @@ impl Engine {
 
     pub(crate) fn end_file_job(&mut self, job: FileJob, result: Result<()>) {
         self.files.jobs -= 1;
+        self.files.ended_jobs += 1;
         let task = match job {
             FileJob::Part(task) => {
                 self.end_part(task, result.map(|()| 0));
                 Some(task)
             }
-            FileJob::Sync(request, file) => {
-                self.end_file_request(request, file, result);
+            FileJob::Sync(request, file, epoch) => {
+                self.end_sync(request, file, epoch, result);
+                None
+            }
+            FileJob::Close(request, unread) => {
+                let failure = unread.or_else(|| result.err().map(|error| self.new_failure(error)));
+                self.end_reporting(request, failure);
                 None
             }
         };
@@ -244,45 +209,82 @@ impl Engine {
         let FileOperation { request, file, summary, epoch } = operation;
         let result = result.map_err(|error| summary.blame(&file, &error));
         if let Some(epoch) = epoch {
+            // Whoever has cancelled a write knows of that.
+            if let Some(error) = result.clone().err().filter(|it| it.kind() != ErrorKind::Cancelled)
+            {
+                let failure = self.new_failure(error);
+                file.ledger.lock().note(epoch, &failure);
+                self.set_subject(request, Subject::Report(failure));
+            }
             file.ledger.lock().end(epoch, result.clone().err());
-            self.start_due_syncs(&file);
         }
-        self.end_file_request(request, file, result);
+        self.end_file_request(request, result);
+        self.pass_barriers(file);
     }
 
-    fn end_file_request(&mut self, request: RequestId, file: Arc<OpenedFile>, result: Result<()>) {
-        self.complete(request, result.map(|()| Outcome::NONE));
+    /// Ends a sync or a close.
+    fn end_reporting(&mut self, request: RequestId, failure: Option<Arc<Failure>>) {
+        let result = failure.as_ref().map_or(Ok(()), |it| Err(it.error.clone()));
+        self.set_subject(request, failure.map_or(Subject::Other, Subject::Report));
+        self.end_file_request(request, result);
+    }
+
+    pub(crate) fn sync_file(&mut self, file: Arc<OpenedFile>) -> RequestId {
+        let request = self.open_file_request();
+        file.ledger.lock().add_sync(request);
+        self.pass_barriers(file);
+        request
+    }
+
+    pub(crate) fn close_file(&mut self, file: Arc<OpenedFile>) -> RequestId {
+        let request = self.open_file_request();
+        file.ledger.lock().add_close(request);
+        self.pass_barriers(file);
+        request
+    }
+
+    /// Starts the syncs and closes that are due, and lets go of the file.
+    fn pass_barriers(&mut self, file: Arc<OpenedFile>) {
+        let mut ledger = file.ledger.lock();
+        while let Some((barrier, error)) = ledger.next_due() {
+            let ours = file.clone();
+            match barrier {
+                Barrier::Sync(request, epoch) => {
+                    let error = error.map(|it| it.context("a write before the sync failed"));
+                    let unread = ledger.lost.take().filter(|it| !it.is_read());
+                    ledger.lost = error.map(|error| self.new_failure(error)).or(unread);
+                    // The other writes are made durable all the same.
+                    let job = FileJob::Sync(request, file.clone(), epoch);
+                    self.run_file_job(&file.crew, job, move || ours.sync());
+                }
+                Barrier::Close(request) => {
+                    let unread = ledger.first_unread().inspect(|it| ledger.sum_up(it));
+                    let job = FileJob::Close(request, unread);
+                    self.run_file_job(&file.crew, job, move || ours.flush());
+                }
+            }
+        }
+        drop(ledger);
         // Closing a file can block.
         if let Some(file) = Arc::into_inner(file) {
             self.domains.chores.run(move || drop(file));
         }
-        self.count_file_operation_off();
     }
 
-    pub(crate) fn sync_file(&mut self, file: &Arc<OpenedFile>) -> RequestId {
-        let request = self.open_request(Subject::Other);
-        self.files.operations += 1;
+    fn end_sync(
+        &mut self,
+        request: RequestId,
+        file: Arc<OpenedFile>,
+        epoch: usize,
+        result: Result<()>,
+    ) {
         let mut ledger = file.ledger.lock();
-        let epoch = std::mem::take(&mut ledger.open);
-        ledger.closed.push_back((epoch, request));
+        let failure = ledger.lost.clone().or_else(|| result.err().map(|it| self.new_failure(it)));
+        failure.iter().for_each(|failure| ledger.sum_up(failure));
+        ledger.end(epoch, None);
         drop(ledger);
-        self.start_due_syncs(file);
-        request
-    }
-
-    fn start_due_syncs(&mut self, file: &Arc<OpenedFile>) {
-        while let Some((lost, request)) = file.ledger.lock().next_due() {
-            let (job, synced) = (FileJob::Sync(request, file.clone()), file.clone());
-            let lost = lost.map(|(error, is_read)| {
-                self.set_subject(request, Subject::Report(is_read));
-                error.context("a write before the sync failed")
-            });
-            // The other writes are made durable all the same.
-            self.run_file_job(&file.crew, job, move || {
-                let result = synced.sync();
-                lost.map_or(result, Err)
-            });
-        }
+        self.end_reporting(request, failure);
+        self.pass_barriers(file);
     }
 
     /// The pool for files has more slots.

@@ -44,7 +44,7 @@ mod two_sided;
 
 pub(crate) use arrival::Arrival;
 pub(crate) use credit::Account;
-pub(crate) use file_io::{FileJob, FileTarget, FileWork, Ledger, Summary};
+pub(crate) use file_io::{FileJob, FileTarget, FileWork, Summary};
 pub(crate) use handlers::{Handler, dispatch};
 pub(crate) use handover::{Handovers, MAX_HANDED_PIECES};
 pub(crate) use held::Raise;

@@ -51,7 +51,17 @@ pub unsafe extern "C" fn fl_file_open(
     })
 }
 
-/// Operations in flight keep it open.
+/// Takes no more operations, and ends when the writes and syncs in flight have. It fails with the
+/// first of their errors that nobody has read. The handle must still be freed.
+#[no_mangle]
+pub extern "C" fn fl_file_close(
+    file: Option<&fl_file>,
+    request: Option<&mut *mut fl_request>,
+) -> fl_status {
+    start(request, || Ok(required!(file).0.clone().close()))
+}
+
+/// Operations in flight keep it open. A write's error that nobody reads becomes a warning.
 #[no_mangle]
 pub extern "C" fn fl_file_free(file: Option<Box<fl_file>>) {
     free(file);

@@ -4,12 +4,14 @@ import asyncio
 import errno
 import os
 import pickle
+import resource
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
+from support import eventually, interrupted
 
 import ferrolane
 
@@ -81,6 +83,62 @@ def test_reads_are_dropped_with_their_arrays(context, path):
         file.read(np.empty(50_000, np.uint8))
     file.read(last).wait()
     assert np.array_equal(last, DATA)
+
+
+@pytest.fixture
+def end():
+    """A limit on the size of files, which stands in for a full disk."""
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 30, before[1]))
+    yield 1 << 30
+    resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+def test_a_with_block_waits_for_its_writes(context, tmp_path):
+    worker = context.worker()
+    with worker.open(tmp_path / "new", create=True) as file:
+        for number in range(20):
+            file.write(DATA, number * DATA.size)
+    assert file.path.stat().st_size == 20 * DATA.size
+    assert file.path.read_bytes() == DATA.tobytes() * 20
+
+
+@pytest.mark.parametrize("is_polled", [False, True])
+def test_a_with_block_raises_the_error_that_nobody_has_read(context, path, end, is_polled):
+    file = context.worker().open(path, write=True)
+    with pytest.raises(OSError, match="write 4 bytes") as raised, file:
+        with pytest.raises(OSError, match="write 5 bytes"):
+            file.write(b"known", end).wait()
+        request = file.write(b"lost", end)
+        if is_polled:
+            eventually(request.done)
+    assert raised.value.errno == errno.EFBIG
+    file.close()
+
+
+@pytest.mark.parametrize("is_polled", [False, True])
+def test_a_collected_file_warns_of_that_error(context, path, end, warnings, is_polled):
+    worker = context.worker()
+    request = worker.open(path, write=True).write(b"lost", end)
+    if is_polled:
+        eventually(request.done)
+    del request
+    eventually(warnings)
+    assert len(warnings()) == 1 and f"4 bytes at offset {end} of {path}" in warnings()[0]
+
+
+def test_ctrl_c_ends_a_close_which_can_be_called_again(gpu, pair, path):
+    file, signal = pair.worker.open(path, write=True), pair.worker.signal()
+    remote, source = pair.back.import_signal(signal.key), pair.context.alloc(8, "cuda")
+    file.write(source, stream=0).wait()
+    source.write(b"streamed")
+    pair.endpoint.wait_signal(signal, stream=0)
+    file.write(source, stream=0)
+    with interrupted():
+        file.close()
+    pair.back.raise_signal(remote)
+    file.close()
+    assert path.read_bytes()[:8] == b"streamed"
 
 
 def test_bad_input_is_named(context, path):

@@ -106,7 +106,8 @@ struct Slow(Option<Arc<dyn FileIo>>);
 
 const PAUSE: Duration = Duration::from_millis(400);
 
-impl FileBackend for Slow {
+// SAFETY: it moves the bytes as `posix` does.
+unsafe impl FileBackend for Slow {
     fn name(&self) -> &str {
         "slow"
     }

@@ -91,6 +91,15 @@ impl<T> Request<T> {
         shared.lock().map_or(true, |engine| engine.is_complete(*id))
     }
 
+    /// Like [`test`](Self::test), but only says whether it has ended well, and so reads no error.
+    #[doc(hidden)]
+    pub fn has_succeeded(&self) -> Option<bool> {
+        let State::Pending(Pending { shared, id, .. }) = &self.0 else {
+            return Some(!matches!(self.0, State::Ready(Err(_))));
+        };
+        shared.test(|engine| engine.has_succeeded(*id)).unwrap_or(Some(false))
+    }
+
     /// Whether a test or a wait has given its result. After an [`ErrorKind::Timeout`] that tells
     /// whether the operation itself has failed, or only the wait.
     pub fn is_taken(&self) -> bool {

@@ -214,6 +214,10 @@ impl Engine {
         self.requests.states[id].result.is_some()
     }
 
+    pub(crate) fn has_succeeded(&self, id: RequestId) -> Option<bool> {
+        self.requests.states[id].result.as_ref().map(Result::is_ok)
+    }
+
     /// The space of a receive that no message has matched, and that nobody sleeps on.
     #[inline(always)]
     pub(crate) fn posted_space(&self, id: RequestId) -> Option<Space> {

@@ -7,8 +7,9 @@ use pyo3::{
 
 use crate::{
     buffer::{Buffer, Memory},
+    courier::Courier,
     error::{Result, report},
-    interpreter::{Detached, start_courier},
+    interpreter::Detached,
     logging,
     worker::Worker,
 };
@@ -18,7 +19,7 @@ pub(crate) fn build(
     py: Python<'_>,
     builder: ferrolane::ContextBuilder,
 ) -> Result<ferrolane::Context> {
-    start_courier(py)?;
+    Courier::start(py)?;
     logging::install();
     Ok(py.detach(|| builder.build())?)
 }

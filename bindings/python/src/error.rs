@@ -3,6 +3,8 @@
 use ferrolane::ErrorKind;
 use pyo3::prelude::*;
 
+use crate::exit::survive_finalization;
+
 /// `?` takes both a [`ferrolane::Error`] and a [`PyErr`] to this, with or without the GIL.
 pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -66,6 +68,7 @@ impl From<Error> for PyErr {
 }
 
 fn exception<'py>(py: Python<'py>, error: &ferrolane::Error) -> PyResult<Bound<'py, PyAny>> {
+    survive_finalization();
     let kind = format!("{:?}", error.kind());
     let reason = error.refusal().map(|refusal| refusal.reason.to_string());
     let arguments = (kind, error.to_string(), reason, error.raw_os_error());
@@ -77,5 +80,6 @@ pub(crate) fn report<'py>(
     py: Python<'py>,
     value: &impl serde::Serialize,
 ) -> Result<Bound<'py, PyAny>> {
+    survive_finalization();
     Ok(pythonize::pythonize(py, value).map_err(PyErr::from)?)
 }

@@ -10,8 +10,8 @@ use pyo3::{exceptions::PyBufferError, ffi, prelude::*, types::PyCapsule};
 use crate::{
     array::dlpack::{self, Tensor, Versioned},
     buffer::{Buffer, Memory},
+    courier,
     error::{Error, Result},
-    interpreter::with_gil_soon,
     order::context_at,
 };
 
@@ -107,7 +107,7 @@ struct Exported<M> {
 unsafe extern "C" fn delete<M>(managed: *mut M) {
     // SAFETY: it is the first field of a box that `capsule` has leaked, and is deleted once.
     let buffer = unsafe { Box::from_raw(managed.cast::<Exported<M>>()) }.buffer;
-    with_gil_soon(move |_| drop(buffer));
+    courier::release(buffer);
 }
 
 /// A consumer renames the capsule, and then deletes the tensor itself.

@@ -29,7 +29,9 @@ impl Worker {
     /// Holds a stream for sends and receives that depend on each other. Two peers that each send
     /// and then receive with `stream=` would wait for ever.
     fn hold(this: Py<Self>, py: Python<'_>, stream: Stream) -> Result<Hold> {
-        let mark = py.detach(|| this.get().inner.hold(stream.0))?;
+        let place = stream.place(None)?;
+        let mark =
+            py.detach(|| place.enter().and_then(|_entered| this.get().inner.hold(place.0)))?;
         Ok(Hold { mark: Mutex::new(Some(mark)), worker: this })
     }
 }

@@ -1,21 +1,23 @@
 //! The rules for the GIL.
 //!
-//! A call that may block releases it. The library's service and chores threads never wait for it:
-//! they leave what needs Python to a courier thread, so a busy interpreter cannot hold up a peer.
+//! A call that may block releases it. The library's own threads go through [`crate::courier`].
 
 use std::{
+    ffi::{c_int, c_void},
     mem::ManuallyDrop,
     ops::Deref,
-    ptr,
-    sync::atomic::{AtomicPtr, Ordering},
     time::Duration,
 };
 
-use crossbeam_channel::{RecvTimeoutError, Sender};
+use crossbeam_channel::RecvTimeoutError;
 use ferrolane::ErrorKind;
 use pyo3::{ffi, prelude::*};
 
-use crate::error::{Error, Result};
+use crate::{
+    courier,
+    error::{Error, Result},
+    exit::survive_finalization,
+};
 
 /// How long Ctrl-C may go unanswered.
 pub(crate) const SIGNAL_CHECK: Duration = Duration::from_millis(50);
@@ -29,6 +31,29 @@ pub(crate) fn post<T: Send>(py: Python<'_>, bytes: usize, start: impl FnOnce() -
     if bytes < WORTH_RELEASING { start() } else { py.detach(start) }
 }
 
+/// Lets a wait on the main thread end by Ctrl-C, or by what [`raise_in_main_thread`] was given.
+pub(crate) fn check_signals(py: Python<'_>) -> PyResult<()> {
+    py.check_signals()?;
+    // SAFETY: the GIL is held.
+    if unsafe { ffi::Py_MakePendingCalls() } == 0 { Ok(()) } else { Err(PyErr::fetch(py)) }
+}
+
+/// Raises `error` when the main thread next runs Python code, or waits in a call of ours.
+pub(crate) fn raise_in_main_thread(py: Python<'_>, error: PyErr) {
+    extern "C" fn raise(error: *mut c_void) -> c_int {
+        // SAFETY: Python calls this once, with the GIL and the box that it was given.
+        unsafe { Box::from_raw(error.cast::<PyErr>()).restore(Python::assume_attached()) };
+        -1
+    }
+    let error = Box::into_raw(Box::new(error));
+    // SAFETY: the box is Python's if it takes the call, and else ours again.
+    unsafe {
+        if ffi::Py_AddPendingCall(Some(raise), error.cast()) != 0 {
+            Box::from_raw(error).write_unraisable(py, None);
+        }
+    }
+}
+
 /// Runs a call that waits for a peer. After Ctrl-C it goes on alone, and its result is dropped.
 pub(crate) fn interruptible<T: Send + 'static>(
     py: Python<'_>,
@@ -39,7 +64,7 @@ pub(crate) fn interruptible<T: Send + 'static>(
     loop {
         match py.detach(|| result.recv_timeout(SIGNAL_CHECK)) {
             Ok(result) => return Ok(result?),
-            Err(RecvTimeoutError::Timeout) => py.check_signals()?,
+            Err(RecvTimeoutError::Timeout) => check_signals(py)?,
             Err(RecvTimeoutError::Disconnected) => {
                 return Err(Error::new(ErrorKind::Io, "the call's thread has panicked"));
             }
@@ -47,7 +72,7 @@ pub(crate) fn interruptible<T: Send + 'static>(
     }
 }
 
-fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<()> {
+pub(crate) fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<()> {
     let spawned = ferrolane::uct::start_thread(name, work);
     Ok(spawned.map(drop).map_err(|cause| ferrolane::Error::os("start a thread", cause))?)
 }
@@ -75,6 +100,7 @@ impl<T: Send> Drop for Detached<T> {
         // SAFETY: nothing uses the field after this.
         let handle = unsafe { ManuallyDrop::take(&mut self.0) };
         if is_python_thread() {
+            survive_finalization();
             Python::try_attach(|py| py.detach(|| drop(handle)));
         }
     }
@@ -99,56 +125,15 @@ impl FromIterator<Self> for Owner {
 impl Drop for Owner {
     fn drop(&mut self) {
         // A Python thread that has released the GIL lets go of it when it has the GIL again.
-        if !is_python_thread() {
-            let objects = std::mem::take(&mut self.0);
-            with_gil_soon(move |_| drop(objects));
+        if is_python_thread() {
+            survive_finalization();
+        } else {
+            courier::release(std::mem::take(&mut self.0));
         }
     }
 }
 
-fn is_python_thread() -> bool {
+pub(crate) fn is_python_thread() -> bool {
     // SAFETY: this reads a thread-local, and needs neither the GIL nor a live interpreter.
     !unsafe { ffi::PyGILState_GetThisThreadState() }.is_null()
-}
-
-type Errand = Box<dyn FnOnce(Python<'_>) + Send>;
-
-struct Courier {
-    process: u32,
-    errands: Sender<Errand>,
-}
-
-/// Leaked, and behind no lock, so that a forked child can always start its own.
-static COURIER: AtomicPtr<Courier> = AtomicPtr::new(ptr::null_mut());
-
-fn courier() -> Option<&'static Courier> {
-    // SAFETY: it is null or leaked.
-    unsafe { COURIER.load(Ordering::Acquire).as_ref() }
-}
-
-/// Must come before the library starts a thread.
-pub(crate) fn start_courier(_: Python<'_>) -> Result<()> {
-    let process = std::process::id();
-    if courier().is_none_or(|courier| courier.process != process) {
-        let (errands, queue) = crossbeam_channel::unbounded::<Errand>();
-        spawn("fl-python", move || {
-            for first in &queue {
-                let due = [first].into_iter().chain(queue.try_iter());
-                Python::try_attach(|py| due.for_each(|errand| errand(py)));
-            }
-        })?;
-        COURIER.store(Box::into_raw(Box::new(Courier { process, errands })), Ordering::Release);
-    }
-    Ok(())
-}
-
-/// Runs `errand` now on a thread of Python's, and else on the courier. It is dropped if the
-/// interpreter has gone.
-pub(crate) fn with_gil_soon(errand: impl FnOnce(Python<'_>) + Send + 'static) {
-    if is_python_thread() {
-        Python::try_attach(errand);
-    } else if let Some(courier) = courier() {
-        // The courier's thread never ends.
-        let _ = courier.errands.send(Box::new(errand));
-    }
 }

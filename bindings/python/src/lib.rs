@@ -4,6 +4,7 @@
 //! |---|---|
 //! | [`error`] | the result type, which turns our errors into the package's exceptions |
 //! | [`interpreter`] | releasing the GIL, Ctrl-C, and dropping things on the right side of the GIL |
+//! | [`courier`], [`exit`] | calling Python from the library's threads, up to the interpreter's exit |
 //! | [`array`], [`buffer`] | any framework's array as an address, and as a registered buffer |
 //! | [`integers`] | index arrays and tables |
 //! | [`order`], [`stream`] | waiting for the framework's current stream, or starting after it |
@@ -21,8 +22,10 @@ mod array;
 mod buffer;
 mod command;
 mod context;
+mod courier;
 mod endpoint;
 mod error;
+mod exit;
 mod export;
 mod file;
 mod groups;
@@ -60,6 +63,7 @@ const SUBMODULES: &[(&str, Register)] = &[
 /// The compiled part of `ferrolane`.
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    exit::register(module.py())?;
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add("MAX_HEADER", ferrolane::MAX_HEADER)?;
     module.add_class::<buffer::Buffer>()?;

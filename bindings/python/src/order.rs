@@ -11,7 +11,7 @@ use pyo3::{intern, prelude::*};
 use crate::{
     array::imported,
     error::{Error, Result},
-    interpreter::SIGNAL_CHECK,
+    interpreter::{SIGNAL_CHECK, check_signals},
 };
 
 /// Who may have work in flight on a GPU array.
@@ -114,7 +114,7 @@ pub(crate) fn drain(py: Python<'_>, stream: &Stream) -> Result<()> {
         Result::<_>::Ok(true)
     };
     while !py.detach(poll_a_while)? {
-        py.check_signals()?;
+        check_signals(py)?;
     }
     Ok(())
 }

@@ -30,6 +30,10 @@ const FIRST_WAIT: Duration = Duration::from_millis(5);
 pub(crate) trait Operation: Send + 'static {
     type Output: Send + 'static;
 
+    /// Whether it has ended with an error that only a wait takes.
+    fn withholds_error(&self) -> bool {
+        false
+    }
     fn is_done(&self) -> bool;
     fn test(&mut self) -> Option<ferrolane::Result<Self::Output>>;
     fn wait_timeout(&mut self, timeout: Duration) -> ferrolane::Result<Self::Output>;
@@ -76,6 +80,7 @@ enum Progress {
 
 /// An [`Operation`] with its type erased.
 trait Steps: Send {
+    fn withholds_error(&self) -> bool;
     fn step(&mut self, py: Python<'_>, step: Step<'_>) -> PyResult<Progress>;
     fn cancel(&self);
 }
@@ -87,6 +92,10 @@ where
     F: Fn(O::Output) -> V + Send,
     V: for<'py> IntoPyObject<'py>,
 {
+    fn withholds_error(&self) -> bool {
+        self.0.withholds_error()
+    }
+
     fn step(&mut self, py: Python<'_>, step: Step<'_>) -> PyResult<Progress> {
         let Self(operation, convert) = self;
         let result = match step {
@@ -237,7 +246,7 @@ impl Request {
                 break;
             }
             py.detach(|| thread::park_timeout(left.min(SIGNAL_CHECK)));
-            py.check_signals()?;
+            crate::interpreter::check_signals(py)?;
         }
         Ok(())
     }
@@ -287,6 +296,7 @@ impl Request {
     fn done(&self, py: Python<'_>) -> bool {
         self.step(py, Step::Test);
         self.result.get(py).is_some()
+            || self.state.lock().operation.as_ref().is_some_and(|it| it.withholds_error())
     }
 
     /// Asks it to end early, with `CancelledError`. Once it has ended, no more of its bytes land.

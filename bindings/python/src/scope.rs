@@ -60,7 +60,7 @@ impl WorkScope {
     fn __exit__(&self, py: Python<'_>, _exception: &Bound<'_, PyAny>) {
         let Some(scope) = self.open.lock().take() else { return };
         let pending = py.detach(|| match self.successor {
-            Some(Stream(stream)) => scope.finish_on(stream),
+            Some(stream) => scope.finish_on(stream.on_any_gpu()),
             None => scope.finish(),
         });
         // Only the thread that has taken the scope gets here.

@@ -7,9 +7,10 @@ use pyo3::{exceptions::PyTypeError, prelude::*};
 
 use crate::{
     buffer::Memory,
+    courier::Courier,
     endpoint::Endpoint,
     error::{Error, Result, report},
-    interpreter::{Detached, SIGNAL_CHECK, interruptible},
+    interpreter::{Detached, SIGNAL_CHECK, check_signals, interruptible},
     logging::report_unraisable,
     message::{Delivery, Message, Received, receiving},
     names::Address,
@@ -109,7 +110,7 @@ impl Worker {
                 Err(Error::Ours(error))
                     if error.kind() == ErrorKind::Unreachable && started.elapsed() < patience =>
                 {
-                    py.check_signals()?;
+                    check_signals(py)?;
                 }
                 dialled => return Ok(Endpoint::new(&self.context, dialled?)),
             }
@@ -127,9 +128,11 @@ impl Worker {
         Ok(Region::new(self.inner.expose(memory.slice(), access)?))
     }
 
-    /// Polls the transports once and runs the handlers that are due. Says whether anything happened.
+    /// Polls the transports once, and says whether anything happened. Handlers that this makes due
+    /// run on their own thread.
     fn progress(&self, py: Python<'_>) -> bool {
-        py.detach(|| self.inner.progress())
+        // Here Ctrl-C would be raised inside a handler, and cost it its message.
+        py.detach(|| self.inner.poll())
     }
 
     /// `Endpoint.flush` on every connection.
@@ -199,20 +202,25 @@ impl Worker {
 
     /// Calls `handler` with each active message of this id, those that are waiting included.
     ///
-    /// Handlers run one at a time and in order, on a thread that is waiting or else on one of their
-    /// own. What they raise goes to `sys.unraisablehook`. One that refers to this worker keeps it
-    /// alive until `am_clear_handler`.
+    /// Handlers run one at a time and in order, on a thread of their own. `SystemExit` and
+    /// `KeyboardInterrupt` go on to the main thread, and whatever else they raise to
+    /// `sys.unraisablehook`. One that refers to this worker keeps it alive until `am_clear_handler`.
     fn am_set_handler(&self, id: u16, handler: Bound<'_, PyAny>) -> Result<()> {
         if !handler.is_callable() {
             return Err(PyTypeError::new_err("the handler is not callable").into());
         }
-        let (context, handler) = (self.context.clone(), handler.unbind());
+        let (context, courier) = (self.context.clone(), Courier::start(handler.py())?);
+        let handler = handler.unbind();
         Ok(self.inner.am_set_handler(id, move |message| {
-            Python::try_attach(|py| {
-                if let Err(error) = handler.call1(py, (Message::new(&context, message),)) {
+            let mut unhandled = Some(message);
+            courier.call(|py| {
+                let message = unhandled.take().map(|it| Message::new(&context, it));
+                if let Err(error) = handler.call1(py, (message,)) {
                     report_unraisable(py, error, Some(handler.bind(py)));
                 }
             });
+            // The interpreter is exiting, and a sender that waits must not hear of a success.
+            unhandled.into_iter().for_each(ferrolane::Message::reject);
         })?)
     }
 

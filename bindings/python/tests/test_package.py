@@ -18,7 +18,7 @@ COMMAND = [sys.executable, "-m", "ferrolane"]
 def test_importing_and_using_it_loads_nothing_heavy():
     program = """
         import sys
-        before = set(sys.modules)
+        before = {*sys.modules, "atexit"}  # That is part of the interpreter.
         import ferrolane
         ferrolane.Context().register(b"x")
         print(*sorted(name for name in set(sys.modules) - before if "ferrolane" not in name))

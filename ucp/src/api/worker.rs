@@ -160,6 +160,12 @@ impl Worker {
         worked
     }
 
+    /// Like [`progress`](Self::progress), but leaves the handlers to their own thread.
+    #[doc(hidden)]
+    pub fn poll(&self) -> bool {
+        self.shared.tidy(Engine::poll).unwrap_or(false)
+    }
+
     /// [`Endpoint::flush`] on every connection.
     pub fn flush(&self) -> Request {
         Request::start(&self.shared, UNIT, Engine::flush_all)

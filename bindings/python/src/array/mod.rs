@@ -9,6 +9,7 @@ use pyo3::{exceptions::PyTypeError, ffi, prelude::*, types::PyString};
 
 use crate::{
     error::{Error, Result},
+    exit::survive_finalization,
     interpreter::Owner,
     order::Producer,
 };
@@ -27,6 +28,7 @@ pub(crate) struct Array {
 impl Array {
     /// Takes a PyTorch tensor, or whatever has the buffer protocol, DLPack or an array interface.
     pub(crate) fn of(object: &Bound<'_, PyAny>) -> Result<Self> {
+        survive_finalization();
         if !protocol::is_offered_by(object) && torch::is_tensor(object)? {
             return torch::array(object);
         }
@@ -81,6 +83,7 @@ impl Strided {
         type Protocol = fn(&Bound<'_, PyAny>) -> Result<Option<Strided>>;
         const PROTOCOLS: [Protocol; 5] =
             [protocol::read, interface::of_cupy, dlpack::read, interface::cuda, interface::host];
+        survive_finalization();
         let mut refusal = None;
         for read in PROTOCOLS {
             match read(object) {

@@ -11,7 +11,7 @@ use crate::{
     array::Array,
     buffer::{Buffer, Memory},
     error::{Error, Result, report},
-    interpreter::Detached,
+    interpreter::{Detached, check_signals},
     stream::Order,
 };
 
@@ -26,9 +26,7 @@ pub(super) fn blocking<T: Send>(
     call: impl FnOnce() -> ferrolane::Result<T> + Send,
 ) -> Result<T> {
     fn is_interrupted() -> bool {
-        Python::attach(|py| py.check_signals())
-            .map_err(|error| INTERRUPTION.set(Some(error)))
-            .is_err()
+        Python::attach(check_signals).map_err(|error| INTERRUPTION.set(Some(error))).is_err()
     }
     let result = py.detach(|| ferrolane_groups::interruptible(is_interrupted, call));
     INTERRUPTION.take().map_or_else(|| Ok(result?), |error| Err(error.into()))
@@ -149,6 +147,7 @@ impl Member {
             let all = [&input, &output].into_iter().chain(&workspace);
             let producers = Vec::from_iter(all.filter_map(|it| Some((it.producer?, it.address()))));
             let order = Order::new(py, stream.map(|it| it.extract()).transpose()?, &producers)?;
+            order.require_gpu_of(input.address())?;
             Ok((input, output, workspace, order))
         };
         let (input, output, workspace, order) = self.or_refuse(py, convert())?;

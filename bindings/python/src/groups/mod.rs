@@ -12,6 +12,7 @@ use self::calls::{Member, blocking};
 use crate::{
     context::{self, Context},
     error::{Error, Result, report},
+    exit::survive_finalization,
     integers,
 };
 
@@ -125,6 +126,7 @@ impl Group {
         all_gather: Py<PyAny>,
         context: Option<&Context>,
     ) -> Result<Self> {
+        survive_finalization();
         let mut raised = None;
         let gather = |own: &[u8]| {
             let all = Python::attach(|py| {

@@ -1,6 +1,6 @@
 //! The calls behind `nixl_agent`.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use ferrolane::{Context, Source};
 use parking_lot::Mutex;
@@ -21,7 +21,7 @@ use super::{
     plan::{LocalList, Plan, RemoteList},
     registry::Ending,
     transfer::{Telemetry, Transfer},
-    waiting::{Stop, interruptible, reaching, require_reached},
+    waiting::{Stop, interruptible, reaching, require_reached, until_sent},
 };
 use crate::{context, error::Error, integers, interpreter::Detached};
 
@@ -60,6 +60,21 @@ struct Parts {
 /// The state of a `nixl_agent`, whose methods document these.
 #[pyclass(frozen, module = "ferrolane._native.nixl")]
 pub(super) struct Agent(Detached<Parts>);
+
+/// It is locked only with the GIL held, so no fork can find it locked.
+static AGENTS: Mutex<Vec<Weak<Directory>>> = Mutex::new(Vec::new());
+
+/// An exiting interpreter frees the registered arrays, in no order with their agents.
+pub(crate) fn finish_agents(py: Python<'_>) -> PyResult<()> {
+    let agents = std::mem::take(&mut *AGENTS.lock());
+    if agents.is_empty() {
+        return Ok(());
+    }
+    interruptible(py, move || {
+        agents.iter().filter_map(Weak::upgrade).for_each(|it| it.end_registrations());
+        Ok(())
+    })
+}
 
 /// An agent asks for the network, unless the settings say which interfaces it may have.
 fn context_on_the_network(py: Python<'_>) -> Result<Context, Error> {
@@ -141,6 +156,9 @@ impl Agent {
             })?;
             Ok(Parts { listener, inbox: Mutex::new(Inbox::new(&directory.worker)), directory })
         })?;
+        let mut agents = AGENTS.lock();
+        agents.retain(|it| it.strong_count() > 0);
+        agents.push(Arc::downgrade(&parts.directory));
         Ok(Self(parts.into()))
     }
 
@@ -277,11 +295,16 @@ impl Agent {
     }
 
     fn notify(&self, py: Python<'_>, agent: Text, note: Text) -> PyResult<()> {
-        reaching(py, || {
+        let unsent = reaching(py, || {
             let peer = self.connected(&agent)?;
-            let sent = notes::send(peer.endpoint()?, self.directory().name(), &note.0, None);
-            Ok(sent.map(drop).map_err(|error| Failure::from(peer.blame(error)))?)
-        })
+            peer.unsent.lock().require_room(&peer.name)?;
+            let blame = |error| Failure::from(peer.blame(error));
+            let sending = notes::send(peer.endpoint()?, self.directory().name(), &note.0, None);
+            let mut sending = sending.map_err(blame)?;
+            let is_sent = sending.request.test().transpose().map_err(blame)?.is_some();
+            Ok((!is_sent).then_some((peer, sending)))
+        })?;
+        unsent.map_or(Ok(()), |(peer, sending)| until_sent(py, &peer, sending))
     }
 
     fn notifications(&self, py: Python<'_>) -> Result<Vec<(String, Vec<u8>)>> {

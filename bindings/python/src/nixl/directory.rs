@@ -69,6 +69,14 @@ impl Directory {
         (ended.iter().filter_map(|it| it.end()).collect(), outcome)
     }
 
+    /// Refuses new transfers, and waits for those in flight, since the memory is about to be freed.
+    pub(super) fn end_registrations(&self) {
+        let endings: Vec<_> =
+            self.registry.read().table.iter().filter_map(|it| it.1.end()).collect();
+        // Nobody is left to hear of a peer that stays silent.
+        let _ = endings.into_iter().try_for_each(Ending::wait);
+    }
+
     pub(super) fn metadata(&self) -> Metadata {
         let registry = self.registry.read();
         let regions = registry.table.iter().map(|(name, it)| (*name, it.key)).collect();
@@ -130,7 +138,7 @@ impl Directory {
 /// A handle that outlives its agent must keep neither memory exposed nor a connection open.
 impl Drop for Directory {
     fn drop(&mut self) {
+        self.end_registrations();
         self.peers.get_mut().values().chain([&self.itself]).for_each(|peer| peer.disconnect());
-        self.registry.get_mut().table.iter().for_each(|(_, registration)| drop(registration.end()));
     }
 }

@@ -5,7 +5,7 @@ use std::fmt;
 use ferrolane::ErrorKind;
 use pyo3::prelude::*;
 
-use crate::error::Error;
+use crate::{error::Error, exit::survive_finalization};
 
 /// The statuses that we give. Each has an exception type in `ferrolane.nixl._errors`.
 #[derive(Debug, Clone, Copy)]
@@ -70,6 +70,7 @@ pub(super) fn raised(error: Error) -> PyErr {
 
 impl From<Failure> for PyErr {
     fn from(Failure { status, message }: Failure) -> Self {
+        survive_finalization();
         Python::attach(|py| {
             let raised = py
                 .import("ferrolane.nixl._errors")

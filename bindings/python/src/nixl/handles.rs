@@ -14,7 +14,7 @@ use super::{
     plan::{LocalList, RemoteList},
     transfer::Transfer,
 };
-use crate::interpreter::{Detached, SIGNAL_CHECK};
+use crate::interpreter::{Detached, SIGNAL_CHECK, check_signals};
 
 /// How long releasing a transfer waits for the part of it that cannot be cancelled.
 const CANCEL_PATIENCE: Duration = Duration::from_secs(1);
@@ -102,7 +102,7 @@ impl XferHandle {
         let started = Instant::now();
         loop {
             match py.detach(try_a_while) {
-                Err(_) if started.elapsed() < CANCEL_PATIENCE => py.check_signals()?,
+                Err(_) if started.elapsed() < CANCEL_PATIENCE => check_signals(py)?,
                 outcome => return Ok(outcome?),
             }
         }

@@ -19,13 +19,16 @@ mod plan;
 mod registry;
 mod table;
 mod transfer;
+mod unsent;
 mod waiting;
 
 use std::time::Duration;
 
+pub(crate) use agent::finish_agents;
 use pyo3::prelude::*;
 
-/// How long a listener has to reply, and peers and transfers to let go of deregistered memory.
+/// How long a listener has to reply, a peer to make room for a notification, and peers and transfers
+/// to let go of deregistered memory.
 const PATIENCE: Duration = Duration::from_secs(10);
 
 pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {

@@ -15,6 +15,7 @@ use super::{
     dlist::{Dlist, Rows},
     error::{Result, Status},
     table::{Name, Table},
+    unsent::Unsent,
 };
 
 /// One of a peer's registrations.
@@ -27,6 +28,7 @@ pub(super) struct Peer {
     pub name: String,
     pub address: Address,
     pub targets: RwLock<Table<Target>>,
+    pub unsent: Mutex<Unsent>,
     worker: Worker,
     endpoint: OnceLock<Endpoint>,
     /// Held while connecting.
@@ -37,9 +39,19 @@ pub(super) struct Peer {
 
 impl Peer {
     pub(super) fn new(name: String, address: Address, worker: &Worker) -> Self {
-        let (targets, endpoint, dialing, was_unreachable, is_removed) = Default::default();
+        let (targets, unsent, endpoint, dialing, was_unreachable, is_removed) = Default::default();
         let worker = worker.clone();
-        Self { name, address, targets, worker, endpoint, dialing, was_unreachable, is_removed }
+        Self {
+            name,
+            address,
+            targets,
+            unsent,
+            worker,
+            endpoint,
+            dialing,
+            was_unreachable,
+            is_removed,
+        }
     }
 
     /// Takes in the regions of some metadata, which need not be the latest that we have seen.
@@ -50,7 +62,12 @@ impl Peer {
             targets.retain(|name| name.serial >= complete_below || listed.contains(&name.serial));
         }
         for &(name, key) in regions {
-            targets.insert(name, Target { key, imported: OnceLock::new() });
+            // Only the newest registration of a range is ever used.
+            let newest = targets.of(name.desc).last().map(|(known, _)| known.serial);
+            if newest < Some(name.serial) {
+                targets.remove(name.desc);
+                targets.insert(name, Target { key, imported: OnceLock::new() });
+            }
         }
     }
 

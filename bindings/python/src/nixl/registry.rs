@@ -58,7 +58,8 @@ impl Registration {
         let mut live = self.live.lock();
         let Live { buffer, used_on, .. } = live.as_mut().ok_or_else(gone)?;
         if !used_on.iter().any(|(known, _)| ptr::eq(known.as_ptr(), Arc::as_ptr(peer))) {
-            used_on.retain(|(_, endpoint)| !endpoint.closed().is_done());
+            used_on
+                .retain(|(_, endpoint)| endpoint.status().is_ok() || !endpoint.closed().is_done());
             used_on.push((Arc::downgrade(peer), endpoint.clone()));
         }
         Ok(buffer.clone())

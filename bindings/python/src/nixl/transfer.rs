@@ -7,7 +7,7 @@ use nix::time::{ClockId, clock_gettime};
 
 use super::{
     error::{Failure, Result, Status},
-    notes,
+    notes::{self, Sending},
     peer::Peer,
     plan::{Part, Plan},
 };
@@ -17,7 +17,7 @@ enum State {
     /// A part that could not be posted fails the transfer only when the others have ended, since
     /// the program may reuse the memory as soon as it hears of that.
     Running {
-        request: Request,
+        sending: Sending,
         failure: Option<Failure>,
     },
     Ended(Result<()>),
@@ -70,29 +70,35 @@ impl Transfer {
 
     fn start(&self, sender: &str) -> Result<State> {
         let (endpoint, mut failure) = (self.peer.endpoint()?, None);
+        if !self.note.is_empty() {
+            self.peer.unsent.lock().require_room(&self.peer.name)?;
+        }
         let post = |part: &Part| {
             let posted = part.post(&self.peer, endpoint, self.is_write)?;
             Ok(posted.map_err(|error| self.peer.blame(error))?)
         };
-        let mut request = match &self.plan.parts[..] {
+        let request = match &self.plan.parts[..] {
             [only] => post(only)?,
             parts => {
                 let posted = parts.iter().map(post);
                 Request::all(posted.map_while(|it| it.map_err(|why| failure = Some(why)).ok()))?
             }
         };
-        if failure.is_none() && !self.note.is_empty() {
-            request = notes::send(endpoint, sender, &self.note, Some(request))
-                .map_err(|error| self.peer.blame(error))?;
-        }
-        Ok(State::Running { request, failure })
+        let sending = match failure.is_none() && !self.note.is_empty() {
+            true => notes::send(endpoint, sender, &self.note, Some(request))
+                .map_err(|error| self.peer.blame(error))?,
+            false => request.into(),
+        };
+        Ok(State::Running { sending, failure })
     }
 
     /// Says whether it is done.
     pub(super) fn poll(&mut self) -> Result<bool> {
         match &mut self.state {
             State::Unposted => Err(Status::NotPosted.because("the transfer has not been posted")),
-            State::Running { request, .. } => request.test().map_or(Ok(false), |end| self.end(end)),
+            State::Running { sending, .. } => {
+                sending.request.test().map_or(Ok(false), |end| self.end(end))
+            }
             State::Ended(outcome) => outcome.clone().map(|()| true),
         }
     }
@@ -108,7 +114,9 @@ impl Transfer {
 
     /// Once this succeeds, no more of its bytes land.
     pub(super) fn stop(&mut self, patience: Duration) -> Result<()> {
-        let State::Running { request, .. } = &mut self.state else { return Ok(()) };
+        let State::Running { sending: Sending { request, .. }, .. } = &mut self.state else {
+            return Ok(());
+        };
         request.cancel();
         match request.wait_timeout(patience) {
             Err(error) if error.kind() == ErrorKind::Timeout => {
@@ -124,5 +132,16 @@ impl Transfer {
         let since_start = |time: Duration| time.saturating_sub(started).as_micros();
         let count = self.plan.parts.iter().map(Part::len).sum();
         Ok((started.as_micros(), since_start(posted), since_start(ended), self.plan.bytes, count))
+    }
+}
+
+impl Drop for Transfer {
+    fn drop(&mut self) {
+        if let State::Running { sending, .. } = std::mem::replace(&mut self.state, State::Unposted)
+            && !self.note.is_empty()
+            && !sending.request.is_done()
+        {
+            self.peer.unsent.lock().add(sending, self.note.len());
+        }
     }
 }

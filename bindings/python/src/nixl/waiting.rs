@@ -1,14 +1,17 @@
 //! Calls that wait for another process. They answer Ctrl-C.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Instant};
 
+use ferrolane::ErrorKind;
 use pyo3::prelude::*;
 
 use super::{
-    error::{Failure, Result, raised},
+    PATIENCE,
+    error::{Failure, Result, Status, raised},
+    notes::Sending,
     peer::{Peer, Target},
 };
-use crate::interpreter;
+use crate::interpreter::{self, SIGNAL_CHECK, check_signals};
 
 /// [`interpreter::interruptible`], with NIXL's exceptions.
 pub(super) fn interruptible<T: Send + 'static>(
@@ -52,4 +55,27 @@ pub(super) fn reaching<T: Send>(
             Err(Stop::FirstUse(peer, targets)) => interruptible(py, move || peer.reach(&targets))?,
         }
     }
+}
+
+/// Waits until a notification has left, from when on the library sees to its delivery.
+pub(super) fn until_sent(py: Python<'_>, peer: &Peer, mut sending: Sending) -> PyResult<()> {
+    let started = Instant::now();
+    let given_up = loop {
+        match py.detach(|| sending.request.wait_timeout(SIGNAL_CHECK)) {
+            Err(error) if error.kind() == ErrorKind::Timeout && !sending.request.is_taken() => {}
+            sent => return Ok(sent.map_err(|error| Failure::from(peer.blame(error)))?),
+        }
+        if let Err(interruption) = check_signals(py) {
+            break interruption;
+        } else if started.elapsed() > PATIENCE {
+            let why = format!(
+                "agent {:?} has not read its earlier notifications within {PATIENCE:?}; this one \
+                 leaves when it does",
+                peer.name
+            );
+            break Status::Backend.because(why).into();
+        }
+    };
+    py.detach(|| peer.unsent.lock().add_stuck(sending));
+    Err(given_up)
 }

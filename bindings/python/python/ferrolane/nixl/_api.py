@@ -349,7 +349,11 @@ class nixl_agent:
     def send_notif(
         self, remote_agent_name: Text, notif_msg: Text, backend: str | None = None
     ) -> None:
-        """Sends a notification of any length now, whatever else is in flight."""
+        """Sends a notification of any length now, whatever else is in flight.
+
+        Once this returns, it arrives even if the program ends. While the peer has too many unread
+        ones this waits, and after 10 s raises `nixlBackendError`.
+        """
         if backend is not None:
             require_our_backend([backend])
         self._native.notify(remote_agent_name, notif_msg)

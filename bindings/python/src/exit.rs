@@ -1,0 +1,115 @@
+//! The interpreter's exit.
+
+use std::{
+    cell::UnsafeCell,
+    ffi::{c_int, c_void},
+    ptr,
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    thread,
+    time::{Duration, Instant},
+};
+
+use pyo3::{ffi, prelude::*};
+
+use crate::{courier::Courier, nixl};
+
+/// How long the exit waits for a handler that is running.
+const HANDLER_PATIENCE: Duration = Duration::from_secs(2);
+
+/// `atexit` drops its functions when it has called them all. So this acts after the program's own,
+/// which may still need handlers, and before the interpreter stops other threads and frees arrays.
+#[pyclass(frozen)]
+#[derive(Default)]
+struct AtExit {
+    /// `multiprocessing` drops them uncalled in a forked child.
+    is_exiting: AtomicBool,
+}
+
+#[pymethods]
+impl AtExit {
+    fn __call__(&self) {
+        self.is_exiting.store(true, Relaxed);
+    }
+}
+
+impl Drop for AtExit {
+    fn drop(&mut self) {
+        if *self.is_exiting.get_mut() {
+            Python::attach(|py| {
+                let (agents, calls) = (nixl::finish_agents(py), finish_calls(py));
+                agents.and(calls).unwrap_or_else(|error| error.write_unraisable(py, None));
+            });
+        }
+    }
+}
+
+pub(crate) fn register(py: Python<'_>) -> PyResult<()> {
+    py.import("atexit")?.call_method1("register", (AtExit::default(),)).map(drop)
+}
+
+/// A handler that was stopped half-way would lose its message, and might hold the lock of `stdout`.
+fn finish_calls(py: Python<'_>) -> PyResult<()> {
+    let (Some(courier), started) = (Courier::of_this_process(), Instant::now()) else {
+        return Ok(());
+    };
+    while !courier.stop() {
+        if started.elapsed() > HANDLER_PATIENCE {
+            tracing::warn!("the interpreter exits while a handler is still running");
+            break;
+        }
+        py.detach(|| thread::sleep(Duration::from_millis(1)));
+        py.check_signals()?;
+    }
+    Ok(())
+}
+
+/// Room for a `struct _pthread_cleanup_buffer`.
+type CleanupBuffer = [usize; 4];
+
+// What `pthread_cleanup_push` and `pthread_cleanup_pop` stand for in the Linux Standard Base.
+unsafe extern "C" {
+    fn _pthread_cleanup_push(
+        buffer: *mut CleanupBuffer,
+        routine: extern "C" fn(*mut c_void),
+        argument: *mut c_void,
+    );
+    fn _pthread_cleanup_pop(buffer: *mut CleanupBuffer, execute: c_int);
+}
+
+/// glibc runs a routine whose buffer is not on the stack before it unwinds any frame.
+struct Cleanup(Box<UnsafeCell<CleanupBuffer>>);
+
+impl Cleanup {
+    fn push() -> Self {
+        extern "C" fn sleep_if_finalizing(_: *mut c_void) {
+            // SAFETY: any thread may call this at any time.
+            if unsafe { ffi::Py_IsInitialized() } == 0 {
+                loop {
+                    nix::unistd::pause();
+                }
+            }
+        }
+        let cleanup = Self(Box::default());
+        // SAFETY: the buffer stays in place until this thread pops it.
+        unsafe { _pthread_cleanup_push(cleanup.0.get(), sleep_if_finalizing, ptr::null_mut()) };
+        cleanup
+    }
+}
+
+impl Drop for Cleanup {
+    fn drop(&mut self) {
+        // SAFETY: this thread has pushed it, and is ending.
+        unsafe { _pthread_cleanup_pop(self.0.get(), 0) };
+    }
+}
+
+/// Comes before Python code runs beneath our frames. It holds for the rest of the thread's life.
+///
+/// A thread that asks a finalizing interpreter for the GIL is ended by `pthread_exit`, whose
+/// unwinding aborts the process at a frame of Rust. This one sleeps instead, as in Python 3.14.
+#[inline]
+pub(crate) fn survive_finalization() {
+    thread_local!(static CLEANUP: Cleanup = Cleanup::push());
+    // It fails only while the thread ends.
+    let _ = CLEANUP.try_with(|_| ());
+}

@@ -1,0 +1,120 @@
+"""What `ferrolane.nixl` keeps for a peer is bounded, and what it has sent arrives."""
+
+import itertools
+import os
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+from nixl_rig import PATIENCE_S, Rig, rows_of
+from support import eventually, interrupted, python
+
+from ferrolane.nixl import _bindings as errors
+
+MIB = 1 << 20
+
+
+@pytest.fixture
+def rig(monkeypatch):
+    monkeypatch.setenv("FERROLANE_NET_DEVICES", "lo")
+    return Rig("ferrolane.nixl")
+
+
+def resident():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE")
+
+
+def note(number):
+    return number.to_bytes(4) * 8000
+
+
+def test_send_notif_waits_for_a_peer_that_does_not_read_and_then_refuses(rig):
+    a, b, *_ = rig.pair()
+    with pytest.raises(errors.nixlBackendError, match='"b" has not read .* leaves when it does'):
+        for number in range(4000):
+            a.send_notif("b", note(number))
+    with pytest.raises(errors.nixlBackendError, match="nothing was sent"):
+        a.send_notif("b", b"refused")
+    assert rig.notes(b, number + 1) == {"a": list(map(note, range(number + 1)))}
+    a.send_notif("b", b"again")
+    assert rig.notes(b, 1) == {"a": [b"again"]}
+
+
+def test_ctrl_c_ends_the_wait_of_send_notif(rig):
+    a, b, *_ = rig.pair()
+    a.make_connection("b")
+    with interrupted():
+        a.send_notif("b", bytes(40 * MIB))
+    assert rig.notes(b, 1) == {"a": [bytes(40 * MIB)]}
+
+
+def test_one_thread_may_notify_both_ways_before_it_reads(rig):
+    a, b, *_ = rig.pair()
+    b.add_remote_agent(a.get_agent_metadata())
+    notes = [b"%100d" % number for number in range(10_000)]
+    for it in notes:
+        a.send_notif("b", it)
+        b.send_notif("a", it)
+    assert (rig.notes(a, len(notes)), rig.notes(b, len(notes))) == ({"b": notes}, {"a": notes})
+
+
+def test_collected_transfers_do_not_pile_up_their_notifications(rig):
+    a, b, (_, ours), (_, theirs) = rig.pair()
+    with pytest.raises(errors.nixlBackendError, match="nothing was sent"):
+        for number in range(4000):
+            a.transfer(rig.ranges(a, "WRITE", [(ours, 8)], [(theirs, 8)], "b", note(number)))
+    assert sorted(rig.notes(b, number)["a"]) == list(map(note, range(number)))
+
+
+def test_a_failed_transfer_leaves_nothing_of_its_notification_at_the_peer(rig):
+    a, b, (_, ours), (target, theirs) = rig.pair()
+    write = rig.ranges(a, "WRITE", [(ours, 8)], [(theirs, 8)], "b", bytes(MIB))
+    b.deregister_memory(b.get_reg_descs(rows_of([target]), "DRAM"))
+    before = resident()
+    for _ in range(200):
+        with pytest.raises(errors.nixlNotFoundError):
+            rig.run(a, write)
+        assert b.get_new_notifs() == {}
+    assert resident() - before < 100 * MIB
+
+
+def test_writing_to_many_peers_takes_memory_only_for_each_pair(rig):
+    agent, source = rig.agent("a"), np.ones((1000, 8), np.uint8)
+    agent.register_memory(rows_of(source), "DRAM")
+    ours, handles = [(row.ctypes.data, 8) for row in source], []
+    for name in map(str, range(32)):
+        _, base = rig.register(peer := rig.agent(name), source.nbytes, 0)
+        agent.add_remote_agent(peer.get_agent_metadata())
+        theirs = list(zip(range(base, base + source.nbytes, 8), itertools.repeat(8)))
+        handles.append(rig.ranges(agent, "WRITE", ours, theirs, name))
+    before = resident()
+    for handle in handles:
+        rig.run(agent, handle)
+    assert resident() - before < 24 * MIB
+
+
+@pytest.mark.parametrize("tls", ["shm", "tcp"])
+@pytest.mark.parametrize("ending", ["pass", "del agent"])
+def test_what_was_sent_arrives_when_the_sender_ends(rig, monkeypatch, tls, ending):
+    monkeypatch.setenv("FERROLANE_TLS", tls)
+    program = f"""
+        import ctypes, sys
+        from ferrolane.nixl import nixl_agent
+        source = (ctypes.c_uint8 * (32 << 20)).from_buffer_copy(b"\\7" * (32 << 20))
+        agent, rows = nixl_agent("a"), [(ctypes.addressof(source), len(source), 0)]
+        agent.register_memory([(*rows[0], "")], "DRAM")
+        agent.add_remote_agent(bytes.fromhex(sys.argv[1]))
+        for number in range(100):
+            agent.send_notif("b", number.to_bytes(4) * 8000)
+        lists = rows, [(int(sys.argv[2]), len(source), 0)]
+        lists = [agent.get_xfer_descs(it, "DRAM") for it in lists]
+        agent.transfer(agent.initialize_xfer("WRITE", *lists, "b", b"written"))
+        {ending}
+    """
+    target, address = rig.register(agent := rig.agent("b"), 32 * MIB, 0)
+    metadata = agent.get_agent_metadata().hex()
+    with python(program, metadata, address, stderr=subprocess.STDOUT) as process:
+        assert (process.communicate(timeout=PATIENCE_S)[0], process.returncode) == ("", 0)
+    eventually(lambda: len(agent.update_notifs().get("a", [])) == 101)
+    assert agent.notifs == {"a": [*map(note, range(100)), b"written"]} and (target == 7).all()

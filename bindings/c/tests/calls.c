@@ -1,4 +1,4 @@
-// Runs every case on a pair of its own. usage: calls host|cuda
+// Runs every case on a pair of its own. usage: calls host|cuda|exit
 
 #include "support.h"
 
@@ -37,6 +37,11 @@ static void close_pair(pair it) {
 
 int main(int argc, char **argv) {
     ASSERT(argc == 2);
+    if (strcmp(argv[1], "exit") == 0) {
+        pair it = open_pair(FL_MEMORY_HOST);
+        exiting(&it);
+        return 0;
+    }
     bool on_gpu = strcmp(argv[1], "cuda") == 0;
     void (*cases[])(pair *) = {
         transfers, lists,    arrays,      atomics, mapping, own_memory, files,  tagged,

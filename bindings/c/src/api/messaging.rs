@@ -8,7 +8,7 @@ use super::*;
 use crate::{
     arguments::{array, data},
     boundary::{guard, named, required},
-    callback::User,
+    callback::{stop_handlers_at_exit, User, HANDLERS},
     order::{in_order, Options},
     pending::{start, start_for_handle, start_receive},
     sized,
@@ -206,8 +206,16 @@ pub extern "C" fn fl_am_set_handler(
 ) -> fl_status {
     guard(|| {
         let (worker, handler) = (&required!(worker).0, required!(handler));
+        stop_handlers_at_exit();
         User::lend(user, release, |user| {
-            worker.am_set_handler(id, move |it| handler(user.pointer, fl_message::boxed(it)))
+            worker.am_set_handler(id, move |message| {
+                let mut unhandled = Some(message);
+                HANDLERS.pass(|| {
+                    unhandled.take().map(|it| handler(user.pointer, fl_message::boxed(it)))
+                });
+                // The process is exiting, and a sender that waits must not hear of a success.
+                unhandled.into_iter().for_each(ferrolane::Message::reject);
+            })
         })
     })
 }

@@ -14,7 +14,7 @@ use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
 
 use crate::{
     boundary::{c_string, free, guard, invalid, last},
-    callback::User,
+    callback::{stop_warnings_at_exit, User, WARNINGS},
 };
 
 /// `FL_OK`, or one of `FL_ERROR_*`. Later versions may add errors.
@@ -128,6 +128,7 @@ pub extern "C" fn fl_set_warning_handler(handler: fl_warning_fn, user: *mut c_vo
             return Err(invalid("a warning handler cannot be replaced from within itself"));
         }
         *HANDLER.write() = Some((handler, User::lend(user, None, Ok)?));
+        stop_warnings_at_exit();
         INSTALL.call_once(|| {
             let subscriber = tracing_subscriber::registry().with(LevelFilter::WARN).with(ToHandler);
             // This copy of `tracing` is private to the library, so nobody else has set one.
@@ -148,11 +149,14 @@ impl<S: Subscriber> Layer<S> for ToHandler {
         event.record(&mut |_: &Field, value: &dyn fmt::Debug| {
             let _ = write!(message, "{value:?}");
         });
-        if let Some((Some(handler), user)) = &*HANDLER.read_recursive() {
-            let (message, was_warning) = (c_string(message), IS_WARNING.replace(true));
+        let handled = WARNINGS.pass(|| {
+            let Some((Some(handler), user)) = &*HANDLER.read_recursive() else { return false };
+            let (message, was_warning) = (c_string(&message), IS_WARNING.replace(true));
             handler(user.pointer, message.as_ptr());
             IS_WARNING.set(was_warning);
-        } else {
+            true
+        });
+        if handled != Some(true) {
             // With standard error gone there is nobody left to tell.
             let _ = writeln!(std::io::stderr(), "ferrolane: warning: {message}");
         }

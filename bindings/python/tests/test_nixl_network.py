@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from nixl_rig import OWN_NETWORK, Rig, can_make_networks, noise
+from support import python
 
 from ferrolane.nixl import _bindings as errors
 
@@ -30,6 +31,26 @@ def test_without_a_token_the_listener_stays_on_loopback(monkeypatch, warnings):
     assert owner.check_remote_metadata("b") and caller.check_remote_metadata("a")
     with pytest.raises(errors.nixlNotAllowedError, match="another agent"):
         rig.agent("b").send_local_metadata(host, int(port))
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can change users")
+def test_without_a_token_another_user_gets_no_metadata(monkeypatch):
+    source = """
+        import os, sys
+        from ferrolane.nixl import _bindings, nixl_agent
+
+        agent = nixl_agent("other")
+        os.setuid(1002)
+        try:
+            agent.fetch_remote_metadata("a", "127.0.0.1", int(sys.argv[1]))
+        except _bindings.nixlNotAllowedError as error:
+            print(error)
+    """
+    monkeypatch.delenv("FERROLANE_TOKEN", raising=False)
+    owner = Rig(OURS).agent("a", enable_listen_thread=True, listen_port=0)
+    with python(source, owner.listener_address.split(":")[1]) as other:
+        answer = other.stdout.read()
+    assert "user 1002" in answer and "FERROLANE_TOKEN" in answer
 
 
 def first_host():

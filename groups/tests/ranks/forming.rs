@@ -8,7 +8,9 @@ use std::{
 
 use ferrolane::{Context, ErrorKind, MemoryType};
 use ferrolane_groups::Group;
-use ferrolane_harness::{Launch, Outcome, Suite, assert_error, cases, require_command, warnings};
+use ferrolane_harness::{
+    Launch, Outcome, Suite, assert_error, cases, require_command, skip, warnings,
+};
 
 use crate::{
     grids::compare_on,
@@ -32,6 +34,7 @@ pub(crate) fn add(suite: &mut Suite) {
         .case("gpu_memory_crosses_namespaces", || across_namespaces(MemoryType::Cuda))
         .simulated(1);
     cases!(suite, [a_rank_that_cannot_be_reached_fails_all]);
+    cases!(suite, [another_user_takes_no_ranks_place]);
 }
 
 fn a_lent_all_gather_numbers_the_ranks() -> Outcome {
@@ -51,6 +54,22 @@ fn a_lent_all_gather_numbers_the_ranks() -> Outcome {
     });
     assert_eq!(places, [Ok((0, 3)), Ok((1, 3)), Ok((2, 3))]);
     Ok(())
+}
+
+fn another_user_takes_no_ranks_place() -> Outcome {
+    let mut other = Ranks::unformed(&[Launch::new()])?;
+    // SAFETY: it touches no memory.
+    if other.each((), |_, ()| Ok(unsafe { nix::libc::setuid(1002) }))? != [0] {
+        return skip("only root can change users");
+    }
+    let root = std::net::TcpListener::bind("127.0.0.1:0")?.local_addr()?.to_string();
+    let join = |rank| Group::at_root(&Context::new()?, rank, 2, &root)?.barrier();
+    thread::scope(|scope| {
+        let first = scope.spawn(|| join(0));
+        let refused = other.form(&[(1, 2)], &root)?;
+        assert_all_fail(refused, ErrorKind::PermissionDenied, &["user 1002", "FERROLANE_TOKEN"]);
+        Ok(join(1).and(first.join().expect("it returns"))?)
+    })
 }
 
 fn a_wrong_all_gather_is_refused() -> Outcome {

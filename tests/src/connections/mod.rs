@@ -8,6 +8,7 @@ mod lifecycle;
 mod strangers;
 mod tap;
 mod tcp;
+mod users;
 
 use std::fs;
 
@@ -25,6 +26,7 @@ use crate::{
 pub(crate) fn add(suite: &mut Suite) {
     suite.group("lifecycle", lifecycle::add);
     suite.group("access", access::add);
+    suite.group("users", users::add);
     suite.group("strangers", strangers::add);
     suite.group("tcp", tcp::add);
     suite.group("hosts", hosts::add);

@@ -29,6 +29,17 @@ pub(super) fn add(suite: &mut Suite) {
     );
 }
 
+/// Answers a listener's greeting with the proof of the empty token, and returns its last word.
+pub(super) fn prove_no_token(stream: &mut (impl Read + Write)) -> Outcome<[u8; 32]> {
+    let (mut greeting, mut welcome) = ([0; GREETING], [0; 32]);
+    stream.read_exact(&mut greeting)?;
+    let mut mac = Hmac::<Sha256>::new_from_slice(b"").expect("any key will do");
+    mac.update(&[&b"dial"[..], &greeting, &greeting].concat());
+    stream.write_all(&[&greeting[..], &mac.finalize().into_bytes()].concat())?;
+    stream.read_exact(&mut welcome)?;
+    Ok(welcome)
+}
+
 /// A listener, and a good client of it.
 struct Door {
     endpoint: Endpoint,
@@ -54,13 +65,8 @@ impl Door {
 
     /// A socket that has proved the empty token.
     fn enter(&self) -> Outcome<TcpStream> {
-        let (mut stream, mut greeting, mut welcome) = (self.knock()?, [0; GREETING], [0; 32]);
-        stream.read_exact(&mut greeting)?;
-        let mut mac = Hmac::<Sha256>::new_from_slice(b"").expect("any key will do");
-        mac.update(&[&b"dial"[..], &greeting, &greeting].concat());
-        stream.write_all(&[&greeting[..], &mac.finalize().into_bytes()].concat())?;
-        stream.read_exact(&mut welcome)?;
-        assert_ne!(welcome, [0; 32], "the proof was refused");
+        let mut stream = self.knock()?;
+        assert_ne!(prove_no_token(&mut stream)?, [0; 32], "the proof was refused");
         Ok(stream)
     }
 

@@ -1,6 +1,6 @@
 //! `perf --listen` and its clients.
 
-use std::{process::Command, thread, time::Duration};
+use std::{os::unix::process::CommandExt, process::Command, thread, time::Duration};
 
 use crate::support::{Run, Running, find, on_gpu, on_host};
 
@@ -28,6 +28,25 @@ fn clients_are_served_at_once_and_kept_apart() {
         }
     });
     assert!(endless.0.try_wait().unwrap().is_none());
+}
+
+#[test]
+fn another_user_needs_a_token() {
+    const OTHER: u32 = 1002;
+    if let Err(cause) = on_host("--version").uid(OTHER).output() {
+        return eprintln!("skipped: the command cannot be run as another user: {cause}");
+    }
+    for (token, status) in [("", 1), ("shared", 0)] {
+        let mut server = on_host("perf --listen 127.0.0.1:0");
+        server.env("FERROLANE_TOKEN", token);
+        let (_listener, address) = listen(server);
+        let mut client = on_host(&format!("perf --connect {address} -t get_lat -n 1 -w 0"));
+        let said = client.env("FERROLANE_TOKEN", token).uid(OTHER).exits(status).stderr;
+        assert_eq!(
+            said.contains("user 1002") && said.contains("FERROLANE_TOKEN"),
+            token.is_empty()
+        );
+    }
 }
 
 #[test]

@@ -61,13 +61,14 @@ pub(super) const SETTINGS: &[Setting] = &[
         name: "token",
         kind: SettingKind::Secret,
         default: "",
-        help: "The secret that a listener demands and a dialer proves.",
+        help: "The secret that a listener demands and a dialer proves. With none, two processes \
+               of one host connect only if they are the same user's.",
     },
     Setting {
         name: "allow_unauthenticated",
         kind: SettingKind::Flag,
         default: "n",
-        help: "Allows listening outside loopback with no token.",
+        help: "Allows listening outside loopback with no token, for anybody on another host.",
     },
     Setting {
         name: "timeout",

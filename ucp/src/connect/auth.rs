@@ -6,6 +6,7 @@ use hmac::{Hmac, Mac};
 use sha2::Sha256;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, little_endian::U16};
 
+use super::users;
 use crate::{Error, ErrorKind, Result, uct::Uuid};
 
 const MAGIC: [u8; 8] = *b"FERROLAN";
@@ -29,7 +30,7 @@ pub(crate) struct Proof {
     mac: [u8; 32],
 }
 
-/// The listener's last word: its own proof, or zeros for a refusal.
+/// The listener's last word: its own proof, or one of the refusals.
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub(crate) struct Welcome {
@@ -38,6 +39,7 @@ pub(crate) struct Welcome {
 
 impl Welcome {
     pub(crate) const REFUSED: Self = Self { mac: [0; 32] };
+    pub(crate) const OTHER_USER: Self = Self { mac: [0xff; 32] };
 }
 
 fn mac(secret: &[u8], role: &[u8; 4], listener: &Greeting, dialer: &Greeting) -> Hmac<Sha256> {
@@ -93,6 +95,9 @@ impl Greeting {
 
     /// The dialer's check that the listener which sent this greeting holds the secret too.
     pub(crate) fn confirm(&self, secret: &[u8], proof: &Proof, welcome: &Welcome) -> Result<()> {
+        if welcome.mac == Welcome::OTHER_USER.mac {
+            return Err(users::refused("the listener does not take us for its own user"));
+        }
         mac(secret, b"hear", self, &proof.greeting).verify_slice(&welcome.mac).map_err(|_| {
             let message = "the other end does not share our secret: FERROLANE_TOKEN differs, or \
                            the address leads to another worker";
@@ -155,5 +160,6 @@ mod tests {
             \x98\x65\x5f\x21\x29\x65\xff\x79\x9e\xfd\x39\x51\x4b\x09\xea\x13";
         assert_eq!(welcome.as_bytes(), recorded);
         assert_eq!(Welcome::REFUSED.as_bytes(), [0; 32]);
+        assert_eq!(Welcome::OTHER_USER.as_bytes(), [0xff; 32]);
     }
 }

@@ -1,6 +1,7 @@
 //! Sockets, the handshake and the control protocol. None of this carries payload.
 //!
-//! 1. Both sides prove that they hold the secret ([`auth`]).
+//! 1. Both sides prove that they hold the secret ([`auth`]). With none, they check each other's user
+//!    ([`users`]).
 //! 2. Each sends a [`Hello`](frames::Hello).
 //! 3. The dialer picks the transport for messages and sends `Open`; the listener answers `Opened`.
 //!
@@ -13,5 +14,7 @@ pub(crate) mod frames;
 pub(crate) mod interfaces;
 mod race;
 pub(crate) mod sockets;
+mod tcp_table;
+pub(crate) mod users;
 #[cfg(test)]
 mod wire_v1;

@@ -13,6 +13,7 @@ use zerocopy::{FromBytes, IntoBytes};
 use super::{
     auth::{Greeting, Proof, Welcome},
     sockets::Place,
+    users::UserCheck,
 };
 use crate::{Error, ErrorKind, Result};
 
@@ -20,9 +21,13 @@ use crate::{Error, ErrorKind, Result};
 const STAGGER: Duration = Duration::from_millis(200);
 const ALL_STARTED: Duration = Duration::from_millis(600);
 
+const CLOSED_PATH: &str = "this user may not use the socket's file or folder: another user needs \
+                           write permission on the file, and the same FERROLANE_TOKEN on both sides";
+
 struct Attempt<'a> {
     place: &'a Place,
     socket: Socket,
+    user: UserCheck,
     received: Vec<u8>,
     /// Set once we have answered the greeting.
     answered: Option<(Greeting, Proof)>,
@@ -31,13 +36,14 @@ struct Attempt<'a> {
 impl Attempt<'_> {
     /// Goes on with what has arrived, and says whether the listener has proved itself.
     fn advance(&mut self, secret: &[u8]) -> Result<bool> {
+        let Some(user) = self.user.verdict(&self.socket).map_err(failed)? else { return Ok(false) };
         let wanted =
             if self.answered.is_some() { size_of::<Welcome>() } else { size_of::<Greeting>() };
         let missing = (wanted - self.received.len()) as u64;
         match (&self.socket).take(missing).read_to_end(&mut self.received) {
             Err(cause) if cause.kind() != io::ErrorKind::WouldBlock => return Err(failed(cause)),
             Ok(_) if self.received.len() < wanted => {
-                return Err(Error::new(ErrorKind::Unreachable, "it hung up during the handshake"));
+                return Err(hung_up());
             }
             _ => {}
         }
@@ -47,6 +53,7 @@ impl Attempt<'_> {
         }
         if let Ok(greeting) = Greeting::read_from_bytes(&self.received) {
             let proof = greeting.answer(secret)?;
+            user?;
             // A fresh socket has room for these few bytes.
             self.socket
                 .send_with_flags(proof.as_bytes(), nix::libc::MSG_NOSIGNAL)
@@ -56,6 +63,10 @@ impl Attempt<'_> {
         }
         Ok(false)
     }
+}
+
+pub(super) fn hung_up() -> Error {
+    Error::new(ErrorKind::Unreachable, "it hung up during the handshake")
 }
 
 fn failed(cause: io::Error) -> Error {
@@ -86,8 +97,16 @@ pub(super) fn race(places: &[Place], secret: &[u8], deadline: Instant) -> Result
         {
             match place.dial(deadline.saturating_duration_since(Instant::now())) {
                 Ok(socket) => {
-                    attempts.push(Attempt { place, socket, received: Vec::new(), answered: None });
+                    let (user, received) = (UserCheck::new(&socket, secret), Vec::new());
+                    attempts.push(Attempt { place, socket, user, received, answered: None });
                     next_start = Instant::now() + stagger;
+                }
+                Err(cause)
+                    if matches!(place, Place::Path(_))
+                        && cause.kind() == io::ErrorKind::PermissionDenied =>
+                {
+                    failures
+                        .push(Error::new(ErrorKind::PermissionDenied, CLOSED_PATH).context(place));
                 }
                 Err(cause) => failures.push(failed(cause).context(place)),
             }

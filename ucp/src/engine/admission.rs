@@ -21,6 +21,7 @@ use crate::{
         dial::out_of_turn,
         frames::Frame,
         sockets::Remote,
+        users::UserCheck,
     },
     service::{Source, Watched},
     uct::Uuid,
@@ -35,7 +36,7 @@ const MAX_HANDSHAKES: usize = 16 << 10;
 const CROWDED_PATIENCE: Duration = Duration::from_millis(500);
 
 enum Stage {
-    Proving { greeting: Greeting, received: Vec<u8> },
+    Proving { greeting: Greeting, user: UserCheck, received: Vec<u8> },
     Proved,
     Greeted { peer: Introduction, cookie: Uuid, joined: Option<OwnedFd> },
 }
@@ -122,10 +123,11 @@ impl Engine {
         }
         socket.set_nonblocking(true).map_err(failed)?;
         let (greeting, remote) = (Greeting::new()?, Remote::of(&socket)?);
+        let user = UserCheck::new(&socket, &self.doors.open[&door].secret);
         send_record(&socket, greeting.as_bytes())?;
         let entry = self.admission.handshakes.vacant_entry();
         let control = self.watcher.watch(Control::new(socket), Source::Handshake, entry.key())?;
-        let stage = Stage::Proving { greeting, received: Vec::new() };
+        let stage = Stage::Proving { greeting, user, received: Vec::new() };
         self.admission.unproved.push(entry.key());
         entry.insert(Handshake { control, door, remote, started: Instant::now(), stage });
         self.schedule_housekeeping();
@@ -144,12 +146,19 @@ impl Engine {
 
     fn advance_handshake(&mut self, index: usize) -> Result<()> {
         while let Some(handshake) = self.admission.handshakes.get_mut(index) {
-            if let Stage::Proving { greeting, received } = &mut handshake.stage {
+            if let Stage::Proving { greeting, user, received } = &mut handshake.stage {
                 let socket = handshake.control.socket();
+                let user = user.verdict(socket).map_err(|cause| Error::os("read a proof", cause));
+                let Some(user) = user? else { break };
                 let Some(proof) = read_proof(socket, received)? else { break };
                 let welcome = greeting.welcome(&self.doors.open[&handshake.door].secret, &proof);
-                send_record(socket, welcome.as_ref().unwrap_or(&Welcome::REFUSED).as_bytes())?;
-                welcome?;
+                let answer = match (&welcome, &user) {
+                    (Err(_), _) => &Welcome::REFUSED,
+                    (_, Err(_)) => &Welcome::OTHER_USER,
+                    (Ok(welcome), Ok(())) => welcome,
+                };
+                send_record(socket, answer.as_bytes())?;
+                welcome.and(user)?;
                 handshake.stage = Stage::Proved;
             }
             flush_watched(&mut handshake.control)?;

@@ -58,6 +58,8 @@ impl Engine {
             Stop::Broken(error) => {
                 let cause = self.mesh.break_up(error);
                 self.gpu.iter().for_each(Gpu::release);
+                // No later call will retire what the ranks have mapped of each other.
+                (self.plans, self.sharing, self.workspaces) = Default::default();
                 cause
             }
         })

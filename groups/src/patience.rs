@@ -8,11 +8,11 @@ use std::{
 use ferrolane::{Error, ErrorKind, Request, Result};
 
 /// How often a wait looks up from what it is waiting for.
-pub(crate) const GLANCE: Duration = Duration::from_millis(100);
+pub(crate) const GLANCE: Duration = Duration::from_millis(25);
 
 thread_local!(static IS_INTERRUPTED: Cell<fn() -> bool> = const { Cell::new(|| false) });
 
-/// Runs `work`, whose waits for other ranks ask `is_interrupted` about ten times a second.
+/// Runs `work`, whose waits for other ranks ask `is_interrupted` every 25 ms.
 ///
 /// Once it says yes, the call fails with [`ErrorKind::Cancelled`] and its group is broken on all
 /// ranks. This is how an interpreter lets Ctrl-C through.

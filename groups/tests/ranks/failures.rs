@@ -19,6 +19,7 @@ pub(crate) fn add(suite: &mut Suite) {
         .set("net_devices", "lo");
     suite.case("a_death_ends_a_loop_on_gpu_memory", || death_in_a_loop(Kind::Cuda, "all")).gpu();
     cases!(suite, [a_rank_that_has_left_is_named, an_interruption_reaches_all]);
+    cases!(suite, [a_broken_group_keeps_no_buffer]);
     cases!(suite, [a_rank_that_stays_away_is_named_by_all].set("group_timeout", "500ms"));
     cases!(suite, [a_death_releases_the_streams_that_wait, a_death_fails_a_call_that_waits].gpu());
     cases!(suite, [a_rank_that_leaves_its_part_undone_is_named].simulated(1));
@@ -58,6 +59,24 @@ fn a_rank_that_has_left_is_named() -> Outcome {
     drop(ranks.0.remove(1));
     assert_all_fail(ranks.each((), barrier)?, ErrorKind::Closed, &["rank 1 has left"]);
     Ok(())
+}
+
+fn a_broken_group_keeps_no_buffer() -> Outcome {
+    let mut ranks = Ranks::new(3)?;
+    ranks.all((), |rank, ()| {
+        let job = Job::new(rank, Kind::Host, [9, 9, 9])?;
+        job.run_and_check()?;
+        job.run(Workspace::Auto)?;
+        rank.kept.push(Box::new(job));
+        Ok(())
+    })?;
+    ranks.0.remove(1).kill()?;
+    ranks.all((), |rank, ()| {
+        assert_error(rank.group().barrier(), ErrorKind::PeerFailed, &["rank 1"]);
+        rank.kept.clear();
+        let maps = || std::fs::read_to_string("/proc/self/maps");
+        eventually("all is unmapped", || Ok(!maps()?.contains("ferrolane-memory")))
+    })
 }
 
 fn a_rank_that_stays_away_is_named_by_all() -> Outcome {

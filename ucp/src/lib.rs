@@ -38,7 +38,6 @@ mod domains;
 mod effort;
 mod engine;
 mod files;
-mod fork;
 #[cfg(any(test, feature = "fuzzing"))]
 #[doc(hidden)]
 pub mod fuzz;
@@ -77,6 +76,7 @@ pub use builtin::builtin_transports;
 pub use config::parse_size;
 pub use config::{SettingValue, Source};
 pub use ferrolane_uct as uct;
+use ferrolane_uct::fork;
 pub use files::FileOptions;
 pub use plugins::PluginInfo;
 pub use protocol::MAX_HEADER;

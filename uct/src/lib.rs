@@ -32,8 +32,11 @@ mod crew;
 mod endpoint;
 mod error;
 mod file;
+#[doc(hidden)]
+pub mod fork;
 mod hook;
 mod iface;
+mod kept;
 mod layout;
 mod md;
 mod memory;
@@ -77,6 +80,7 @@ pub use self::{
     copy::{copy_past_cache, copy_short, copy_word},
     crew::Crew,
     hook::{CallHook, HookListener, HookNotice, WorkMark},
+    kept::KeptFd,
     stream::{Keep, OpenStream, SignalWords, Step, Streams},
     threads::start_thread,
 };

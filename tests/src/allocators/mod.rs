@@ -5,7 +5,7 @@ mod contexts;
 mod devices;
 mod failures;
 mod kinds;
-mod program;
+pub(crate) mod program;
 mod reuse;
 mod slices;
 mod threads;

@@ -37,7 +37,7 @@ pub(super) fn open_mappings() -> u64 {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) enum Allocator {
+pub(crate) enum Allocator {
     Malloc,
     Vmm,
     Pool,
@@ -67,7 +67,7 @@ impl Allocator {
     }
 
     /// A buffer for a range of `len` bytes and its guards.
-    pub(super) fn buffer(self, context: &Context, ordinal: u32, len: usize) -> Outcome<Buffer> {
+    pub(crate) fn buffer(self, context: &Context, ordinal: u32, len: usize) -> Outcome<Buffer> {
         let len = len + 2 * GUARD;
         self.allocate(ordinal, OFFSET + len)?.register(context, OFFSET, len)
     }

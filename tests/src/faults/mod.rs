@@ -3,8 +3,10 @@
 mod containers;
 mod counters;
 pub(crate) mod deaths;
+mod descriptors;
 mod drops;
 mod exhaustion;
+mod forks;
 mod kernel;
 mod restarts;
 mod revocation;
@@ -27,6 +29,8 @@ pub(crate) fn add(suite: &mut Suite) {
     suite.group("deaths", deaths::add);
     suite.group("restarts", restarts::add);
     suite.group("exhaustion", exhaustion::add);
+    suite.group("descriptors", descriptors::add);
+    suite.group("forks", forks::add);
     suite.group("kernel", kernel::add);
     suite.group("drops", drops::add);
     suite.group("counters", counters::add);

@@ -5,7 +5,7 @@
 
 use std::{ffi::CStr, num::NonZeroUsize, os::fd::OwnedFd, path::Path, ptr::NonNull};
 
-use ferrolane_uct::{Access, Error, ErrorKind, Refusal, Result};
+use ferrolane_uct::{Access, Error, ErrorKind, Refusal, Result, fork::WithheldPages};
 use nix::{
     errno::Errno,
     fcntl::{FcntlArg, SealFlag, fcntl},
@@ -75,10 +75,10 @@ pub(crate) fn allocate(len: usize) -> Result<(OwnedFd, Mapping)> {
         }
     };
     require(len)?;
-    let size = len.max(1).checked_next_multiple_of(page_size());
-    let size = size.ok_or_else(|| refuse("that exceeds the address space".into()))?;
+    let pages = whole_pages(len)?;
+    let size = pages.get();
     let file = sealed_file(c"ferrolane-memory", size)?;
-    let mapping = Mapping::new(&file, 0, size, Access::ReadWrite)?;
+    let mapping = Mapping::own(&file, pages)?;
     for done in (0..size).step_by(POPULATE_STEP) {
         if done > 0 {
             require(len - done)?;
@@ -90,10 +90,25 @@ pub(crate) fn allocate(len: usize) -> Result<(OwnedFd, Mapping)> {
     Ok((file, mapping))
 }
 
+fn whole_pages(len: usize) -> Result<NonZeroUsize> {
+    len.max(1).checked_next_multiple_of(page_size()).and_then(NonZeroUsize::new).ok_or_else(|| {
+        let message = format!("{len} bytes of shared memory exceed the address space");
+        Error::new(ErrorKind::OutOfResources, message)
+    })
+}
+
+fn cannot_map(len: usize, cause: Errno) -> Error {
+    // Mapping takes no memory yet, so the kernel's words for this would mislead.
+    let limits =
+        if cause == Errno::ENOMEM { " within vm.max_map_count and `ulimit -v`" } else { "" };
+    Error::os(format!("map {len} bytes of shared memory{limits}"), cause)
+}
+
 /// Pages of a file, shared with whoever else maps them.
 pub(crate) struct Mapping {
     start: NonNull<libc::c_void>,
     len: usize,
+    withheld: Option<WithheldPages>,
 }
 
 // SAFETY: a mapping belongs to the process, and this type only gives out its address.
@@ -102,25 +117,25 @@ unsafe impl Send for Mapping {}
 unsafe impl Sync for Mapping {}
 
 impl Mapping {
-    /// Maps `len` bytes from the page at `offset` on, and touches none.
+    /// Maps `len` bytes from the page at `offset` on, and touches none. A forked child gets zeros.
     pub(crate) fn new(file: &OwnedFd, offset: usize, len: usize, access: Access) -> Result<Self> {
         let protection = match access {
             Access::ReadOnly => ProtFlags::PROT_READ,
             Access::ReadWrite => ProtFlags::PROT_READ | ProtFlags::PROT_WRITE,
         };
-        let len = NonZeroUsize::new(len).unwrap_or(NonZeroUsize::MIN);
+        let len = whole_pages(len)?;
+        let (start, withheld) = WithheldPages::map(file, offset, len, protection)
+            .map_err(|cause| cannot_map(len.get(), cause))?;
+        Ok(Self { start, len: len.get(), withheld: Some(withheld) })
+    }
+
+    /// Maps an allocation of this process, which a forked child may go on using.
+    fn own(file: &OwnedFd, len: NonZeroUsize) -> Result<Self> {
+        let protection = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
         // SAFETY: the kernel chooses the address, so no other mapping is replaced.
-        let start = unsafe { mmap(None, len, protection, MapFlags::MAP_SHARED, file, offset as _) }
-            .map_err(|cause| {
-                // Mapping takes no memory yet, so the kernel's words for this would mislead.
-                let limits = if cause == Errno::ENOMEM {
-                    " within vm.max_map_count and `ulimit -v`"
-                } else {
-                    ""
-                };
-                Error::os(format!("map {len} bytes of shared memory{limits}"), cause)
-            })?;
-        Ok(Self { start, len: len.get() })
+        let start = unsafe { mmap(None, len, protection, MapFlags::MAP_SHARED, file, 0) }
+            .map_err(|cause| cannot_map(len.get(), cause))?;
+        Ok(Self { start, len: len.get(), withheld: None })
     }
 
     /// Maps pages that their owner has populated, so that no transfer pays for a fault.
@@ -165,7 +180,9 @@ impl Mapping {
 
 impl Drop for Mapping {
     fn drop(&mut self) {
-        // SAFETY: the range came from `mmap`, and its users keep `self` alive.
-        let _ = unsafe { munmap(self.start, self.len) };
+        if self.withheld.take().is_none_or(|pages| pages.are_mapped()) {
+            // SAFETY: the range came from `mmap`, and its users keep `self` alive.
+            let _ = unsafe { munmap(self.start, self.len) };
+        }
     }
 }

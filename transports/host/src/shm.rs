@@ -3,12 +3,12 @@
 //! A descriptor opens its whole file, so a peer that holds a key to part of an allocation is
 //! trusted with all of it. The narrow, read-only mappings guard against mistakes.
 
-use std::{collections::BTreeMap, os::fd::OwnedFd, sync::Arc};
+use std::{collections::BTreeMap, sync::Arc};
 
 use ferrolane_uct::{
     Access, Allocator, Attachment, Backing, Caps, Cost, Crew, Device, Environment, Error,
-    ErrorKind, Identity, Iface, Keys, Md, Memory, MemoryType, MemoryTypes, Peer, Reason, Refusal,
-    Result, Ticket, Transport,
+    ErrorKind, Identity, Iface, KeptFd, Keys, Md, Memory, MemoryType, MemoryTypes, Peer, Reason,
+    Refusal, Result, Ticket, Transport,
 };
 use parking_lot::Mutex;
 
@@ -64,7 +64,7 @@ fn require_descriptors(peer: &Peer, own: &Identity) -> Result<(), Refusal> {
 type Files = Mutex<BTreeMap<usize, File>>;
 
 struct File {
-    fd: Arc<OwnedFd>,
+    fd: Arc<KeptFd>,
     len: usize,
 }
 
@@ -77,7 +77,8 @@ impl Drop for Allocation {
     fn drop(&mut self) {
         // The mapping goes after this, so the address is not reused while it is listed, and the
         // pages are not freed under the lock.
-        self.files.lock().remove(&self.mapping.address());
+        let file = self.files.lock().remove(&self.mapping.address());
+        drop(file);
     }
 }
 
@@ -114,7 +115,8 @@ impl Allocator for ShmMd {
         }
         let (fd, mapping) = mapping::allocate(len)?;
         let memory = Memory::host(mapping.address(), len, Backing::Owned);
-        self.files.lock().insert(memory.address, File { fd: Arc::new(fd), len });
+        let file = File { fd: KeptFd::new(Arc::new(fd)), len };
+        self.files.lock().insert(memory.address, file);
         Ok(Attachment::new(memory, Allocation { mapping, files: self.files.clone() }))
     }
 }
@@ -132,7 +134,7 @@ impl Keys for ShmMd {
                     .with_remedy("allocate it with Ferrolane's `alloc`")
             })?;
         let bytes = Extent { start, len: memory.len, access }.encode();
-        Ok(Ticket { bytes, fds: vec![file.fd.clone()] })
+        Ok(Ticket { bytes, fds: vec![file.fd.get()?] })
     }
 
     fn import(

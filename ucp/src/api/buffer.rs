@@ -98,6 +98,7 @@ impl Buffer {
     pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
         check_range("buffer", Piece::new(offset, bytes.len()), self.len())?;
         self.0.require_writable()?;
+        self.require_inherited()?;
         self.0.admit("write")?;
         let into = self.0.memory.part(offset, bytes.len());
         if self.0.is_host() {
@@ -115,6 +116,7 @@ impl Buffer {
     #[inline]
     pub fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
         check_range("buffer", Piece::new(offset, bytes.len()), self.len())?;
+        self.require_inherited()?;
         self.0.admit("read")?;
         let from = self.0.memory.part(offset, bytes.len());
         if self.0.is_host() {
@@ -128,6 +130,12 @@ impl Buffer {
             unsafe { access.read(&from, bytes)? };
         }
         Ok(())
+    }
+
+    /// A forked child has only zeros in place of a peer's memory.
+    #[inline]
+    fn require_inherited(&self) -> Result<()> {
+        if self.1.is_some() { self.0.domains.generation.require_current() } else { Ok(()) }
     }
 
     /// A copy of all its bytes.

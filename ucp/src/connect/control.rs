@@ -22,7 +22,7 @@ use socket2::Socket;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, little_endian::U32};
 
 use super::frames::Frame;
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, uct::KeptFd};
 
 const MAX_BODY: usize = 1 << 20;
 const FDS_PER_RECORD: usize = 253;
@@ -41,6 +41,8 @@ struct Prefix {
 struct Unsent {
     bytes: Vec<u8>,
     fds: Vec<Arc<OwnedFd>>,
+    /// In place of `fds`, until its turn has come: any number may wait for a peer that is stopped.
+    kept: Vec<Arc<KeptFd>>,
 }
 
 /// A frame with its descriptors. If either process had no room for some, only the first or none.
@@ -128,19 +130,32 @@ impl Control {
         let body = postcard::to_stdvec(frame).expect("frames always serialize");
         let (earlier, last) = fds.split_at(fds.len().saturating_sub(FDS_PER_RECORD));
         let records = earlier.chunks(FDS_PER_RECORD).map(|fds| (&[][..], fds));
+        let must_wait = !self.is_flushed();
         for (body, fds) in records.chain([(&body[..], last)]) {
             let prefix = Prefix {
                 body_len: (body.len() as u32).into(),
                 fd_count: (fds.len() as u32).into(),
             };
-            self.unsent
-                .push_back(Unsent { bytes: [prefix.as_bytes(), body].concat(), fds: fds.into() });
+            let (fds, kept) = match must_wait {
+                true => (Vec::new(), fds.iter().cloned().map(KeptFd::new).collect()),
+                false => (fds.into(), Vec::new()),
+            };
+            self.unsent.push_back(Unsent { bytes: [prefix.as_bytes(), body].concat(), fds, kept });
         }
     }
 
     /// Sends what the socket takes, and says whether that was all.
     pub(crate) fn flush(&mut self) -> Result<bool> {
         while let Some(record) = self.unsent.front_mut() {
+            if record
+                .kept
+                .drain(..)
+                .try_for_each(|kept| kept.get().map(|fd| record.fds.push(fd)))
+                .is_err()
+            {
+                self.leave_descriptors_out();
+                continue;
+            }
             let fds: Vec<_> = record.fds.iter().map(|fd| fd.as_fd()).collect();
             let mut space = [MaybeUninit::uninit(); ANCILLARY_SPACE];
             let mut ancillary = SendAncillaryBuffer::new(&mut space);
@@ -176,7 +191,7 @@ impl Control {
         while self.unsent.pop_front_if(|it| it.bytes.len() == size_of::<Prefix>()).is_some() {}
         if let Some(record) = self.unsent.front_mut() {
             record.bytes[offset_of!(Prefix, fd_count)..size_of::<Prefix>()].fill(0);
-            record.fds.clear();
+            (record.fds, record.kept) = Default::default();
         }
     }
 

@@ -1,9 +1,9 @@
 //! Makes a region's tickets, and takes back those that are a NIC's keys.
 
-use super::{ConnId, Engine, Outcome, driver::IDLE_ROUNDS, regions::Exposed};
+use super::{ConnId, Engine, Outcome, driver::IDLE_ROUNDS, regions::Exposed, tickets::KeptTicket};
 use crate::{
     Access, Refusal,
-    uct::{Attachment, Memory, Ticket},
+    uct::{Attachment, Memory},
 };
 
 impl Engine {
@@ -13,7 +13,7 @@ impl Engine {
         memory: &Memory,
         access: Access,
         nic_keys: &mut Vec<(usize, Attachment)>,
-    ) -> Vec<(usize, Result<Ticket, Refusal>)> {
+    ) -> Vec<(usize, Result<KeptTicket, Refusal>)> {
         let lanes = self.domains.lanes.iter().zip(&mut self.lanes).enumerate();
         let tickets = lanes.filter_map(|(lane, (domain, local))| {
             let exports = domain.usage.payload && domain.caps.export.has(memory.memory_type);
@@ -27,7 +27,7 @@ impl Engine {
                     Ok(ticket)
                 }
             });
-            Some((lane, ticket))
+            Some((lane, ticket.map(KeptTicket::new)))
         });
         tickets.collect()
     }

@@ -7,6 +7,7 @@ use std::{
 
 use super::{
     Cause, ConnId, Core, Engine, Link, reach::Import, regions::stale_key, routing::Routings,
+    tickets::KeptTicket,
 };
 use crate::{
     Error, ErrorKind, Refusal, Result,
@@ -16,7 +17,7 @@ use crate::{
         frames::{Frame, Grant, RegionId, RegionInfo},
     },
     storage::Held,
-    uct::{Ticket, Uuid},
+    uct::Uuid,
 };
 
 /// With this many of a peer's regions leased, it may lend no more.
@@ -46,7 +47,7 @@ pub(crate) struct Lease {
     /// A local buffer, and how many operations in a transport share this one reference to it.
     pub shared_local: Option<(Held, usize)>,
     /// By lane.
-    pub(super) tickets: Vec<(usize, Result<Ticket, Refusal>)>,
+    pub(super) tickets: Vec<(usize, Result<KeptTicket, Refusal>)>,
     pub(super) imports: Vec<Import>,
     pub routings: Routings,
     pub(super) release: Option<Arc<Release>>,

@@ -28,6 +28,7 @@ mod shared_files;
 mod staging;
 #[cfg(test)]
 mod tests;
+mod tickets;
 mod watches;
 
 use std::{

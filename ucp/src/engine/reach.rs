@@ -237,7 +237,7 @@ impl Engine {
         let import = move || -> Verdict<Held> {
             let keys =
                 domains.lanes[lane].md()?.keys().ok_or_else(|| unsupported("it has no keys"))?;
-            let attachment = keys.import(&owner, &ticket, near)?;
+            let attachment = keys.import(&owner, &ticket.get()?, near)?;
             let mut memory = *attachment.memory();
             if (memory.len, memory.memory_type) != (region.len, region.memory_type) {
                 return Err(Refusal::new(Reason::Failed, "the ticket is not the region's").into());

@@ -4,12 +4,12 @@ use std::{collections::BTreeSet, os::fd::OwnedFd, sync::Arc};
 
 use foldhash::{HashMap, HashSet};
 
-use super::{ConnId, Engine, RequestId, Subject, allocations::Allocations};
+use super::{ConnId, Engine, RequestId, Subject, allocations::Allocations, tickets::KeptTicket};
 use crate::{
     Access, Error, ErrorKind, Piece, Reason, Refusal,
     connect::frames::{Frame, Grant, RegionId, RegionInfo, WireTicket},
     storage::{Held, Storage},
-    uct::{Attachment, Ticket, Uuid},
+    uct::{Attachment, Uuid},
 };
 
 pub(crate) struct Exposed {
@@ -21,7 +21,7 @@ pub(crate) struct Exposed {
     /// `None` for a loan, which is pushed to one peer and cannot be asked for.
     pub key: Option<Uuid>,
     /// By lane.
-    tickets: Vec<(usize, Result<Ticket, Refusal>)>,
+    tickets: Vec<(usize, Result<KeptTicket, Refusal>)>,
     /// The connections that hold it.
     holders: HashSet<ConnId>,
     /// How many copies and sends of ours are using it for each peer.
@@ -33,7 +33,7 @@ pub(crate) struct Exposed {
 }
 
 impl Exposed {
-    pub(super) fn exported_by(&self, lane: usize) -> Result<&Ticket, Refusal> {
+    pub(super) fn exported_by(&self, lane: usize) -> Result<&KeptTicket, Refusal> {
         match self.tickets.iter().find(|(other, _)| *other == lane) {
             Some((_, ticket)) => ticket.as_ref().map_err(Refusal::clone),
             None => Err(Refusal::new(Reason::Unsupported, "it does not export this memory")),
@@ -145,7 +145,7 @@ impl Engine {
                 });
             let ticket = reached.and_then(|()| match ticket {
                 Ok(ticket) if ticket.fds.is_empty() || conn.remote.is_unix() => {
-                    Ok(WireTicket::split(ticket, &mut fds))
+                    Ok(WireTicket::split(&ticket.get()?, &mut fds))
                 }
                 Ok(_) => {
                     Err(Refusal::new(Reason::NoUnixSocket, "this memory travels as descriptors")

@@ -1,6 +1,6 @@
 //! Keeps one descriptor for each of a peer's memory files, however many regions lie in it.
 //!
-//! Each grant brings a descriptor of its own, and a process may often have only 1,024.
+//! Each grant brings a descriptor of its own, which is closed if its file is known.
 
 use std::{
     os::fd::OwnedFd,
@@ -13,27 +13,36 @@ use nix::{
     sys::stat::fstat,
 };
 
-use super::prune::prune;
-use crate::{connect::frames::RegionInfo, uct::Ticket};
+use super::{prune::prune, tickets::KeptTicket};
+use crate::{
+    connect::frames::RegionInfo,
+    uct::{KeptFd, Ticket},
+};
 
 /// A device, an inode, a size, and the flags that the file was opened with.
 type Identity = (u64, u64, i64, i32);
 
 #[derive(Default)]
-pub(super) struct SharedFiles(HashMap<Identity, Weak<OwnedFd>>);
+pub(super) struct SharedFiles(HashMap<Identity, Weak<KeptFd>>);
 
 impl SharedFiles {
-    pub(super) fn share(&mut self, mut ticket: Ticket, region: &RegionInfo) -> Ticket {
-        for fd in ticket.fds.iter_mut().filter(|_| region.memory_type.is_host()) {
-            let Some(identity) = identify(fd) else { continue };
-            prune(&mut self.0, |known| known.strong_count() > 0);
-            let known = self.0.entry(identity).or_default();
-            match known.upgrade() {
-                Some(known) => *fd = known,
-                None => *known = Arc::downgrade(fd),
-            }
+    pub(super) fn share(&mut self, ticket: Ticket, region: &RegionInfo) -> KeptTicket {
+        if !region.memory_type.is_host() {
+            return KeptTicket::new(ticket);
         }
-        ticket
+        KeptTicket {
+            bytes: ticket.bytes,
+            fds: ticket.fds.into_iter().map(|fd| self.keep(fd)).collect(),
+        }
+    }
+
+    fn keep(&mut self, fd: Arc<OwnedFd>) -> Arc<KeptFd> {
+        let Some(identity) = identify(&fd) else { return KeptFd::new(fd) };
+        prune(&mut self.0, |known| known.strong_count() > 0);
+        let known = self.0.entry(identity).or_default();
+        let kept = known.upgrade().unwrap_or_else(|| KeptFd::new(fd));
+        *known = Arc::downgrade(&kept);
+        kept
     }
 }
 

@@ -2,7 +2,6 @@
 
 use std::{
     collections::HashSet,
-    os::fd::AsRawFd,
     sync::{Arc, mpsc},
 };
 
@@ -93,7 +92,7 @@ fn the_regions_of_one_allocation_share_a_descriptor() {
     let engine = engine(&imports.importer);
     let tickets = engine.leases.iter().flat_map(|(_, lease)| &lease.tickets);
     let fds = tickets.filter_map(|(_, ticket)| ticket.as_ref().ok()).flat_map(|it| &it.fds);
-    let fds = Vec::from_iter(fds.map(|fd| fd.as_raw_fd()));
+    let fds = Vec::from_iter(fds.map(Arc::as_ptr));
     assert_eq!((fds.len(), HashSet::<_>::from_iter(fds).len()), (REGIONS, 1));
 }
 

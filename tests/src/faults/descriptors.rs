@@ -6,7 +6,7 @@ use ferrolane::{Access, Context, Key, MemoryType, Protocol, RemoteRegion};
 use ferrolane_harness::{Kind, Launch, Outcome, Pair, Puppet, Suite, cases, eventually, skip};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
-use super::filled;
+use super::{filled, kernel::Unprivileged};
 use crate::{
     allocators::program::Allocator,
     support::{Finish, assert_used},
@@ -15,13 +15,14 @@ use crate::{
 const LIMIT: u64 = 1024;
 /// What a context, a few peers and a sixteenth of the limit take, with room to spare.
 const FEW: usize = 150;
+const PER_WORKER: usize = 16;
 
 pub(super) fn add(suite: &mut Suite) {
     cases!(
         suite,
         [
             the_regions_of_many_owners_share_one_allowance,
-            buffers_that_are_lent_to_a_stopped_peer_wait_without_descriptors,
+            buffers_that_are_lent_to_stopped_peers_wait_without_descriptors,
             a_keeper_holds_none_of_the_programs_files,
         ]
     );
@@ -120,34 +121,44 @@ fn the_regions_of_many_owners_share_one_allowance() -> Outcome {
         number(&mut pair, &regions)?;
         kept.push((regions, pair));
     }
-    assert!(open_in(std::process::id())? < FEW + 6 * 16);
+    assert!(open_in(std::process::id())? < FEW + kept.len() * PER_WORKER);
     Ok(())
 }
 
-fn buffers_that_are_lent_to_a_stopped_peer_wait_without_descriptors() -> Outcome {
-    const COUNT: usize = 1500;
+fn buffers_that_are_lent_to_stopped_peers_wait_without_descriptors() -> Outcome {
+    const COUNT: usize = 250;
     const LEN: usize = 128 << 10;
     set_usual_limit()?;
-    let mut pair = Pair::new(&Launch::new())?;
-    pair.puppet.stop()?;
-    let send = |index: usize| -> Outcome<_> {
-        Ok(pair
-            .endpoint
-            .send(index as u64, &filled(&pair.context, Kind::Host, index as u8, LEN)?)?)
-    };
-    let sends = (0..COUNT).map(send).collect::<Outcome<Vec<_>>>()?;
-    assert_few_are_open(&pair.puppet)?;
-    pair.puppet.resume()?;
-    pair.puppet.call((), |node, ()| {
-        let into = node.context.alloc(MemoryType::Host, LEN)?;
-        for index in 0..COUNT {
-            node.worker.recv(index as u64, &into).finish()?;
-            assert!(into.to_vec()? == vec![index as u8; LEN], "message {index} is wrong");
+    let context = Context::new()?;
+    let buffers = (0..COUNT).map(|index| filled(&context, Kind::Host, index as u8, LEN));
+    let buffers = buffers.collect::<Outcome<Vec<_>>>()?;
+    let pairs = (0..10).map(|_| Pair::of(context.clone(), Puppet::spawn(&Launch::new())?));
+    let (mut pairs, mut sends) = (pairs.collect::<Outcome<Vec<_>>>()?, Vec::new());
+    pairs.iter_mut().try_for_each(|pair| pair.puppet.stop())?;
+
+    // Root may have any number of descriptors in flight.
+    let unprivileged = Unprivileged::new();
+    for pair in &pairs {
+        for (tag, buffer) in (0..).zip(&buffers) {
+            sends.push(pair.endpoint.send(tag, buffer)?);
         }
-        Ok(())
-    })?;
+    }
+    drop(unprivileged);
+    assert!(open_in(std::process::id())? < FEW + pairs.len() * PER_WORKER);
+
+    for pair in &mut pairs {
+        pair.puppet.resume()?;
+        pair.puppet.call((), |node, ()| {
+            let into = node.context.adopt(vec![0; LEN]);
+            for index in 0..COUNT {
+                node.worker.recv(index as u64, &into).finish()?;
+                assert!(into.to_vec()? == vec![index as u8; LEN], "message {index} is wrong");
+            }
+            Ok(())
+        })?;
+    }
     sends.into_iter().try_for_each(Finish::finish)?;
-    assert!(pair.endpoint.counters().paths.iter().all(|path| path.transport == "shm"));
+    pairs.iter().for_each(|pair| assert_used(&pair.endpoint, &[("shm", Protocol::RndvMap)]));
     Ok(())
 }
 

@@ -68,10 +68,10 @@ fn a_limit_on_file_sizes_is_an_error_and_no_signal() -> Outcome {
 }
 
 /// Makes the process a plain user's until it is dropped, if it was root's.
-struct Unprivileged(libc::uid_t);
+pub(super) struct Unprivileged(libc::uid_t);
 
 impl Unprivileged {
-    fn new() -> Self {
+    pub(super) fn new() -> Self {
         const NOBODY: libc::uid_t = 65534;
         // SAFETY: neither call touches memory.
         unsafe {

@@ -29,6 +29,8 @@ const FDS_PER_RECORD: usize = 253;
 const MAX_FD_BATCHES: usize = 64;
 /// A peer that leaves this many records unread has stopped playing its part.
 const MAX_UNSENT: usize = 1 << 18;
+/// A send buffer that holds about ten records.
+const NARROW_BUFFER: usize = 4096;
 const ANCILLARY_SPACE: usize = rustix::cmsg_space!(ScmRights(FDS_PER_RECORD));
 
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
@@ -106,15 +108,29 @@ fn broken(cause: Errno) -> Error {
     Error::new(kind, format!("the connection broke: {}", std::io::Error::from(cause)))
 }
 
+/// Lets few descriptors be on their way to one peer, since all of a user's share one limit.
+fn fit_buffer(socket: &Socket, usual: &mut Option<usize>, for_descriptors: bool) {
+    // A failure leaves only that limit closer.
+    if for_descriptors && usual.is_none() {
+        *usual = socket.send_buffer_size().ok();
+        let _ = socket.set_send_buffer_size(NARROW_BUFFER);
+    } else if let Some(size) = usual.take_if(|_| !for_descriptors) {
+        // The kernel doubles what it is given.
+        let _ = socket.set_send_buffer_size(size / 2);
+    }
+}
+
 pub(crate) struct Control {
     socket: Socket,
     decoder: Decoder,
     unsent: VecDeque<Unsent>,
+    /// The size that the send buffer had, while it is narrow.
+    usual_buffer: Option<usize>,
 }
 
 impl Control {
     pub(crate) fn new(socket: Socket) -> Self {
-        Self { socket, decoder: Decoder::default(), unsent: VecDeque::new() }
+        Self { socket, decoder: Decoder::default(), unsent: VecDeque::new(), usual_buffer: None }
     }
 
     pub(crate) fn socket(&self) -> &Socket {
@@ -163,6 +179,7 @@ impl Control {
             if has_fds {
                 ancillary.push(SendAncillaryMessage::ScmRights(&fds));
             }
+            fit_buffer(&self.socket, &mut self.usual_buffer, has_fds);
             let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
             match rustix::net::sendmsg(
                 &self.socket,

@@ -1,6 +1,6 @@
 //! A context's open transports, and what they say about memory.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, atomic::AtomicUsize};
 
 use foldhash::HashSet;
 use parking_lot::Mutex;
@@ -15,6 +15,7 @@ use crate::{
     files::FileDomains,
     fork::Generation,
     hook::Hook,
+    overlap::Origins,
     providers::Providers,
     select::{
         Verdict,
@@ -81,6 +82,9 @@ pub(crate) struct Domains {
     pub chores: Chores,
     pub hook: Option<Hook>,
     pub crew: Arc<Crew>,
+    /// Counts the polls that have copied megabytes, after which a wait must look at the clock.
+    pub long_polls: AtomicUsize,
+    pub origins: Origins,
     /// The lanes and reasons of the fallbacks that have been warned of.
     pub fallbacks: Mutex<HashSet<(u8, Reason)>>,
     classes: Mutex<Vec<Class>>,
@@ -143,6 +147,8 @@ impl Domains {
             generation: Generation::current(),
             chores,
             crew: environment.crew,
+            long_polls: AtomicUsize::new(0),
+            origins: Origins::new()?,
             fallbacks,
             classes: Mutex::new(vec![Class::OPERANDS]),
             copiers,

@@ -42,7 +42,9 @@ mod files;
 #[doc(hidden)]
 pub mod fuzz;
 mod hook;
+mod overlap;
 mod plugins;
+mod protection;
 mod protocol;
 mod providers;
 mod select;

@@ -12,6 +12,7 @@ use crate::{
     Access, Error, ErrorKind, MemoryType, Refusal, Result,
     domains::Domains,
     hook::Watch,
+    overlap::Origin,
     select::Verdict,
     stream::lull,
     uct::{Attachment, Backing, Device, HostSpan, Memory},
@@ -23,6 +24,8 @@ const QUICK_TO_FREE: usize = 64 << 10;
 /// An allocation, a range of the user's, or an import.
 pub(crate) struct Storage {
     pub memory: Memory,
+    /// That of its first byte.
+    pub origin: Origin,
     pub class: ClassId,
     /// By lane. They come before the owner, so that they are dropped while the memory lives.
     pub registrations: Box<[OnceLock<Verdict<Attachment>>]>,
@@ -66,8 +69,19 @@ impl Storage {
         memory: Memory,
         owner: impl Any + Send + Sync,
     ) -> Arc<Self> {
+        Self::with_origin(domains, memory, domains.origins.own(memory.address), owner)
+    }
+
+    /// For memory that may be a mapping of a region.
+    pub(crate) fn with_origin(
+        domains: &Arc<Domains>,
+        memory: Memory,
+        origin: Origin,
+        owner: impl Any + Send + Sync,
+    ) -> Arc<Self> {
         Arc::new(Self {
             memory,
+            origin,
             class: domains.number_of(Class::of(&memory)),
             registrations: domains.lanes.iter().map(|_| OnceLock::new()).collect(),
             setbacks: Mutex::default(),
@@ -122,6 +136,10 @@ impl Storage {
     #[inline]
     pub(crate) fn id(&self) -> usize {
         std::ptr::from_ref(self).addr()
+    }
+
+    pub(crate) fn is_adopted(&self) -> bool {
+        self.owner.is::<Vec<u8>>()
     }
 
     fn is_registered(&self) -> bool {

@@ -138,6 +138,31 @@ mod x86_64 {
     /// The CPU's own prefetcher stops at the end of each page.
     const AHEAD: usize = 4 << 10;
 
+    const LONG: usize = 8 << 20;
+
+    /// AMD's CPUs, which alone have SSE4a, run a long copy quicker with wider moves and no hints.
+    ///
+    /// # Safety
+    /// That of [`stream`], with a target of whole lines.
+    #[target_feature(enable = "avx")]
+    unsafe fn stream_on_amd(from: *const u8, to: *mut u8, len: usize) {
+        // SAFETY: every access lies in the ranges, and each streamed line is aligned.
+        unsafe {
+            for at in (0..len).step_by(LINE) {
+                asm!(
+                    "vmovups {a}, [{from} + {at}]",
+                    "vmovups {b}, [{from} + {at} + 32]",
+                    "vmovntps [{to} + {at}], {a}",
+                    "vmovntps [{to} + {at} + 32], {b}",
+                    from = in(reg) from, to = in(reg) to, at = in(reg) at,
+                    a = out(ymm_reg) _, b = out(ymm_reg) _,
+                    options(nostack, preserves_flags),
+                );
+            }
+            std::arch::x86_64::_mm256_zeroupper();
+        }
+    }
+
     /// Towards its end it fetches the start of the `next` source.
     ///
     /// # Safety
@@ -150,6 +175,10 @@ mod x86_64 {
         // CPU has SSE2. A prefetch never faults.
         unsafe {
             copy_bytes(from, to, head);
+            if len >= LONG && is_x86_feature_detected!("sse4a") && is_x86_feature_detected!("avx") {
+                stream_on_amd(from.add(head), to.add(head), end - head);
+                return copy_bytes(from.add(end), to.add(end), len - end);
+            }
             for at in (head..end).step_by(LINE) {
                 let wanted = match (at + ahead).checked_sub(len) {
                     Some(beyond) => next.wrapping_add(beyond),
@@ -186,6 +215,15 @@ mod tests {
         // SAFETY: both ranges lie inside the vector.
         unsafe { copy_past_cache([(start.cast_const(), start.add(100), 3000)]) };
         assert_eq!(bytes[100..3100], expected);
+    }
+
+    #[test]
+    fn a_long_copy_moves_just_its_bytes() {
+        let source = Vec::from_iter(1..=251).repeat(34_000);
+        let (mut target, len) = (vec![0; source.len()], source.len() - 40);
+        // SAFETY: both ranges lie inside their vectors.
+        unsafe { copy_past_cache([(source[3..].as_ptr(), target[7..].as_mut_ptr(), len)]) };
+        assert!(target == [&[0; 7], &source[3..][..len], &[0; 33]].concat());
     }
 
     #[test]

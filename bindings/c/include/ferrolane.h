@@ -510,7 +510,8 @@ fl_status fl_buffer_alloc(const fl_context *context,
                           size_t len,
                           fl_buffer **buffer);
 
-// Makes a buffer of your own readable and writable memory, whose type is detected.
+// Makes a buffer of your own memory, whose type is detected. It must allow what your own calls do
+// with it; `fl_expose` checks that for peers.
 //
 // Keep the memory until `release`, which may be null, is called with `user`. That comes once no
 // handle, operation or peer can touch it, which may be a second after the last use. It never comes

@@ -19,8 +19,8 @@ use crate::{
     exit::survive_finalization,
 };
 
-/// How long Ctrl-C may go unanswered.
-pub(crate) const SIGNAL_CHECK: Duration = Duration::from_millis(50);
+/// How long a wait sleeps. Ctrl-C is answered within 50 ms, and a poll after the sleep may copy.
+pub(crate) const SIGNAL_CHECK: Duration = Duration::from_millis(20);
 
 /// A copy of this size takes a few microseconds. Getting the GIL back can take milliseconds.
 const WORTH_RELEASING: usize = 64 << 10;

@@ -245,6 +245,7 @@ impl Request {
             if left.is_zero() {
                 break;
             }
+            crate::interpreter::check_signals(py)?;
             py.detach(|| thread::park_timeout(left.min(SIGNAL_CHECK)));
             crate::interpreter::check_signals(py)?;
         }

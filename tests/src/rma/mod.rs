@@ -5,8 +5,11 @@ mod connections;
 mod corners;
 mod economy;
 mod leases;
+mod long;
 mod mapping;
 mod ordering;
+mod overlap;
+mod protection;
 mod settings;
 mod transfers;
 
@@ -19,6 +22,9 @@ pub(crate) fn add(suite: &mut Suite) {
     suite.group("mapping", mapping::add);
     suite.group("connections", connections::add);
     suite.group("bad_input", bad_input::add);
+    suite.group("overlap", overlap::add);
+    suite.group("protection", protection::add);
+    suite.group("long", long::add);
     suite.group("settings", settings::add);
     suite.group("economy", economy::add);
     suite.group("corners", corners::add);

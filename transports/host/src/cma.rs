@@ -20,8 +20,9 @@ const COPY: Cost = Cost::new(200.0, 700.0, 12.0);
 /// The most pieces that the kernel takes in one call.
 const BATCH: usize = libc::UIO_MAXIOV as usize;
 /// What a copy thread takes at a time: of a range, and at most of a list, whose calls are kept full.
+/// One slice of a long list must have parts for every thread.
 const PART: usize = 128 << 10;
-const LIST_PART: usize = 4 << 20;
+const LIST_PART: usize = 512 << 10;
 
 /// Put and get on any host memory of a process that this one may trace.
 #[derive(Debug, Clone, Copy, Default)]

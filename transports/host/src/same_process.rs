@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use ferrolane_uct::{
-    Access, Attachment, Caps, Cost, Device, Environment, Identity, Iface, Keys, Md, Memory, Peer,
-    Refusal, Ticket, Transport,
+    Access, Attachment, Caps, Cost, Crew, Device, Environment, Identity, Iface, Keys, Md, Memory,
+    Peer, Refusal, Ticket, Transport,
 };
 
 use crate::{
@@ -30,13 +30,18 @@ unsafe impl Transport for SelfTransport {
 
     fn open(&self, environment: &Environment) -> Result<Arc<dyn Md>, Refusal> {
         let caps = direct::caps(COPY, ATOMIC, MESSAGE);
-        Ok(Arc::new(SelfMd { identity: environment.identity, caps }))
+        Ok(Arc::new(SelfMd {
+            identity: environment.identity,
+            caps,
+            crew: environment.crew.clone(),
+        }))
     }
 }
 
 struct SelfMd {
     identity: Identity,
     caps: Caps,
+    crew: Arc<Crew>,
 }
 
 impl Md for SelfMd {
@@ -45,8 +50,7 @@ impl Md for SelfMd {
     }
 
     fn open_iface(&self) -> Result<Box<dyn Iface>, Refusal> {
-        // The two ranges of a copy may overlap here, so it is not shared among threads.
-        DirectIface::open(self.identity, Peer::require_process, Arc::default())
+        DirectIface::open(self.identity, Peer::require_process, self.crew.clone())
     }
 
     fn keys(&self) -> Option<&dyn Keys> {

@@ -77,7 +77,7 @@ impl Endpoint {
         let RemoteSlice { region, offset } = remote.into();
         let word = Piece::new(offset, W::WIDTH.bytes());
         check_range("region", word, region.len())?;
-        check_alignment(region.phase().wrapping_add(offset), word)?;
+        check_alignment(region.info().origin.plus(offset).address, word)?;
         let (op, operand, expected) = match op {
             AtomicOp::Add(operand) => (uct::AtomicOp::Add, operand, 0),
             AtomicOp::And(operand) => (uct::AtomicOp::And, operand, 0),

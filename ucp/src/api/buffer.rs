@@ -10,7 +10,7 @@ use zerocopy::FromZeros;
 use super::shared::Shared;
 use crate::{
     Blocks, Error, ErrorKind, MemoryType, Piece, Result, Stride, bounds::check_range,
-    domains::Domains, storage::Storage, uct::copy_bytes,
+    domains::Domains, overlap::Listed, storage::Storage, uct::copy_bytes,
 };
 
 /// Host or GPU memory of this process. Clones share it.
@@ -23,15 +23,20 @@ use crate::{
 #[derive(Clone)]
 pub struct Buffer(
     pub(crate) Arc<Storage>,
-    /// Only clones hold this, and so it counts them. Inside is a mapping's worker, which must be
-    /// there to tell the owner when it has been unmapped.
-    Arc<Option<Arc<Shared>>>,
+    /// Only clones hold this, and so it counts them.
+    Arc<Option<Mapped>>,
 );
+
+/// What a mapping keeps. Its worker must be there to tell the owner when it has been unmapped.
+struct Mapped {
+    _listed: Listed,
+    _worker: Arc<Shared>,
+}
 
 /// From [`Buffer::watch`]. It keeps no memory alive.
 #[derive(Debug, Clone)]
 #[doc(hidden)]
-pub struct BufferWatch(Weak<Option<Arc<Shared>>>);
+pub struct BufferWatch(Weak<Option<Mapped>>);
 
 impl BufferWatch {
     /// Whether the buffer and all its clones are gone.
@@ -47,7 +52,8 @@ impl Buffer {
     }
 
     pub(super) fn mapped_by(self, worker: &Arc<Shared>) -> Self {
-        Self(self.0, Arc::new(Some(worker.clone())))
+        let mapped = Mapped { _listed: Listed::new(self.0.clone()), _worker: worker.clone() };
+        Self(self.0, Arc::new(Some(mapped)))
     }
 
     /// Its length in bytes.

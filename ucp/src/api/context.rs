@@ -84,9 +84,10 @@ impl Context {
     /// That may be a second after the last use, and never if a peer cannot be shown to have let go.
     ///
     /// # Safety
-    /// The `len` bytes at `ptr` are readable and writable host or GPU memory, and stay allocated
-    /// until `owner` is dropped. No Rust reference to them is alive while an operation or a peer
-    /// may write them.
+    /// The `len` bytes at `ptr` are host or GPU memory, and stay allocated, with the protection
+    /// that they have, until `owner` is dropped. Those that this process's own calls read are
+    /// readable, and those that they write are writable; [`Worker::expose`] checks that for peers.
+    /// No Rust reference to them is alive while an operation or a peer may write them.
     pub unsafe fn register(
         &self,
         ptr: *mut u8,
@@ -94,7 +95,7 @@ impl Context {
         owner: impl Any + Send + Sync,
     ) -> Result<Buffer> {
         let address = ptr as usize;
-        let memory = if len == 0 {
+        let mut memory = if len == 0 {
             Memory::host(std::ptr::dangling_mut::<u8>() as usize, 0, Backing::Foreign)
         } else if ptr.is_null() || isize::try_from(address.saturating_add(len)).is_err() {
             let message = format!("{len} bytes at {ptr:p} are no range of memory");
@@ -102,9 +103,10 @@ impl Context {
         } else {
             self.domains.detect(address, len)?
         };
+        let origin = self.domains.origins.trace(&mut memory);
         // SAFETY: a tuple drops its fields in order, so the owner goes last.
         let owner = (unsafe { self.domains.files.register(&memory) }?, owner);
-        Ok(Buffer::new(Storage::new(&self.domains, memory, owner)))
+        Ok(Buffer::new(Storage::with_origin(&self.domains, memory, origin, owner)))
     }
 
     /// Every setting, with the value in force.

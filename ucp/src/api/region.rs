@@ -8,6 +8,7 @@ use crate::{
     Result, Slice, Stride,
     connect::frames::{RegionId, RegionInfo},
     engine::{Engine, LeaseId, Link},
+    protection,
     uct::{Device, Uuid},
 };
 
@@ -29,6 +30,7 @@ impl Region {
         let memory = memory.check(shared.domains(), access == Access::ReadWrite)?;
         let no_buffer = || Error::new(ErrorKind::InvalidArgument, "a region needs a buffer");
         let (memory, secret) = (memory.ok_or_else(no_buffer)?, Uuid::random()?);
+        protection::check(memory.storage, memory.piece, access)?;
         let id = shared.lock()?.expose(memory.storage, memory.piece, access, Some(secret));
         Ok(Self { shared: shared.clone(), id: Some(id), key: Key(KeyFields { worker, secret }) })
     }
@@ -181,10 +183,9 @@ impl RemoteRegion {
         &self.0.link
     }
 
-    /// A number that is aligned as its first byte is.
-    #[inline]
-    pub(super) fn phase(&self) -> usize {
-        self.0.info.phase.into()
+    #[inline(always)]
+    pub(super) fn info(&self) -> &RegionInfo {
+        &self.0.info
     }
 }
 

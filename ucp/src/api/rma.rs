@@ -13,6 +13,7 @@ use crate::{
     Access, Blocks, Buffer, Endpoint, Error, ErrorKind, Piece, RemoteBlocks, RemoteRegion,
     RemoteSlice, Request, Result, Slice,
     bounds::{check_counts, check_pairs, check_pieces, check_range, check_total},
+    overlap::check_apart,
     protocol::{Operand, Started},
     select::Purpose,
     storage::Storage,
@@ -36,9 +37,10 @@ impl<'a> Move<'a> {
         region: &'a RemoteRegion,
         layout: Layout<'a>,
         bytes: usize,
-    ) -> Self {
+    ) -> Result<Self> {
+        check_apart(local, region.info(), layout)?;
         let operand = (bytes > 0).then_some(Operand::Move { local, layout, bytes });
-        Self { purpose, region, operand }
+        Ok(Self { purpose, region, operand })
     }
 }
 
@@ -47,6 +49,9 @@ impl<'a> Move<'a> {
 /// Each is checked in full before any byte moves, and ends when its bytes are in their destination.
 /// Those in flight together land in any order, unless a [`fence`](Self::fence) is between them.
 /// Lists are copied, or used up, before the call returns.
+///
+/// One whose sources overlap its destinations is refused with [`ErrorKind::InvalidArgument`]. That
+/// can happen within a process, or with a [mapping](RemoteRegion::map).
 impl Endpoint {
     /// Copies `local` to the peer's memory at `remote`.
     #[inline]
@@ -153,7 +158,7 @@ impl Endpoint {
             return Ok(Move { purpose, region, operand: None });
         };
         let layout = Layout::Range(Span { local: piece.offset, remote: offset, len });
-        Ok(Move::new(purpose, storage, region, layout, len))
+        Move::new(purpose, storage, region, layout, len)
     }
 
     pub(super) fn pieces<'a>(
@@ -166,7 +171,7 @@ impl Endpoint {
         check_pairs(local, remote)?;
         check_pieces("buffer", local, buffer.len())?;
         let bytes = check_pieces("region", remote, region.len())?;
-        Ok(Move::new(purpose, storage, region, Layout::Pieces { local, remote }, bytes))
+        Move::new(purpose, storage, region, Layout::Pieces { local, remote }, bytes)
     }
 
     pub(super) fn blocks<'a>(
@@ -186,13 +191,7 @@ impl Endpoint {
         let bytes = check_total(size.saturating_mul(local.len()))?;
         let (local, remote) =
             (ours.stride.index("local", local)?, theirs.stride.index("remote", remote)?);
-        Ok(Move::new(
-            purpose,
-            storage,
-            &theirs.region,
-            Layout::Blocks { size, local, remote },
-            bytes,
-        ))
+        Move::new(purpose, storage, &theirs.region, Layout::Blocks { size, local, remote }, bytes)
     }
 
     /// For a transfer that waits for no stream.

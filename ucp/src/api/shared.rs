@@ -1,7 +1,7 @@
 //! What all the handles of one worker share, and how their threads wait.
 
 use std::{
-    sync::Arc,
+    sync::{Arc, atomic::Ordering::Relaxed},
     task::{Wake, Waker},
     thread::{self, Thread},
     time::{Duration, Instant},
@@ -112,16 +112,23 @@ impl Shared {
         sleep: impl FnOnce(Duration) -> Option<T>,
     ) -> Option<T> {
         let spin = self.domains().config.spin.min(timeout);
+        let long_polls = || self.domains().long_polls.load(Relaxed);
         let mut started = None;
         loop {
+            let before = long_polls();
             for _ in 0..if spin.is_zero() { 1 } else { POLLS_PER_CLOCK_READ } {
                 if let Some(value) = test() {
                     return Some(value);
+                } else if long_polls() != before {
+                    break;
                 }
             }
             let waited = started.get_or_insert_with(Instant::now).elapsed();
             if waited >= timeout {
                 return None;
+            } else if long_polls() != before {
+                // Polls that copy are no spinning.
+                continue;
             } else if waited >= spin {
                 return sleep(timeout - waited);
             } else if waited >= YIELD_AFTER {

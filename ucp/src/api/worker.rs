@@ -147,6 +147,7 @@ impl Worker {
     /// Lets the peers that are given the region's key reach this memory.
     ///
     /// A peer on this host may map it, and can then see the whole allocation that it is part of.
+    /// Registered memory that does not allow the access, such as a read-only mapping, is refused.
     pub fn expose<'a>(&self, memory: impl Into<Slice<'a>>, access: Access) -> Result<Region> {
         Region::new(&self.shared, self.id(), memory.into(), access)
     }

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     Access, Error, MemoryType, PeerId, Reason, Refusal,
     config::tls::Usage,
+    overlap::Origin,
     select::mem_type::Copiers,
     uct::{Identity, MemoryTypes, Ticket, Uuid},
 };
@@ -86,8 +87,8 @@ pub(crate) struct RegionInfo {
     pub memory_type: MemoryType,
     pub device: Option<Uuid>,
     pub access: Access,
-    /// The low byte of its address, which tells whether a word in it is aligned.
-    pub phase: u8,
+    /// That of its first byte. It also tells whether a word in it is aligned.
+    pub origin: Origin,
 }
 
 /// Comes with the descriptors of its tickets, in order.

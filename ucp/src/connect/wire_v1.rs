@@ -14,6 +14,7 @@ use crate::{
     Access, Address, Error, ErrorKind, Key, MemoryType, PeerId, Reason, Refusal,
     api::names::{AddressFields, KeyFields},
     config::tls::Usage,
+    overlap::Origin,
     select::mem_type::{Copier, Copiers},
     stream::Slot,
     uct::{Cost, Identity, MemoryTypes, SignalWords, Ticket, Uuid},
@@ -117,15 +118,16 @@ fn hello() -> Box<Hello> {
 fn grant() -> Grant {
     let (memory_type, access) = (MemoryType::Cuda, Access::ReadOnly);
     let device = Some(Uuid(*b"the GPU's   uuid"));
+    let origin = Origin { process: 3, address: 0x88 };
     Grant {
-        region: RegionInfo { id: 5, len: 4096, memory_type, device, access, phase: 0x88 },
+        region: RegionInfo { id: 5, len: 4096, memory_type, device, access, origin },
         tickets: vec![("one".into(), Ok(ticket())), ("two".into(), Err(refusal()))],
     }
 }
 
 #[test]
 fn frames() {
-    let region = b"\x05\x80\x20\x01\x01the GPU's   uuid\0\x88";
+    let region = b"\x05\x80\x20\x01\x01the GPU's   uuid\0\x03\x88\x01";
     let granted = [region, &b"\x02\x03one\0"[..], TICKET, b"\x03two\x01", REFUSAL].concat();
     let stale = Error::new(ErrorKind::StaleKey, "old");
     each_variant!(pin, Frame {

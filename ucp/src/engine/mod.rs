@@ -212,6 +212,7 @@ impl Engine {
 
     fn work_off(&mut self) -> bool {
         let mut worked = false;
+        self.tasks.copied = 0;
         // They are popped in the order of their coming.
         if self.events.len() > 1 {
             self.events.reverse();
@@ -228,6 +229,7 @@ impl Engine {
         }
         if self.tasks.any_stalled() {
             self.retry_stalled();
+            worked |= self.tasks.copied > 0;
         }
         self.settle();
         if !self.attention.is_empty() {

@@ -247,7 +247,7 @@ impl Engine {
             } else if memory.access != region.access {
                 return Err(Refusal::new(Reason::Failed, "the ticket is read-only").into());
             }
-            Ok(Storage::new(&domains, memory, (attachment, release)).into())
+            Ok(Storage::with_origin(&domains, memory, region.origin, (attachment, release)).into())
         };
         lease.imports.reserve_exact(1);
         if is_quick {

@@ -170,7 +170,7 @@ impl Engine {
             memory_type: memory.memory_type,
             device: memory.device.map(|device| device.uuid),
             access: exposed.access,
-            phase: (memory.address + exposed.piece.offset) as u8,
+            origin: exposed.storage.origin.plus(exposed.piece.offset),
         };
         nics.into_iter().for_each(|lane| self.activate(lane));
         (Grant { region, tickets }, fds)

@@ -8,6 +8,7 @@ use crate::{
     Access, Error, ErrorKind, Piece, Result,
     bounds::check_range,
     engine::{Cause, Engine, LeaseId, Picked, Reach, Stop},
+    overlap::check_apart,
     select::{Purpose, Route, Way},
 };
 
@@ -74,9 +75,12 @@ impl Engine {
                 Error::new(ErrorKind::PermissionDenied, "the lent buffer is read-only").into()
             );
         }
-        if let Operand::Move { layout, .. } = operand {
+        if let Operand::Move { local, layout, .. } = operand {
             for span in layout.spans() {
                 check_range("lent buffer", Piece::new(span.remote, span.len), region.len)?;
+            }
+            if purpose == Purpose::Fetch {
+                check_apart(local, &region, layout)?;
             }
         }
         Ok(())

@@ -14,6 +14,7 @@ use crate::{
     Piece,
     bounds::fits,
     engine::{Engine, LeaseId, Ready},
+    overlap::check_apart,
     select::Purpose,
     storage::Storage,
     uct::{Layout, Posted, Span},
@@ -57,7 +58,9 @@ impl Engine {
         let is_live = lease.ended.is_none() && !self.connections[lease.conn].is_broken();
         // The range is the peer's word, which nobody has checked.
         let is_lent = is_live && fits(Piece::new(span.remote, span.len), lease.region?.len);
-        (is_lent && span.len < LEAST_HALVED && ready.shared_cost.is_none()).then_some(*ready)
+        let is_apart = check_apart(local, lease.region.as_ref()?, Layout::Range(span)).is_ok();
+        (is_lent && is_apart && span.len < LEAST_HALVED && ready.shared_cost.is_none())
+            .then_some(*ready)
     }
 }
 

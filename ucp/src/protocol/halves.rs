@@ -6,11 +6,12 @@
 
 use super::{
     Carried, Then,
+    slices::is_long,
     task::{Operand, TaskId},
 };
 use crate::{
     Protocol, Result,
-    engine::{Engine, LeaseId, Reach},
+    engine::{ConnId, Engine, LeaseId, Reach},
     select::Purpose,
     uct::{Layout, Span},
 };
@@ -21,6 +22,18 @@ pub(super) const LEAST_HALVED: usize = 128 << 10;
 const MOST_UNANSWERED: usize = 3;
 /// Two cores that write one cache line would take it from each other.
 const CUT_ALIGNMENT: usize = 128;
+
+/// For a first half that takes many polls, and so has a task of its own.
+fn after_first_half(whole: TaskId, conn: ConnId, helper: TaskId) -> Then {
+    Then::Call(Box::new(move |engine, result| {
+        let then = engine.tasks.all.get(helper).map(|task| &task.then);
+        let is_open = matches!(then, Some(&Then::Half(of)) if of == whole);
+        if is_open && engine.connections.get(conn).is_some() {
+            engine.take_copy_back(conn, helper);
+        }
+        engine.resume(Then::Half(whole), result);
+    }))
+}
 
 impl Engine {
     /// Posts a one-sided operation on a lease, in halves where that is quicker.
@@ -54,14 +67,22 @@ impl Engine {
                 Span { local: whole.local + len, remote: whole.remote + len, len: whole.len - len };
 
             let helper = self.tasks.all.vacant_key();
-            self.spawn(errand, half(second), Then::Half(id));
+            self.spawn(errand.clone(), half(second), Then::Half(id));
             let carried = Carried { lane: route.lane, protocol: Protocol::RndvPut };
             self.tasks.all[helper].chosen = Some((route, carried));
             self.tasks.all[id].in_flight += 1;
             self.hand_copy_over(conn, helper);
+            self.drop_deadline(conn, helper);
             self.advance(helper);
 
-            let posted = self.step_one_sided(id, half(Span { len, ..whole }), reach, Some(conn));
+            let first = half(Span { len, ..whole });
+            if is_long(&self.domains, first, reach) {
+                let task = &mut self.tasks.all[id];
+                (task.cursor.bytes, task.in_flight) = (task.bytes, task.in_flight + 1);
+                self.spawn(errand, first, after_first_half(id, conn, helper));
+                return Ok(());
+            }
+            let posted = self.step_one_sided(id, first, reach, Some(conn));
             self.take_copy_back(conn, helper);
             return posted;
         }

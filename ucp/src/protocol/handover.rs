@@ -56,7 +56,7 @@ impl Claim {
 
 struct Handover {
     task: TaskId,
-    /// `None` once it is known to be the peer's.
+    /// `None` once it is known to be the peer's, or if no time takes it back.
     deadline: Option<Instant>,
 }
 
@@ -91,6 +91,12 @@ impl Engine {
         handovers.due = handovers.due.or(deadline);
         self.tasks.all[task].offer = claim;
         self.attend_to(id);
+    }
+
+    /// Leaves it to the caller to take a copy back that it has just handed over.
+    pub(super) fn drop_deadline(&mut self, id: ConnId, task: TaskId) {
+        let claim = self.tasks.all[task].offer;
+        self.connections[id].handovers.open[claim.index()].deadline = None;
     }
 
     /// None of the task's requests is left with the peer.

@@ -5,6 +5,7 @@
 //! | `task` | the life of a put, a get or an atomic, whatever its path |
 //! | `choice` | which path that is |
 //! | `one_sided` | a transport or the mem_type endpoint does the work |
+//! | `slices` | a long copy within host memory, which takes many polls |
 //! | `two_sided`, `serve` | the peer does it, asked by messages: our half, and the peer's |
 //! | `handover` | taking such a copy back from a peer that does not claim it |
 //! | `halves` | a large message that both sides copy at once |
@@ -37,6 +38,7 @@ mod send;
 mod serve;
 mod shape;
 mod shortcut;
+mod slices;
 mod staged;
 mod task;
 mod token;

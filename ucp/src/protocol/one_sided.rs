@@ -4,7 +4,8 @@ use std::{hint::black_box, sync::Arc, time::Instant};
 
 use super::{
     Carried, Done, Then,
-    task::{Errand, Operand, Queue, Target, TaskId},
+    slices::{is_long, is_within_host},
+    task::{Errand, Operand, Target, TaskId},
     token::Issuer,
 };
 use crate::{
@@ -106,6 +107,7 @@ impl Engine {
             && let Some(ready) =
                 lease.routings.ready_plan(purpose, operand.local(), (bytes, pieces))
             && (ready.shared_cost.is_none() || conn.sharing.keeps_own())
+            && !is_long(&self.domains, operand, &ready.reach)
         {
             let (reach, carried) = (&ready.reach, ready.carried);
             let endpoint = match reach.to_self {
@@ -234,18 +236,24 @@ impl Engine {
         reach: &Reach,
         conn: Option<ConnId>,
     ) -> Result<()> {
+        if is_long(&self.domains, operand, reach) {
+            return self.step_in_slices(id, operand, reach, conn);
+        }
         let (purpose, token) = (self.tasks.all[id].errand.purpose, Issuer::Task(id).into());
         let posted = post(self.endpoint_of(reach, conn), reach, purpose, operand, token)?;
         let task = &mut self.tasks.all[id];
         match posted {
             Posted::Done(value) => {
                 (task.cursor.bytes, task.value) = (task.bytes, value);
+                if is_within_host(operand, reach) {
+                    self.count_copy(operand.size());
+                }
                 return Ok(());
             }
             Posted::Pending => {
                 (task.cursor.bytes, task.in_flight) = (task.bytes, task.in_flight + 1)
             }
-            Posted::Full => self.tasks.stalled.extend(task.enters(Queue::Stalled).then_some(id)),
+            Posted::Full => self.tasks.stall(id),
         }
         self.stir();
         Ok(())

@@ -22,7 +22,7 @@ use crate::{
     api::buffer::Checked,
     engine::{ConnId, Engine, LoanId, Outcome, RequestId, Subject},
     select::{Table, Topology, Way, plans},
-    storage::Held,
+    storage::{Held, Storage},
     stream::Turn,
     uct::{Backing, Posted, copy_short},
 };
@@ -256,6 +256,11 @@ impl Engine {
                 .count(Some(Carried { lane: conn.topology.carrier as u8, protocol }), eager_len);
         }
 
+        let snapshot =
+            data.filter(|_| way == Some(Way::Copied)).and_then(|it| self.snapshot(id, it));
+        let data = snapshot
+            .as_ref()
+            .map_or(data, |storage| Some(Checked { storage, piece: Piece::new(0, eager_len) }));
         let offered = data.filter(|_| way.is_none());
         let mut label = message.label(if offered.is_some() { kind::OFFER } else { kind::EAGER });
         if offered.is_some() || message.synchronous {
@@ -297,6 +302,20 @@ impl Engine {
             self.complete(request, Ok(Outcome::NONE));
         }
         true
+    }
+
+    /// A copy of eager data, if its receive buffer may overlap it and the channel may deliver its
+    /// start before it has read its end. One in shared memory takes a message whole.
+    #[inline]
+    fn snapshot(&self, id: ConnId, Checked { storage, piece }: Checked<'_>) -> Option<Held> {
+        let conn = &self.connections[id];
+        let is_ours = conn.identity.process == self.domains.identity.process;
+        (is_ours && conn.channel.as_ref()?.shared_words().is_none()).then(|| {
+            let mut bytes = Vec::new();
+            // SAFETY: the piece was checked, and eager data is host memory.
+            unsafe { storage.host_span(piece.offset, piece.len).append_to(&mut bytes) };
+            Storage::adopt(&self.domains, bytes).into()
+        })
     }
 
     pub(super) fn on_finished(

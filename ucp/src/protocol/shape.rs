@@ -148,6 +148,41 @@ impl Cursor {
         self.bytes += bytes;
         bytes
     }
+
+    /// The spans that have not been cut to their end.
+    pub(super) fn spans_left(&self, layout: Layout<'_>) -> usize {
+        layout.count() - self.span
+    }
+
+    /// Like [`Self::cut`], but copies no list: it gives some whole spans, or else a part of one.
+    /// They may all be empty.
+    pub(super) fn slice<'a>(
+        &mut self,
+        layout: Layout<'a>,
+        (max_bytes, max_spans): (usize, usize),
+    ) -> (Layout<'a>, usize) {
+        let (first, most) = (self.span, max_spans.min(self.spans_left(layout)));
+        let mut span = layout.span(first);
+        if self.within > 0 || span.len > max_bytes {
+            let bytes = self.cut(layout, (max_bytes, 1), |part| span = part);
+            return (Layout::Range(span), bytes);
+        }
+        let (count, bytes) = match layout {
+            Layout::Pieces { local, .. } => {
+                let ends = local[first..first + most].iter().scan(0, |end, piece| {
+                    *end += piece.len;
+                    (*end <= max_bytes).then_some(*end)
+                });
+                ends.fold((0, 0), |(count, _), end| (count + 1, end))
+            }
+            Layout::Range(_) | Layout::Blocks { .. } => {
+                let count = most.min(max_bytes / span.len);
+                (count, count * span.len)
+            }
+        };
+        (self.span, self.bytes) = (first + count, self.bytes + bytes);
+        (layout.part(first..first + count), bytes)
+    }
 }
 
 /// Lays pieces of these lengths side by side from `offset` on.
@@ -183,6 +218,32 @@ mod tests {
                 cut.extend(fragment.into_iter().flat_map(bytes_of));
             }
             prop_assert_eq!(cut, whole);
+        }
+
+        #[test]
+        fn so_do_slices(
+            spans in prop::collection::vec((0..1000u32, 0..1000u32, 0..40usize), 1..30),
+            limits in (1..100usize, 1..8usize),
+        ) {
+            let (here, there): (Vec<_>, Vec<_>) = spans.iter().map(|it| (it.0, it.1)).unzip();
+            let local: Vec<_> = spans.iter().map(|it| Piece::new(it.0 as usize, it.2)).collect();
+            let remote: Vec<_> = spans.iter().map(|it| Piece::new(it.1 as usize, it.2)).collect();
+            let side = |indices| Indexed { base: 3, stride: 50, indices };
+            let bytes_of = |span: Span| (0..span.len).map(move |at| (span.local + at, span.remote + at));
+            for layout in [
+                Layout::Pieces { local: &local, remote: &remote },
+                Layout::Blocks { size: spans[0].2, local: side(&here), remote: side(&there) },
+                Layout::Range(Span { local: 1, remote: 2, len: spans[0].0 as usize }),
+            ] {
+                let (mut cursor, mut cut) = (Cursor::default(), Vec::new());
+                while cursor.bytes < layout.bytes() {
+                    let (slice, bytes) = cursor.slice(layout, limits);
+                    prop_assert!(bytes == slice.bytes() && bytes <= limits.0);
+                    prop_assert!((1..=limits.1).contains(&slice.count()));
+                    cut.extend(slice.spans().flat_map(bytes_of));
+                }
+                prop_assert_eq!(cut, Vec::from_iter(layout.spans().flat_map(bytes_of)));
+            }
         }
     }
 }

@@ -14,6 +14,7 @@ use super::{
     handover::Claim,
     packet::NO_ID,
     shape::{Cursor, KeptLayout},
+    slices::{SLICE_BYTES, is_within_host},
     staged::Fragment,
 };
 use crate::{
@@ -94,7 +95,7 @@ impl Errand {
 #[derive(Clone, Copy)]
 pub(super) enum Queue {
     Runnable = 1,
-    /// For room in a transport.
+    /// For room in a transport, or for its turn to copy.
     Stalled = 2,
     Credits = 4,
     Staging = 8,
@@ -159,7 +160,9 @@ pub(crate) struct Tasks {
     pub(super) fragments: Slab<Fragment>,
     runnable: VecDeque<TaskId>,
     parked: HashMap<Cause, SmallVec<[TaskId; 2]>>,
-    pub(super) stalled: VecDeque<TaskId>,
+    stalled: VecDeque<TaskId>,
+    /// The bytes that they have had the CPU copy since a poll last found work.
+    pub copied: usize,
     pub effort: Effort,
 }
 
@@ -182,6 +185,11 @@ impl Tasks {
         if self.all.get_mut(id).is_some_and(|task| task.enters(Queue::Runnable)) {
             self.runnable.push_back(id);
         }
+    }
+
+    /// Leaves a task to a later poll.
+    pub(super) fn stall(&mut self, id: TaskId) {
+        self.stalled.extend(self.all[id].enters(Queue::Stalled).then_some(id));
     }
 
     fn park(&mut self, id: TaskId, cause: Cause) {
@@ -224,7 +232,7 @@ impl Engine {
         }
     }
 
-    /// Tries again in order, until a transport is full once more.
+    /// Tries again in order, until one stalls once more.
     pub(crate) fn retry_stalled(&mut self) {
         while let Some(id) = self.tasks.stalled.pop_front() {
             let others = self.tasks.stalled.len();
@@ -312,6 +320,10 @@ impl Engine {
             self.claim_copy(conn, claim)?;
         }
         match reach {
+            Some(reach) if self.tasks.copied >= SLICE_BYTES && is_within_host(operand, &reach) => {
+                self.tasks.stall(id);
+                self.stir();
+            }
             Some(reach) => self.step_in_halves(id, operand, lease, &reach)?,
             None if route.staged => self.step_staged(id, operand, Some((conn, route)))?,
             None => self.step_two_sided(id, operand, lease, route),

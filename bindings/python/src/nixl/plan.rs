@@ -125,7 +125,7 @@ impl Part {
         endpoint: &Endpoint,
         is_write: bool,
     ) -> Result<ferrolane::Result<Request>> {
-        let (buffer, region) = (&self.local.buffer(peer, endpoint)?, &self.remote);
+        let (buffer, region) = (&self.local.buffer(peer, endpoint, !is_write)?, &self.remote);
         Ok(match &self.shape {
             Shape::Blocks(local, remote) => {
                 let post = if is_write { Endpoint::put_blocks } else { Endpoint::get_blocks };

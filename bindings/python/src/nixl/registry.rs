@@ -21,6 +21,7 @@ use super::{
 pub(super) struct Registration {
     desc: Desc,
     pub key: Key,
+    is_writable: bool,
     live: Mutex<Option<Live>>,
 }
 
@@ -43,9 +44,16 @@ impl Registration {
         if desc.is_vram && desc.len > 0 && buffer.memory_type().is_host() {
             return Err(refused(&"that is not GPU memory"));
         }
-        let region = worker.expose(&buffer, Access::ReadWrite).map_err(|error| refused(&error))?;
+        // NIXL's calls name no rights, so it gets those that the memory has.
+        let (region, is_writable) = match worker.expose(&buffer, Access::ReadWrite) {
+            Err(error) if error.kind() == ErrorKind::PermissionDenied => {
+                (worker.expose(&buffer, Access::ReadOnly), false)
+            }
+            exposed => (exposed, true),
+        };
+        let region = region.map_err(|error| refused(&error))?;
         let (key, live) = (region.key(), Live { buffer, region, used_on: Vec::new() });
-        Ok(Self { desc, key, live: Mutex::new(Some(live)) })
+        Ok(Self { desc, key, is_writable, live: Mutex::new(Some(live)) })
     }
 
     pub(super) fn is_vram(&self) -> bool {
@@ -53,7 +61,15 @@ impl Registration {
     }
 
     /// The memory, for a transfer on this peer's endpoint.
-    pub(super) fn buffer(&self, peer: &Arc<Peer>, endpoint: &Endpoint) -> Result<Buffer> {
+    pub(super) fn buffer(
+        &self,
+        peer: &Arc<Peer>,
+        endpoint: &Endpoint,
+        is_target: bool,
+    ) -> Result<Buffer> {
+        if is_target && !self.is_writable {
+            return Err(Status::Backend.because(format!("{} are read-only", self.desc)));
+        }
         let gone = || Status::NotFound.because(format!("{} have been deregistered", self.desc));
         let mut live = self.live.lock();
         let Live { buffer, used_on, .. } = live.as_mut().ok_or_else(gone)?;

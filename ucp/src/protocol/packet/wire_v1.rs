@@ -74,7 +74,8 @@ fn packets() {
     let atomic =
         Atomic { op: AtomicOp::And, width: Width::U32, offset: 7, operand: 8, expected: 9 };
     let (memory_type, access) = (MemoryType::Host, Access::ReadWrite);
-    let region = RegionInfo { id: 5, len: 6, memory_type, device: None, access, phase: 7 };
+    let origin = crate::overlap::Origin { process: 3, address: 7 };
+    let region = RegionInfo { id: 5, len: 6, memory_type, device: None, access, origin };
     let error = || Error::new(ErrorKind::Rejected, "no");
     let (nine, zero) = (b"\x09\0\0\0\0\0\0\0", b"\0\0\0\0\0\0\0\0");
     each_variant!(pin, Packet {
@@ -95,7 +96,7 @@ fn packets() {
         Reply { flight: 3, result: Ok(9) } => &[b"\x09\0\0\0\x03\0\0\0", nine],
         Reply { flight: 3, result: Err(error()) }
             => &[b"\x09\0\0\0\x03\0\0\0", zero, b"\x08Rejected\x02no\0"],
-        Lend(Box::new(Grant { region, tickets: Vec::new() })) => &[b"\x0a\x05\x06\0\0\x01\x07\0"],
+        Lend(Box::new(Grant { region, tickets: Vec::new() })) => &[b"\x0a\x05\x06\0\0\x01\x03\x07\0"],
         Bye => &[b"\x0b"],
         Pairs(pieces(2)) => &[b"\x0c", PIECE_RECORD, PIECE_RECORD],
     });

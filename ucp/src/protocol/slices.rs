@@ -1,0 +1,116 @@
+//! Long copies within host memory, which go a slice at a time.
+//!
+//! Most transports make such a copy inside the call that posts it, under the engine's lock. So each
+//! poll copies for a few milliseconds at most, and leaves the rest to the next one, be that a
+//! caller's or the service thread's. Waits then end on time, and other peers are served.
+
+use std::{
+    sync::atomic::Ordering::Relaxed,
+    time::{Duration, Instant},
+};
+
+use super::{
+    one_sided::post,
+    task::{Operand, TaskId},
+    token::Issuer,
+};
+use crate::{
+    MemoryType::Host,
+    Result,
+    domains::Domains,
+    engine::{ConnId, Engine, Reach},
+    uct::{Operation, Posted},
+};
+
+/// This takes about 10 ms if each page must be faulted in, and is enough for a copy to bypass the
+/// cache. A poll that has copied this much starts no other task's copy.
+pub(super) const SLICE_BYTES: usize = 16 << 20;
+/// A slice has as many pieces as its transport moves in this time, but may always have that many.
+const PIECES_NS: f64 = 5e6;
+const LEAST_PIECES: usize = 8 << 10;
+/// No slice starts after this much of a turn.
+const TURN: Duration = Duration::from_millis(2);
+/// Copy threads wait for each other at the end of a slice, so quick ones grow up to this many times.
+const MOST_GROWTH: usize = 4;
+
+/// The bytes and the pieces of a slice.
+fn limits(domains: &Domains, reach: &Reach) -> (usize, usize) {
+    let link = domains.lanes[reach.lane].caps.link(Operation::Put, Host, Host);
+    let pieces = link.map_or(0, |link| (PIECES_NS / link.cost.piece_ns) as usize);
+    (SLICE_BYTES, pieces.clamp(LEAST_PIECES, SLICE_BYTES))
+}
+
+/// The last slice may be half as long again, so that none is short.
+#[inline(always)]
+fn is_last((bytes, pieces): (usize, usize), (most_bytes, most_pieces): (usize, usize)) -> bool {
+    bytes <= most_bytes + most_bytes / 2 && pieces <= most_pieces + most_pieces / 2
+}
+
+#[inline(always)]
+pub(super) fn is_within_host(operand: Operand<'_>, reach: &Reach) -> bool {
+    operand.local().is_some_and(|local| local.is_host()) && reach.remote.memory_type.is_host()
+}
+
+/// Whether it takes more than one slice.
+#[inline(always)]
+pub(super) fn is_long(domains: &Domains, operand: Operand<'_>, reach: &Reach) -> bool {
+    let size = operand.size();
+    !is_last(size, (SLICE_BYTES, LEAST_PIECES))
+        && is_within_host(operand, reach)
+        && !is_last(size, limits(domains, reach))
+}
+
+impl Engine {
+    /// Charges the present poll for a copy that the CPU has made. A piece costs about a KiB.
+    pub(super) fn count_copy(&mut self, (bytes, pieces): (usize, usize)) {
+        self.tasks.copied += bytes + (pieces << 10);
+        if self.tasks.copied >= SLICE_BYTES / 4 {
+            self.domains.long_polls.fetch_add(1, Relaxed);
+        }
+    }
+
+    /// Takes one turn at a long copy.
+    pub(super) fn step_in_slices(
+        &mut self,
+        id: TaskId,
+        operand: Operand<'_>,
+        reach: &Reach,
+        conn: Option<ConnId>,
+    ) -> Result<()> {
+        let Operand::Move { local, layout, bytes: total } = operand else { return Ok(()) };
+        let (purpose, token) = (self.tasks.all[id].errand.purpose, Issuer::Task(id).into());
+        let ((bytes, pieces), mut growth) = (limits(&self.domains, reach), 1);
+        let turn = Instant::now();
+        self.stir();
+        while let (mut cursor, started) = (self.tasks.all[id].cursor, Instant::now())
+            && cursor.bytes < total
+        {
+            if started - turn >= TURN {
+                self.tasks.stall(id);
+                break;
+            }
+            let left = (total - cursor.bytes, cursor.spans_left(layout));
+            let most = (growth * bytes, growth * pieces);
+            let (layout, bytes) =
+                cursor.slice(layout, if is_last(left, most) { left } else { most });
+            let slice = Operand::Move { local, layout, bytes };
+            let posted = match bytes {
+                0 => Posted::Done(0),
+                _ => post(self.endpoint_of(reach, conn), reach, purpose, slice, token)?,
+            };
+            match posted {
+                Posted::Done(_) => self.count_copy((SLICE_BYTES, 0)),
+                Posted::Pending => self.tasks.all[id].in_flight += 1,
+                Posted::Full => {
+                    self.tasks.stall(id);
+                    break;
+                }
+            }
+            self.tasks.all[id].cursor = cursor;
+            if started.elapsed() < TURN / 2 {
+                growth = MOST_GROWTH.min(2 * growth);
+            }
+        }
+        Ok(())
+    }
+}

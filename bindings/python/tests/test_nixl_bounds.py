@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from nixl_rig import PATIENCE_S, Rig, rows_of
+from nixl_rig import PATIENCE_S, Rig, outcome, rows_of
 from support import eventually, interrupted, python
 
 from ferrolane.nixl import _bindings as errors
@@ -67,16 +67,24 @@ def test_collected_transfers_do_not_pile_up_their_notifications(rig):
     assert sorted(rig.notes(b, number)["a"]) == list(map(note, range(number)))
 
 
-def test_a_failed_transfer_leaves_nothing_of_its_notification_at_the_peer(rig):
-    a, b, (_, ours), (target, theirs) = rig.pair()
-    write = rig.ranges(a, "WRITE", [(ours, 8)], [(theirs, 8)], "b", bytes(MIB))
-    b.deregister_memory(b.get_reg_descs(rows_of([target]), "DRAM"))
-    before = resident()
-    for _ in range(200):
-        with pytest.raises(errors.nixlNotFoundError):
-            rig.run(a, write)
-        assert b.get_new_notifs() == {}
-    assert resident() - before < 100 * MIB
+def test_a_cancelled_transfer_leaves_nothing_of_its_notification_at_the_peer(rig, monkeypatch):
+    monkeypatch.setenv("FERROLANE_TLS", "tcp")
+    a, b, (_, ours), (_, theirs) = rig.pair(16 * MIB)
+    # Far more blocks than are ever under way, so that there is something to cancel.
+    local, remote = (
+        a.prep_xfer_dlist(name, np.array([(base, 8, 0, 16, MIB)], np.uint64), "DRAM")
+        for name, base in [("NIXL_INIT_AGENT", ours), ("b", theirs)]
+    )
+    every, sizes = np.arange(MIB, dtype=np.uint32), []
+    for _ in range(12):
+        write = a.make_prepped_xfer("WRITE", local, every, remote, every, bytes(16 * MIB))
+        a.transfer(write)
+        while outcome(write.release) != "None":
+            pass
+        a.send_notif("b", b"released")
+        assert rig.notes(b, 1) == {"a": [b"released"]}
+        sizes.append(resident())
+    assert sizes[-1] - sizes[2] < 72 * MIB
 
 
 def test_writing_to_many_peers_takes_memory_only_for_each_pair(rig):

@@ -29,7 +29,7 @@ use super::{
     listen,
     strangers::{GREETING, prove_no_token},
 };
-use crate::support::Finish;
+use crate::{faults::kernel::remove_system_call, support::Finish};
 
 const OWNER: u32 = 1001;
 const OTHER: u32 = 1002;
@@ -42,6 +42,7 @@ pub(super) fn add(suite: &mut Suite) {
             another_user_is_told_to_use_a_token,
             a_listener_refuses_another_users_right_proof_on_each_socket,
             a_dialer_sends_nothing_to_another_users_listener,
+            users_are_told_apart_without_sock_diag,
             an_address_admits_any_user,
             users_that_a_namespace_does_not_map_are_told_apart,
         ]
@@ -94,6 +95,11 @@ fn another_user_is_told_to_use_a_token() -> Outcome {
     let words = ["write permission", "FERROLANE_TOKEN"];
     assert_error(dial(&mut other, &path("door"))?, ErrorKind::PermissionDenied, &words);
     Ok(())
+}
+
+fn users_are_told_apart_without_sock_diag() -> Outcome {
+    remove_system_call(libc::SYS_socket, Some(libc::AF_NETLINK))?;
+    another_user_is_told_to_use_a_token()
 }
 
 /// What a listener answers to a dialer that does not look at its user.

@@ -4,9 +4,15 @@ use std::{fs, time::Duration};
 
 use ferrolane::{Access, Context, Key, MemoryType, Protocol, RemoteRegion};
 use ferrolane_harness::{Kind, Launch, Outcome, Pair, Puppet, Suite, cases, eventually, skip};
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::{
+    libc,
+    sys::resource::{Resource, getrlimit, setrlimit},
+};
 
-use super::{filled, kernel::Unprivileged};
+use super::{
+    filled,
+    kernel::{Unprivileged, remove_system_call},
+};
 use crate::{
     allocators::program::Allocator,
     support::{Finish, assert_used},
@@ -24,6 +30,8 @@ pub(super) fn add(suite: &mut Suite) {
             the_regions_of_many_owners_share_one_allowance,
             buffers_that_are_lent_to_stopped_peers_wait_without_descriptors,
             a_keeper_holds_none_of_the_programs_files,
+            keepers_do_without_close_range,
+            keepers_do_without_unshare,
         ]
     );
     cases!(
@@ -171,6 +179,18 @@ fn a_keeper_holds_none_of_the_programs_files() -> Outcome {
     drop(writer);
     assert_eq!(std::io::Read::read(&mut reader, &mut [0])?, 0);
     Ok(())
+}
+
+/// As before Linux 5.9.
+fn keepers_do_without_close_range() -> Outcome {
+    remove_system_call(libc::SYS_close_range, None)?;
+    a_keeper_holds_none_of_the_programs_files()
+}
+
+/// As under Docker's default profile.
+fn keepers_do_without_unshare() -> Outcome {
+    remove_system_call(libc::SYS_unshare, None)?;
+    a_keeper_holds_none_of_the_programs_files()
 }
 
 /// Each region of such memory has a descriptor of its own.

@@ -3,6 +3,7 @@
 use std::{
     fs,
     io::IoSlice,
+    mem::offset_of,
     os::{fd::AsRawFd, unix::net::UnixStream},
 };
 
@@ -65,6 +66,31 @@ fn a_limit_on_file_sizes_is_an_error_and_no_signal() -> Outcome {
     let written = file.write(&context.alloc(MemoryType::Host, MIB)?, 1).finish();
     assert_error(written, ErrorKind::Io, &["too large"]);
     Ok(())
+}
+
+/// Makes a system call fail from now on, in this process and its children, as on a kernel that
+/// lacks it. With `first`, only the calls that have that first argument fail.
+pub(crate) fn remove_system_call(number: libc::c_long, first: Option<libc::c_int>) -> Outcome {
+    use libc::{BPF_ABS, BPF_JEQ, BPF_JGE, BPF_JMP, BPF_LD, BPF_RET, BPF_W};
+    let step = |code: u32, k, jf| libc::sock_filter { code: code as u16, jt: 0, jf, k };
+    let load = |offset: usize| step(BPF_LD | BPF_W | BPF_ABS, offset as u32, 0);
+    let (test, first) = first.map_or((BPF_JGE, 0), |first| (BPF_JEQ, first as u32));
+    let mut steps = [
+        load(offset_of!(libc::seccomp_data, nr)),
+        step(BPF_JMP | BPF_JEQ, number as u32, 3),
+        load(offset_of!(libc::seccomp_data, args)),
+        step(BPF_JMP | test, first, 1),
+        step(BPF_RET, libc::SECCOMP_RET_ERRNO | libc::ENOSYS as u32, 0),
+        step(BPF_RET, libc::SECCOMP_RET_ALLOW, 0),
+    ];
+    let program = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
+    let (mode, flags) = (libc::SECCOMP_SET_MODE_FILTER, libc::SECCOMP_FILTER_FLAG_TSYNC);
+    nix::sys::prctl::set_no_new_privs()?;
+    // SAFETY: the kernel only reads the program, during the call.
+    match Errno::result(unsafe { libc::syscall(libc::SYS_seccomp, mode, flags, &program) }) {
+        Ok(_) => Ok(()),
+        Err(cause) => skip(format!("this kernel takes no seccomp filter: {cause}")),
+    }
 }
 
 /// Makes the process a plain user's until it is dropped, if it was root's.

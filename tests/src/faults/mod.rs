@@ -7,7 +7,7 @@ mod descriptors;
 mod drops;
 mod exhaustion;
 mod forks;
-mod kernel;
+pub(crate) mod kernel;
 mod restarts;
 mod revocation;
 

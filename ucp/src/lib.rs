@@ -59,6 +59,7 @@ pub use api::{
     buffer::{Buffer, BufferWatch, Slice},
     context::{Context, ContextBuilder, TransportInfo},
     counters::{Counters, PathCount, TroubleCount, WorkerCounters},
+    departure::{prepare_exit, set_wait_hook},
     endpoint::Endpoint,
     explain::{Explanation, MemTypeChoice, Path, Rejection},
     file::{File, FileBackendInfo, FileExplanation},

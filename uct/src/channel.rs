@@ -96,6 +96,12 @@ pub trait Channel: Send {
     /// `into` has at most 1,024 spans, all writable.
     unsafe fn read(&mut self, into: &[HostSpan]) -> Result<usize>;
 
+    /// Whether every complete send would still reach the peer if this process ended now. Where a
+    /// channel cannot tell, a worker that leaves waits for the peer's own word.
+    fn has_delivered(&mut self) -> bool {
+        false
+    }
+
     /// A channel in shared memory has these. They let a copy be handed to the peer and taken back.
     fn shared_words(&self) -> Option<SharedWords<'_>> {
         None

@@ -58,6 +58,7 @@ impl Context {
     /// Makes a worker, which connects to peers and runs operations.
     fn worker(&self, py: Python<'_>) -> Result<Worker> {
         let worker = py.detach(|| self.0.worker())?;
+        worker.record_receives();
         Ok(Worker { inner: worker.into(), context: self.0.clone() })
     }
 

@@ -11,7 +11,11 @@ use std::{
 
 use pyo3::{ffi, prelude::*};
 
-use crate::{courier::Courier, nixl};
+use crate::{
+    courier::Courier,
+    interpreter::{is_python_thread, raise_in_main_thread},
+    nixl,
+};
 
 /// How long the exit waits for a handler that is running.
 const HANDLER_PATIENCE: Duration = Duration::from_secs(2);
@@ -36,14 +40,48 @@ impl Drop for AtExit {
     fn drop(&mut self) {
         if *self.is_exiting.get_mut() {
             Python::attach(|py| {
-                let (agents, calls) = (nixl::finish_agents(py), finish_calls(py));
+                let agents = nixl::finish_agents(py);
+                py.detach(ferrolane::prepare_exit);
+                let calls = finish_calls(py);
                 agents.and(calls).unwrap_or_else(|error| error.write_unraisable(py, None));
             });
         }
     }
 }
 
+/// A child of `multiprocessing` may end by `os._exit`, before which it only joins its threads.
+#[pyfunction]
+fn leave_child_process(py: Python<'_>) -> PyResult<()> {
+    let modules = py.import("sys")?.getattr("modules")?;
+    if let Ok(module) = modules.get_item("multiprocessing")
+        && !module.call_method0("parent_process")?.is_none()
+    {
+        py.detach(ferrolane::prepare_exit);
+    }
+    Ok(())
+}
+
+/// A destructor cannot raise, so what a signal's handler raises comes right after it.
+fn wait_interruptibly(wait: &mut (dyn FnMut() + Send)) -> bool {
+    let attached = |py: Python<'_>| {
+        let unwinding = PyErr::take(py);
+        py.detach(&mut *wait);
+        let is_interrupted = py.check_signals().map_err(|it| raise_in_main_thread(py, it)).is_err();
+        unwinding.into_iter().for_each(|error| error.restore(py));
+        is_interrupted
+    };
+    let is_interrupted = is_python_thread().then(|| Python::try_attach(attached)).flatten();
+    is_interrupted.unwrap_or_else(|| {
+        wait();
+        false
+    })
+}
+
 pub(crate) fn register(py: Python<'_>) -> PyResult<()> {
+    ferrolane::set_wait_hook(wait_interruptibly);
+    let before_join = wrap_pyfunction!(leave_child_process, py)?;
+    // It fails only once the threads have been joined.
+    let _ = py.import("threading")?.call_method1("_register_atexit", (before_join,));
     py.import("atexit")?.call_method1("register", (AtExit::default(),)).map(drop)
 }
 

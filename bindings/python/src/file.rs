@@ -1,10 +1,6 @@
 //! Files that arrays are read from and written to.
 
-use std::{
-    path::PathBuf,
-    task::{Poll, Waker},
-    time::Duration,
-};
+use std::path::PathBuf;
 
 use ferrolane::{FileOptions, Piece, Stride, uct::Direction};
 use parking_lot::Mutex;
@@ -15,7 +11,7 @@ use crate::{
     error::{Error, Result, report},
     integers,
     interpreter::Detached,
-    request::{Operation, Request},
+    request::Request,
     rma::Blocks,
     stream::{Stream, in_order},
     worker::Worker,
@@ -41,47 +37,6 @@ enum Shape<'a> {
     Range(usize),
     Pieces(Vec<Piece>, Vec<Piece>),
     Blocks(&'a ferrolane::Blocks, Vec<u32>, Stride, Vec<u32>),
-}
-
-/// An operation whose error `done` leaves unread, so that `close` or a warning still tells of it.
-struct FileOperation {
-    request: ferrolane::Request,
-    has_failed: bool,
-}
-
-impl From<ferrolane::Request> for FileOperation {
-    fn from(request: ferrolane::Request) -> Self {
-        Self { request, has_failed: false }
-    }
-}
-
-impl Operation for FileOperation {
-    type Output = ();
-
-    fn withholds_error(&self) -> bool {
-        self.has_failed
-    }
-
-    fn is_done(&self) -> bool {
-        self.request.is_done() && self.request.has_succeeded() == Some(true)
-    }
-
-    fn test(&mut self) -> Option<ferrolane::Result<()>> {
-        self.has_failed = !self.request.has_succeeded()?;
-        if self.has_failed { None } else { self.request.test() }
-    }
-
-    fn wait_timeout(&mut self, timeout: Duration) -> ferrolane::Result<()> {
-        self.request.wait_timeout(timeout)
-    }
-
-    fn poll(&mut self, waker: &Waker) -> Poll<ferrolane::Result<()>> {
-        Operation::poll(&mut self.request, waker)
-    }
-
-    fn cancel(&self) {
-        self.request.cancel();
-    }
 }
 
 type Argument<'a, 'py> = &'a Bound<'py, PyAny>;
@@ -143,7 +98,7 @@ impl File {
                 }
             }
         });
-        Ok(Request::holding(FileOperation::from(request?), memory))
+        Ok(Request::holding(request?, memory))
     }
 
     fn pieces(
@@ -259,7 +214,7 @@ impl File {
     /// Ends when all earlier writes have, and they and a new file's name are on the disk. It fails
     /// if a write since the last sync has.
     fn sync(&self) -> Result<Request> {
-        Ok(Request::new(FileOperation::from(self.open()?.sync())))
+        Ok(Request::new(self.open()?.sync()))
     }
 
     /// The backend and mode that a transfer with this type of memory takes, and why not the others.

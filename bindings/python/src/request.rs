@@ -30,7 +30,8 @@ const FIRST_WAIT: Duration = Duration::from_millis(5);
 pub(crate) trait Operation: Send + 'static {
     type Output: Send + 'static;
 
-    /// Whether it has ended with an error that only a wait takes.
+    /// Whether it has ended with an error. Only a wait takes that, since `done` does not show it:
+    /// until then a flush, a sync or a file's close reports it.
     fn withholds_error(&self) -> bool {
         false
     }
@@ -39,17 +40,23 @@ pub(crate) trait Operation: Send + 'static {
     fn wait_timeout(&mut self, timeout: Duration) -> ferrolane::Result<Self::Output>;
     fn poll(&mut self, waker: &Waker) -> Poll<ferrolane::Result<Self::Output>>;
     fn cancel(&self);
+    /// Not needed where `cancel` and dropping both put back what it has taken.
+    fn give_up(&mut self) {}
 }
 
 impl<T: Send + 'static> Operation for ferrolane::Request<T> {
     type Output = T;
 
+    fn withholds_error(&self) -> bool {
+        self.is_done() && self.has_succeeded() == Some(false)
+    }
+
     fn is_done(&self) -> bool {
-        self.is_done()
+        self.is_done() && self.has_succeeded() == Some(true)
     }
 
     fn test(&mut self) -> Option<ferrolane::Result<T>> {
-        self.test()
+        self.has_succeeded()?.then(|| self.test())?
     }
 
     fn wait_timeout(&mut self, timeout: Duration) -> ferrolane::Result<T> {
@@ -62,6 +69,10 @@ impl<T: Send + 'static> Operation for ferrolane::Request<T> {
 
     fn cancel(&self) {
         self.cancel();
+    }
+
+    fn give_up(&mut self) {
+        self.give_up();
     }
 }
 
@@ -83,6 +94,7 @@ trait Steps: Send {
     fn withholds_error(&self) -> bool;
     fn step(&mut self, py: Python<'_>, step: Step<'_>) -> PyResult<Progress>;
     fn cancel(&self);
+    fn give_up(&mut self);
 }
 
 struct Converted<O, F>(O, F);
@@ -122,6 +134,10 @@ where
     fn cancel(&self) {
         self.0.cancel();
     }
+
+    fn give_up(&mut self) {
+        self.0.give_up();
+    }
 }
 
 /// Every thread and task that sleeps on one request.
@@ -143,20 +159,24 @@ impl Wake for Unpark {
     }
 }
 
-/// Its lock is never held across a step, which releases the GIL and may run handlers.
+/// Its lock is never held across a step, which releases the GIL.
 #[derive(Default)]
 struct State {
     /// `None` while a thread is stepping it, and once it has ended.
     operation: Option<Box<dyn Steps>>,
     /// It was cancelled meanwhile.
     cancel: bool,
+    /// asyncio has been handed it.
+    is_awaited: bool,
     sleepers: Option<Arc<Sleepers>>,
 }
 
 /// An operation that has been started. Wait for it, poll it, or await it in asyncio.
 ///
 /// It ends with a value or an error, whatever the peer does, and gives the same one each time.
-/// Dropping it does not stop the operation, and frees nothing that the operation still uses.
+/// Dropping it frees nothing that the operation still uses, and lets the operation run. But a
+/// receive or a wait for a signal is given up if its task is cancelled, or if it is dropped after a
+/// wait has timed out: its message or signal goes to the next one.
 #[pyclass(frozen, module = "ferrolane")]
 pub(crate) struct Request {
     state: Mutex<State>,
@@ -260,6 +280,13 @@ impl Request {
     }
 }
 
+impl Drop for Request {
+    fn drop(&mut self) {
+        let State { operation, is_awaited, .. } = self.state.get_mut();
+        operation.iter_mut().filter(|_| *is_awaited).for_each(|operation| operation.give_up());
+    }
+}
+
 /// A time-out in seconds, where `None` is for ever.
 pub(crate) fn duration(seconds: Option<f64>) -> Result<Duration> {
     match seconds {
@@ -303,8 +330,7 @@ impl Request {
     /// Asks it to end early, with `CancelledError`. Once it has ended, no more of its bytes land.
     ///
     /// This withdraws a receive that no message has matched, and whatever has not been started of
-    /// a put, a get or an atomic. Anything else runs to its end. Cancelling a task that awaits the
-    /// request does the same.
+    /// a put, a get or an atomic. Anything else runs to its end.
     fn cancel(&self) {
         let mut state = self.state.lock();
         let Some(operation) = state.operation.take() else {
@@ -314,6 +340,25 @@ impl Request {
         drop(state);
         operation.cancel();
         self.put_back(Some(operation), false);
+    }
+
+    /// For a task that is cancelled while it awaits this.
+    fn _give_up(&self) {
+        // With another thread waiting for it too, its result is not lost.
+        let operation = self.state.lock().operation.take();
+        if let Some(mut operation) = operation {
+            operation.give_up();
+            self.put_back(Some(operation), false);
+        }
+        self.cancel();
+    }
+
+    /// `asyncio.isfuture` reads this before a task is made of the request. That task may be
+    /// cancelled before it has run, as by `wait_for` with no time left, and then only drops it.
+    #[getter]
+    fn _asyncio_future_blocking(&self) -> Option<bool> {
+        self.state.lock().is_awaited = true;
+        None
     }
 
     fn __await__<'py>(this: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {

@@ -203,6 +203,10 @@ impl Channel for MockChannel {
         unsafe { self.inner.read(into) }
     }
 
+    fn has_delivered(&mut self) -> bool {
+        self.inner.has_delivered()
+    }
+
     fn shared_words(&self) -> Option<SharedWords<'_>> {
         self.inner.shared_words()
     }

@@ -3,6 +3,7 @@
 mod containers;
 mod counters;
 pub(crate) mod deaths;
+mod departures;
 mod descriptors;
 mod drops;
 mod exhaustion;
@@ -32,6 +33,7 @@ pub(crate) fn add(suite: &mut Suite) {
     suite.group("descriptors", descriptors::add);
     suite.group("forks", forks::add);
     suite.group("kernel", kernel::add);
+    suite.group("departures", departures::add);
     suite.group("drops", drops::add);
     suite.group("counters", counters::add);
 }

@@ -15,6 +15,7 @@ pub(super) const BEHAVIOURS: &[Behaviour] = behaviours![
     active_messages_can_be_kept_and_received_later,
     a_handler_gets_waiting_and_later_messages_in_order,
     a_handler_replies_while_its_process_never_polls,
+    a_wait_runs_no_handler,
     a_rendezvous_can_be_dropped_or_rejected,
     headers_run_from_none_to_the_largest,
     a_dropped_wait_loses_no_active_message,
@@ -63,6 +64,20 @@ fn a_handler_gets_waiting_and_later_messages_in_order(talk: &mut Talk) -> Outcom
     let sends = talk.am_send(&[(1, SMALL)])?;
     check(talk, worker.am_recv(1).finish()?, 1, SMALL)?;
     sends.succeed()
+}
+
+fn a_wait_runs_no_handler(talk: &mut Talk) -> Outcome {
+    let worker = talk.pair.worker.clone();
+    let (ran, threads) = mpsc::channel();
+    worker.am_set_handler(6, move |_| _ = ran.send(std::thread::current().id()))?;
+    let (to_self, mut other) = (worker.connect(&worker.address())?, worker.am_recv(7));
+    for _ in 0..200 {
+        to_self.am_send(6, b"", Slice::EMPTY).finish()?;
+        assert!(other.test().is_none() && worker.probe(99).is_none());
+        assert_ne!(threads.recv_timeout(PATIENCE)?, std::thread::current().id());
+    }
+    worker.am_clear_handler(6);
+    Ok(())
 }
 
 fn a_handler_replies_while_its_process_never_polls(talk: &mut Talk) -> Outcome {

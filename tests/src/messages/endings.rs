@@ -21,6 +21,11 @@ pub(super) fn add(suite: &mut Suite) {
             add("a_death_in_mid_rendezvous_ends_the_receive", death_in_mid_rendezvous);
         }
     }
+    suite.case_on(
+        TransportSet::TCP,
+        "a_receive_outlives_its_sender",
+        a_receive_outlives_its_sender,
+    );
     for set in [TransportSet::ALL, TransportSet::TCP] {
         suite.case_on(set, "a_death_on_the_gpu", move || death(set, Kind::Cuda)).gpu();
     }
@@ -94,7 +99,8 @@ fn death(set: TransportSet, kind: Kind) -> Outcome {
     let endpoint = talk.pair.endpoint.clone();
     talk.pair.puppet.call((kind, eager_len(set)), |node, (kind, len)| {
         node.endpoints[0].send(1, &filled(&node.context, Kind::Heap, 1, len)?).finish()?;
-        for tag in [2, 3] {
+        node.endpoints[0].am_send(1, b"dead", &filled(&node.context, kind, 1, LARGE)?)?;
+        for tag in [2, 6, 7, 3] {
             node.endpoints[0].send(tag, &filled(&node.context, kind, tag, LARGE)?)?;
         }
         Ok(())
@@ -111,17 +117,43 @@ fn death(set: TransportSet, kind: Kind) -> Outcome {
     assert_error(named.request.finish(), failed, &[&name]);
     sends.into_iter().for_each(|send| drop(assert_error(send.finish(), failed, &[&name])));
     assert_error(talk.recv(Match::tag(4).source(&endpoint), 0)?.request.finish(), failed, &[&name]);
-    assert_error(talk.recv(2, LARGE)?.request.finish(), failed, &[&name]);
+    assert_error(
+        talk.recv(Match::tag(2).source(&endpoint), LARGE)?.request.finish(),
+        failed,
+        &[&name],
+    );
     assert_error(claimed.recv(&data).finish(), failed, &[&name]);
     talk.recv(Match::tag(1).source(&endpoint), MEDIUM)?.gets(1, eager_len(set))?;
 
-    // A receive that names nobody is left for the next peer.
+    // A receive that names nobody is left for the next peer, whatever the dead one had offered.
+    assert_eq!(talk.pair.worker.probe(7), None);
+    let (offered, active) = (talk.recv(6, SMALL)?, talk.pair.worker.am_recv(1));
     let mut puppet = Puppet::spawn(&set.launch())?;
     let endpoint = talk.pair.worker.connect(&puppet.address()?)?;
     let mut talk =
         Talk { pair: accepted(Pair { endpoint, puppet, ..talk.pair })?, kind: Kind::Host };
-    talk.send(&[(4, SMALL)])?.succeed()?;
+    talk.send(&[(4, SMALL), (6, SMALL)])?.succeed()?;
+    let sends = talk.am_send(&[(1, SMALL)])?;
+    assert_eq!(active.finish()?.len(), SMALL);
+    sends.succeed()?;
+    offered.gets(6, SMALL)?;
     unnamed.gets(4, SMALL)
+}
+
+/// With another peer there, receives from any source go on, and keep their order.
+fn a_receive_outlives_its_sender() -> Outcome {
+    let mut talk = Talk::new(TransportSet::TCP, Kind::Host)?;
+    let _sends = talk.send(&[(1, 4 * LARGE); 2])?;
+    talk.pair.puppet.stop()?;
+    let receives = [(); 3].map(|()| talk.recv(Match::any(), 4 * LARGE));
+    let mut puppet = Puppet::spawn(&TransportSet::TCP.launch())?;
+    let endpoint = talk.pair.worker.connect(&puppet.address()?)?;
+    talk.pair.puppet.kill()?;
+    assert_error(talk.pair.endpoint.closed().finish(), ErrorKind::PeerFailed, &[]);
+    let mut talk = Talk { pair: accepted(Pair { endpoint, puppet, ..talk.pair })?, ..talk };
+    talk.send(&[(2, SMALL), (3, LARGE), (4, SMALL)])?.succeed()?;
+    let expected = [(2, SMALL), (3, LARGE), (4, SMALL)];
+    receives.into_iter().zip(expected).try_for_each(|(receive, (tag, len))| receive?.gets(tag, len))
 }
 
 fn death_in_mid_rendezvous(set: TransportSet) -> Outcome {

@@ -2,7 +2,7 @@
 
 use std::{fs, time::Duration};
 
-use ferrolane::{ErrorKind, MAX_HEADER, Match, Slice};
+use ferrolane::{Endpoint, ErrorKind, MAX_HEADER, Match, Request, Result, Slice, Worker};
 use ferrolane_harness::{Kind, Outcome, Suite, TransportSet, assert_error, check_bytes};
 
 use super::talk::{MEDIUM, Talk, contents, filled};
@@ -19,10 +19,46 @@ pub(super) fn add(suite: &mut Suite) {
         };
         add("a_sender_waits_for_a_slow_receiver", a_sender_waits);
         add("a_later_message_is_not_shut_out", a_later_message_is_not_shut_out);
+        add("one_kind_does_not_block_another", one_kind_does_not_block_another);
         if set != TransportSet::SELF {
             add("the_receivers_memory_is_bounded", the_receivers_memory_is_bounded);
         }
     }
+    let name = "a_backlog_that_nobody_waits_for_is_bounded";
+    suite.case_on(TransportSet::SHM, name, a_backlog_that_nobody_waits_for_is_bounded);
+}
+
+/// Nobody reads the notifications, the tagged messages or the active messages of one id, in turn.
+fn one_kind_does_not_block_another(set: TransportSet) -> Outcome {
+    const COUNT: usize = 2 * WINDOW / OVERHEAD;
+    type Traffic = (fn(&Endpoint) -> Result<Request>, fn(&Worker) -> Result<()>);
+    const KINDS: [Traffic; 4] = [
+        (|it| it.notify(b"done"), |it| it.notification().finish().map(drop)),
+        (|it| it.send(1, Slice::EMPTY), |it| it.recv(1, Slice::EMPTY).finish().map(drop)),
+        (|it| it.am_send(1, b"one", Slice::EMPTY), |it| it.am_recv(1).finish().map(drop)),
+        (|it| it.am_send(2, b"two", Slice::EMPTY), |it| it.am_recv(2).finish().map(drop)),
+    ];
+    let mut pair = set.pair()?;
+    for unread in 0..KINDS.len() {
+        let post = |kind: usize| (0..COUNT).map(|_| KINDS[kind].0(&pair.endpoint)).collect();
+        let others = (0..KINDS.len()).filter(|&kind| kind != unread);
+        let sends = [unread].into_iter().chain(others.clone()).map(post);
+        let sends = sends.collect::<Result<Vec<Vec<_>>>>()?;
+        pair.puppet.call(Vec::from_iter(others.chain([unread])), |node, kinds| {
+            let mut all = kinds.into_iter().flat_map(|kind| [kind; COUNT]);
+            Ok(all.try_for_each(|kind| KINDS[kind].1(&node.worker))?)
+        })?;
+        Request::all(sends.into_iter().flatten()).finish()?;
+    }
+    Ok(())
+}
+
+fn a_backlog_that_nobody_waits_for_is_bounded() -> Outcome {
+    let (pair, header) = (TransportSet::SHM.pair()?, [0; MAX_HEADER]);
+    let mut sends = (0..192 * MIB / MAX_HEADER).map(|_| pair.endpoint.notify(&header));
+    let refused = sends.find(Result::is_err).expect("one is refused");
+    assert_error(refused, ErrorKind::OutOfResources, &["not reading"]);
+    Ok(pair.endpoint.send(1, Slice::EMPTY).finish()?)
 }
 
 fn a_sender_waits(set: TransportSet) -> Outcome {

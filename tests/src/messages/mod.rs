@@ -1,8 +1,10 @@
 //! Tagged and active messages, between processes and in every memory type.
 
 mod active;
+mod departures;
 mod endings;
 mod flow;
+mod giving_up;
 mod halves;
 mod matching;
 mod protocols;
@@ -22,6 +24,8 @@ pub(crate) fn add(suite: &mut Suite) {
     suite.group("halves", halves::add);
     suite.group("repeats", repeats::add);
     suite.group("endings", endings::add);
+    suite.group("departures", departures::add);
+    suite.group("giving_up", giving_up::add);
     suite.group("matching", matching::add);
 
     let behaviours = || matching::BEHAVIOURS.iter().chain(active::BEHAVIOURS);

@@ -1,7 +1,11 @@
 //! Signals: each one ends one wait, and comes after the data before it.
 
+use std::time::Duration;
+
 use ferrolane::{Access, Context, ErrorKind, MemoryType, Request};
-use ferrolane_harness::{Launch, Outcome, Suite, TransportSet, assert_error, cases, pattern};
+use ferrolane_harness::{
+    Launch, Outcome, Suite, TransportSet, assert_error, cases, eventually, pattern,
+};
 
 use super::player::{A_WHILE, Duo, Lane, add_on_each_path};
 use crate::support::Finish;
@@ -16,11 +20,49 @@ pub(super) fn add(suite: &mut Suite) {
     for set in TransportSet::EACH {
         suite.case_on(set, "the_host_counts_each_peer_apart", the_host_counts_each_peer_apart);
     }
+    for set in [TransportSet::SHM, TransportSet::TCP] {
+        suite.case_on(set, "a_wait_that_is_given_up_leaves_its_signal", given_up);
+    }
     cases!(suite, [wrong_keys_and_handles_are_refused, a_wait_keeps_its_signal_alive]);
     cases!(
         suite,
         [a_direct_exchange_needs_no_host, a_new_import_counts_signals_on_their_way].gpu()
     );
+}
+
+fn given_up() -> Outcome {
+    let context = Context::new()?;
+    let (ours, theirs) = (context.worker()?, context.worker()?);
+    let (to_us, signal) = (theirs.connect(&ours.address())?, ours.signal()?);
+    let (endpoint, remote) = (ours.accept().finish()?, to_us.import_signal(&signal.key())?);
+    let raise = || to_us.raise_signal(&remote).finish();
+    let wait = || endpoint.wait_signal(&signal);
+    let timed_out = |mut request: Request| {
+        assert_error(request.wait_timeout(Duration::ZERO), ErrorKind::Timeout, &["signal"]);
+        request
+    };
+
+    // Before its signal, and with a later wait behind it.
+    let (first, second) = (timed_out(wait()?), wait()?);
+    drop(first);
+    raise()?;
+    second.finish()?;
+    // After it.
+    let (first, second) = (timed_out(wait()?), wait()?);
+    raise()?;
+    eventually("it has its signal", || Ok(first.is_done()))?;
+    drop(first);
+    second.finish()?;
+    // Together with others, of which one has its signal.
+    raise()?;
+    drop(timed_out(Request::all([wait()?, wait()?, wait()?])?));
+    wait().finish()?;
+    // One that was never waited for still consumes its own.
+    drop(wait()?);
+    raise()?;
+    let last = timed_out(wait()?);
+    raise()?;
+    Ok(last.finish()?)
 }
 
 fn data_is_there_before_its_signal(duo: &mut Duo) -> Outcome {

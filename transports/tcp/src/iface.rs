@@ -149,6 +149,12 @@ impl Channel for TcpChannel {
             inbox.read(socket, into, &mut desk.spans)
         })
     }
+
+    fn has_delivered(&mut self) -> bool {
+        self.with(|Connection { socket, outbox, .. }, _| {
+            outbox.is_empty() && socket.is_acknowledged()
+        })
+    }
 }
 
 impl Drop for TcpChannel {

@@ -57,6 +57,16 @@ impl Socket {
         Ok(Self(stream))
     }
 
+    /// Whether the peer's kernel has all that was written. A reset then takes none of it back.
+    pub(crate) fn is_acknowledged(&self) -> bool {
+        // gVisor always answers the second with 0, but refuses the first.
+        [libc::SIOCOUTQNSD as libc::Ioctl, libc::TIOCOUTQ].into_iter().all(|queue| {
+            let mut bytes: libc::c_int = 0;
+            // SAFETY: both requests write one `int`.
+            unsafe { libc::ioctl(self.0.as_raw_fd(), queue, &raw mut bytes) == 0 && bytes == 0 }
+        })
+    }
+
     /// Ends the stream after what was written, even if a forked child holds the socket too.
     pub(crate) fn finish(&mut self) {
         let _ = self.0.shutdown(Shutdown::Write);

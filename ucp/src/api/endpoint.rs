@@ -132,7 +132,9 @@ impl Endpoint {
             State::Pending(_) => return Err(of_another_worker("request")),
         };
         let mut engine = self.shared.lock()?;
-        engine.connections.open(&self.link)?.sending.promised += 1;
+        let sending = &mut engine.connections.open(&self.link)?.sending;
+        sending.require_room(Space::Notifications)?;
+        sending.promised += 1;
         request.0 = State::Taken;
         let (conn, id) = (self.link.id, engine.open_request(Subject::After(earlier)));
         let waker = engine.wake_when_complete(earlier, None);
@@ -174,7 +176,7 @@ impl Endpoint {
         if engine.send_at_once(self.link.id, &message) {
             return Ok(Request::ready(Ok(())));
         }
-        engine.connections.open(&self.link)?;
+        engine.connections.open(&self.link)?.sending.require_room(message.space)?;
         let mut request = None;
         engine.post_send(self.link.id, message, &mut request);
         Ok(match request {

@@ -2,11 +2,12 @@
 
 use std::{borrow::Cow, fmt, sync::Arc};
 
-use super::{endpoint::of_another_worker, shared::Shared};
+use super::{buffer::Checked, endpoint::of_another_worker, shared::Shared};
 use crate::{
     Endpoint, Error, ErrorKind, PeerId, Request, Result, Slice,
-    engine::{Link, Outcome, Subject},
-    protocol::{Arrival, Pattern, Posted},
+    engine::{Link, Locked, Outcome},
+    protocol::{Arrival, Pattern, Posted, Space},
+    stream::Turn,
 };
 
 /// Which tagged messages a receive takes. A `u64` converts to [`Match::tag`].
@@ -84,6 +85,30 @@ pub(super) fn received(outcome: Outcome, _: Cow<'_, Arc<Shared>>) -> Received {
     }
 }
 
+/// Posts a tagged receive, with no shortcut.
+#[inline(never)]
+pub(super) fn receive(
+    shared: &Arc<Shared>,
+    mut engine: Locked<'_>,
+    turn: &Turn,
+    (pattern, from): (Pattern, Option<&Link>),
+    buffer: Option<Checked<'_>>,
+) -> Request<Received> {
+    buffer.inspect(|&buffer| engine.supersede(buffer));
+    let id = match turn.is_free() {
+        true => engine.post_receive(Space::Tagged, pattern, from, buffer),
+        false => engine.receive_in_turn(turn, (pattern, from), buffer),
+    };
+    let is_refilling = engine.is_refilling(id);
+    let request = Request::new(shared, &mut engine, id, received);
+    drop(engine);
+    // A loop whose time-out is shorter than this copy would otherwise give it up for ever.
+    if is_refilling && !request.is_done() {
+        shared.await_own_copy(|engine| engine.is_complete(id));
+    }
+    request
+}
+
 /// An active message, a notification, or a tagged message that has been claimed.
 ///
 /// It may be kept for as long as one likes, but a sender of much data waits meanwhile. Dropping it
@@ -111,7 +136,7 @@ impl Message {
     /// Lets the next receive have it.
     pub(super) fn put_back(mut self) {
         if let Some(arrival) = self.arrival.take() {
-            self.shared.tidy(|engine| engine.deliver(arrival, true));
+            self.shared.tidy(|engine| engine.deliver(arrival));
         }
     }
 
@@ -164,8 +189,8 @@ impl Message {
         let buffer = buffer.inspect_err(|error| self.decline(Err(error.clone())))?;
         let arrival = self.arrival.take().expect("it has not been consumed");
         let mut engine = self.shared.lock()?;
-        let id = engine.open_request(Subject::Other);
-        engine.consume(arrival, Posted::new(id, buffer));
+        let id = engine.open_receive();
+        engine.consume(arrival, Posted::new(id, buffer), None);
         Ok(Request::new(&self.shared, &mut engine, id, received))
     }
 

@@ -5,6 +5,7 @@ pub(crate) mod blocks;
 pub(crate) mod buffer;
 pub(crate) mod context;
 pub(crate) mod counters;
+pub(crate) mod departure;
 pub(crate) mod endpoint;
 pub(crate) mod explain;
 pub(crate) mod file;

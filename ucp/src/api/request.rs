@@ -9,10 +9,10 @@ use std::{
     time::Duration,
 };
 
-use super::{endpoint::of_another_worker, shared::Shared};
+use super::{endpoint::of_another_worker, shared::Shared, signal};
 use crate::{
     Error, ErrorKind, Result,
-    engine::{Engine, Outcome, RequestId},
+    engine::{Engine, Outcome, RequestId, Waited, cancelled},
 };
 
 /// Makes a request's value of the engine's outcome. A value that needs the worker inherits the
@@ -37,8 +37,9 @@ pub(super) enum State<T> {
 
 /// An operation that has been started. Poll it, wait for it, or await it on any runtime.
 ///
-/// It ends with a value or an error, whatever the peer does. Dropping it does not stop the
-/// operation, and frees nothing that the operation still uses.
+/// It ends with a value or an error, whatever the peer does. Dropping it frees nothing that the
+/// operation still uses, and lets the operation run. But a receive or a wait for a signal that is
+/// dropped after a wait for it has timed out, or while it is awaited, is [given up](Self::give_up).
 pub struct Request<T = ()>(pub(super) State<T>);
 
 impl<T> Request<T> {
@@ -125,8 +126,8 @@ impl<T> Request<T> {
         let result = self.resolve(|shared, id| {
             let subscribe =
                 |engine: &mut Engine, waker: &_| engine.wake_when_complete(id, Some(waker));
-            let sleep = |left| shared.sleep(left, |engine| engine.take_result(id), subscribe);
-            shared.wait(timeout, || test(shared, id), sleep)
+            let sleep = |left| shared.core.sleep(left, |engine| engine.take_result(id), subscribe);
+            shared.wait(timeout, || test(shared, id), sleep).or_else(|| time_out(shared, id))
         });
         result.unwrap_or_else(|| Err(self.timed_out(timeout)))
     }
@@ -139,6 +140,24 @@ impl<T> Request<T> {
     pub fn cancel(&self) {
         if let State::Pending(Pending { shared, id, .. }) = &self.0 {
             shared.tidy(|engine| engine.cancel(*id));
+        }
+    }
+
+    /// Ends a receive, a wait for a signal or an `accept` with [`ErrorKind::Cancelled`], even if it
+    /// has got what it waited for. That goes, in order, to the next one. Other operations go on, and
+    /// so do those that hold a stream.
+    ///
+    /// It is sure to work on a request that a wait has timed out on, or that has been awaited. Any
+    /// other may have ended for good, and then keeps its result. A long message that was being
+    /// copied may change the buffer until this has ended; other receives into it wait for that.
+    pub fn give_up(&mut self) {
+        match &self.0 {
+            State::Pending(Pending { shared, id, .. }) => give_up(shared, *id),
+            State::Returnable(..) => {
+                put_back(&mut self.0);
+                self.0 = State::Ready(Err(cancelled()));
+            }
+            State::Ready(_) | State::Taken => {}
         }
     }
 
@@ -211,9 +230,31 @@ fn test(shared: &Arc<Shared>, id: RequestId) -> Option<Result<Outcome>> {
         Err(error) => return Some(Err(error)),
     };
     let outcome = if engine.is_complete(id) { None } else { engine.poll_for(id) };
-    let result = outcome.map(Ok).or_else(|| engine.take_result(id));
-    shared.unlock(engine);
+    outcome.map(Ok).or_else(|| engine.take_result(id))
+}
+
+/// A last look, under the lock that notes the time-out. So no message slips in between.
+#[cold]
+fn time_out(shared: &Shared, id: RequestId) -> Option<Result<Outcome>> {
+    let mut engine = shared.lock().ok()?;
+    let result = engine.take_result(id);
+    if result.is_none() {
+        engine.note_time_out(id);
+    }
     result
+}
+
+#[cold]
+fn give_up(shared: &Shared, id: RequestId) {
+    let Ok(mut engine) = shared.lock() else { return };
+    let (read, signal_waits) = (engine.give_up(id), engine.take_signal_waits(id));
+    drop(engine);
+    // The program may write to the buffer as soon as this returns.
+    read.inspect(|read| shared.await_own_copy(|_| read.has_come() || read.failure().is_some()));
+    signal_waits.iter().for_each(|wait| signal::give_back(shared, wait));
+    if !signal_waits.is_empty() {
+        shared.tidy(|engine| engine.cancel_success(id));
+    }
 }
 
 #[cold]
@@ -233,7 +274,10 @@ impl<T> Future for Request<T> {
                 let (_replaced, result) = shared.tidy(|engine| {
                     engine.hand_over();
                     match engine.take_result(id) {
-                        None => (engine.wake_when_complete(id, Some(context.waker())), None),
+                        None => {
+                            engine.set_waited(id, Waited::Awaited);
+                            (engine.wake_when_complete(id, Some(context.waker())), None)
+                        }
                         result => (None, result),
                     }
                 })?;
@@ -263,11 +307,16 @@ fn put_back<T>(state: &mut State<T>) {
 }
 
 fn abandon(shared: &Shared, id: RequestId) {
-    shared.tidy(|engine| {
-        let waker = engine.wake_when_complete(id, None);
-        engine.abandon(id, None);
-        waker
-    });
+    let Ok(mut engine) = shared.lock() else { return };
+    let waker = engine.wake_when_complete(id, None);
+    if engine.is_given_up_on_drop(id) {
+        engine.set_waited(id, Waited::Recorded);
+        drop((engine, waker));
+        give_up(shared, id);
+        return abandon(shared, id);
+    }
+    engine.abandon(id, None);
+    drop((engine, waker));
 }
 
 impl<T> fmt::Debug for Request<T> {

@@ -2,48 +2,28 @@
 
 use std::{
     sync::{Arc, atomic::Ordering::Relaxed},
-    task::{Wake, Waker},
-    thread::{self, Thread},
+    thread,
     time::{Duration, Instant},
 };
 
+use super::departure;
 use crate::{
     Context, PeerId, Result,
     domains::Domains,
-    engine::{Core, Engine, LocalLane, Locked, Stop},
+    engine::{Core, Engine, Locked, Stop},
     fork::Generation,
-    protocol::dispatch,
-    stream::lull,
 };
 
-/// How long a dropped worker waits for its peers to finish and let go.
-const LINGER: Duration = Duration::from_secs(1);
 /// A wait that has polled for this long lets other threads run in between.
 const YIELD_AFTER: Duration = Duration::from_micros(50);
 const POLLS_PER_CLOCK_READ: u32 = 32;
-
-struct Unpark(Thread);
-
-impl Wake for Unpark {
-    fn wake(self: Arc<Self>) {
-        self.0.unpark();
-    }
-}
-
-fn thread_waker() -> Waker {
-    fn new() -> Waker {
-        Arc::new(Unpark(thread::current())).into()
-    }
-    thread_local!(static WAKER: Waker = new());
-    // A destructor of another thread-local may wait after this one has gone.
-    WAKER.try_with(Waker::clone).unwrap_or_else(|_| new())
-}
+const LONGEST_OWN_COPY: Duration = Duration::from_secs(1);
 
 /// The worker shuts down when the last handle lets go of this.
 pub(crate) struct Shared {
-    core: Arc<Core>,
+    pub(super) core: Arc<Core>,
     pub context: Context,
-    generation: Generation,
+    pub(super) generation: Generation,
 }
 
 impl Shared {
@@ -56,6 +36,7 @@ impl Shared {
             generation,
         });
         shared.lock()?.shared = Arc::downgrade(&shared);
+        departure::watch_for_exit(&shared.core);
         Ok(shared)
     }
 
@@ -77,20 +58,10 @@ impl Shared {
         &self.context.domains
     }
 
-    /// Gives up the lock after a poll, and runs the handlers that it has made due.
-    #[inline(always)]
-    pub(super) fn unlock(self: &Arc<Self>, mut engine: Locked<'_>) {
-        let due = engine.take_on_dispatch();
-        drop(engine);
-        if due {
-            dispatch(self);
-        }
-    }
-
     /// Asks `ready`, and if it has nothing, polls and asks again.
     #[inline(always)]
     pub(super) fn test<T>(
-        self: &Arc<Self>,
+        &self,
         mut ready: impl FnMut(&mut Engine) -> Option<T>,
     ) -> Result<Option<T>> {
         let mut engine = self.lock()?;
@@ -99,7 +70,6 @@ impl Shared {
             engine.poll();
             value = ready(&mut engine);
         }
-        self.unlock(engine);
         Ok(value)
     }
 
@@ -137,29 +107,14 @@ impl Shared {
         }
     }
 
-    /// Leaves the engine to the service thread, which the caller has made sure is in this process.
-    /// `subscribe` sees to it that the waker is woken when `ready` may have changed.
-    pub(super) fn sleep<T>(
-        &self,
-        timeout: Duration,
-        mut ready: impl FnMut(&mut Engine) -> Option<T>,
-        mut subscribe: impl FnMut(&mut Engine, &Waker) -> Option<Waker>,
-    ) -> Option<T> {
-        let (started, waker) = (Instant::now(), thread_waker());
-        loop {
-            let mut engine = self.core.lock();
-            let value = ready(&mut engine).or_else(|| {
-                engine.hand_over();
-                ready(&mut engine)
-            });
-            let left = timeout.saturating_sub(started.elapsed());
-            if value.is_some() || left.is_zero() {
-                return value;
-            }
-            let replaced = subscribe(&mut engine, &waker);
-            drop(engine);
-            drop(replaced);
-            thread::park_timeout(left);
+    /// Waits for a copy between the engine's memory and a device. The limit is for a device that
+    /// is held up by a stream which waits for this thread.
+    pub(super) fn await_own_copy(&self, mut has_ended: impl FnMut(&mut Engine) -> bool) {
+        let started = Instant::now();
+        while started.elapsed() < LONGEST_OWN_COPY
+            && let Ok(None) = self.test(|engine| has_ended(engine).then_some(()))
+        {
+            thread::yield_now();
         }
     }
 
@@ -169,10 +124,7 @@ impl Shared {
         timeout: Duration,
         ready: impl FnMut(&mut Engine) -> Option<T>,
     ) -> Option<T> {
-        self.sleep(timeout, ready, |engine, waker| {
-            engine.add_onlooker(waker);
-            None
-        })
+        self.core.block_until(timeout, ready)
     }
 
     /// Waits for our own chores, which end whatever the peer does.
@@ -187,30 +139,5 @@ impl Shared {
             Err(Stop::Wait(_)) => None,
         };
         self.block_until(Duration::MAX, ready).expect("the wait has no time-out")
-    }
-}
-
-impl Drop for Shared {
-    fn drop(&mut self) {
-        if !self.generation.is_current() {
-            return std::mem::forget(self.core.clone());
-        }
-        let handlers = self.core.lock().clear_handlers(None);
-        drop(handlers);
-        self.core.lock().close_all();
-        self.block_until(LINGER, |engine| engine.connections.is_empty().then_some(()));
-        self.finish_files();
-        let lanes = self.core.lock().shut_down();
-        let (on_device, others): (Vec<_>, Vec<_>) =
-            lanes.into_iter().partition(LocalLane::has_device);
-        drop(others);
-        if !on_device.is_empty() {
-            lull::release(on_device, &self.domains().chores);
-        }
-        self.core.lock().release_memory();
-        // The process may be about to exit, and no driver call should race with that.
-        let file_jobs = self.core.lock().leave_files();
-        file_jobs.map(|unused| unused.recv_timeout(LINGER));
-        self.domains().chores.catch_up(LINGER);
     }
 }

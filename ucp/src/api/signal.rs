@@ -18,7 +18,7 @@ use super::{
 use crate::{
     Access, AtomicOp, Endpoint, Error, ErrorKind, Key, MemoryType, OnStream, PeerId, Piece,
     RemoteRegion, RemoteSlice, Request, Result, Slice, Worker,
-    engine::{Engine, Exposure, Line, Outcome, Subject, Watch},
+    engine::{Engine, Exposure, HostWait, Line, Outcome, RequestId, Subject, Waited, Watch},
     storage::{Held, Storage},
     stream::{Awaited, Numbering, Slot, SlotAt, Turn},
     uct::{Keep, Step, Uuid},
@@ -108,6 +108,7 @@ impl Endpoint {
 
     /// Consumes one signal of this endpoint's peer, and ends when that has come.
     ///
+    /// A wait that is [given up](Request::give_up) leaves its signal to the next one.
     /// If the peer dies or either side closes first, this and every later wait for that peer fails.
     pub fn wait_signal(&self, signal: &Signal) -> Result<Request> {
         signal.wait(self, When::Now)
@@ -149,22 +150,29 @@ impl Signal {
     }
 }
 
-/// Opens a request that ends with the verdict on the wait that `ticket` names.
+/// Opens a request that ends with the watch. Gives the wait's serial number too.
 fn watch_wait(
     engine: &mut Engine,
     (endpoint, awaited): (&Endpoint, &Arc<Awaited>),
     (line, until): (Line, (usize, u32)),
     keep: Vec<Keep>,
-    ticket: impl FnOnce() -> u32 + Send + 'static,
-) -> usize {
-    let (request, judge) = (engine.open_request(Subject::Signal), awaited.clone());
+    verdict: impl FnOnce() -> Result<()> + Send + 'static,
+) -> (RequestId, u64) {
+    let request = engine.open_request(Subject::Signal(None));
     let action = Box::new(move |engine: &mut Engine, outcome: Result<()>| {
-        let verdict = outcome.and_then(|()| judge.verdict(ticket()));
-        engine.complete(request, verdict.map(|()| Outcome::NONE));
+        engine.complete(request, outcome.and_then(|()| verdict()).map(|()| Outcome::NONE));
     });
     let signal = engine.expect_signal(&endpoint.link, awaited);
+    let serial = signal.2;
     engine.watch(line, Watch { until, signal: Some(signal), keep, action });
-    request
+    (request, serial)
+}
+
+/// Lets the next wait have the signal that this one has consumed, or would have.
+pub(super) fn give_back(shared: &Shared, wait: &HostWait) {
+    let mut numbering = wait.awaited.numbering.lock();
+    numbering.give_back(wait.awaited.slot.get());
+    shared.tidy(|engine| engine.withdraw_host_wait(wait));
 }
 
 fn wait_on_host(endpoint: &Endpoint, turn: &Turn, awaited: &Arc<Awaited>) -> Result<Request> {
@@ -173,8 +181,16 @@ fn wait_on_host(endpoint: &Endpoint, turn: &Turn, awaited: &Arc<Awaited>) -> Res
     let mut engine = shared.lock()?;
     let ticket = numbering.wait_on_host(awaited.slot.get());
     let (place, keep) = ((Line::Counter(count, None), (count, ticket)), vec![numbering.user()]);
-    let mut request = watch_wait(&mut engine, (endpoint, awaited), place, keep, move || ticket);
+    let (mut request, serial) =
+        watch_wait(&mut engine, (endpoint, awaited), place, keep, || Ok(()));
     drop(numbering);
+    if turn.stall.is_none() {
+        engine.set_subject(
+            request,
+            Subject::Signal(Some(HostWait { awaited: awaited.clone(), serial })),
+        );
+        engine.set_waited(request, Waited::Recorded);
+    }
     if !turn.has_come() {
         // It has taken its place among the waits, but a signal that is there must not end it yet.
         let mark = engine.when_turn_comes(turn);
@@ -217,10 +233,11 @@ fn wait_on_stream(
     numbering.issued = numbering.next();
     let place = (opened.line, cell.reported());
     let keep: Vec<Keep> = vec![Box::new((cell.clone(), waiting, numbering.user()))];
-    let ticket = move || known.unwrap_or_else(|| cell.ticket());
+    let judge = awaited.clone();
+    let verdict = move || judge.verdict(known.unwrap_or_else(|| cell.ticket()));
     let mut engine = shared.lock()?;
     drop(numbering);
-    let request = watch_wait(&mut engine, (endpoint, awaited), place, keep, ticket);
+    let (request, _) = watch_wait(&mut engine, (endpoint, awaited), place, keep, verdict);
     Ok(Request::new(shared, &mut engine, request, UNIT))
 }
 

@@ -4,7 +4,7 @@ use std::{fmt, sync::Arc};
 
 use super::{
     endpoint::{check_header, of_another_worker},
-    message::received,
+    message,
     opened::Opened,
     request::UNIT,
     rma::Move,
@@ -147,12 +147,7 @@ fn receive(
     let buffer = buffer.check(shared.domains(), true)?;
     buffer.map_or(Ok(()), |it| it.storage.require_allocated())?;
     let turn = when.turn(shared)?;
-    let mut engine = shared.lock()?;
-    let id = match turn.is_free() {
-        true => engine.post_receive(Space::Tagged, pattern, from, buffer),
-        false => engine.receive_in_turn(&turn, (pattern, from), buffer),
-    };
-    Ok(Request::new(shared, &mut engine, id, received))
+    Ok(message::receive(shared, shared.lock()?, &turn, (pattern, from), buffer))
 }
 
 impl OnStream<'_> {

@@ -12,13 +12,20 @@ use std::{
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use parking_lot::Mutex;
 
-use super::{listener, message::received, names::AddressFields, request::UNIT, shared::Shared};
+use super::{
+    listener,
+    message::{receive, received},
+    names::AddressFields,
+    request::UNIT,
+    shared::Shared,
+};
 use crate::{
     Access, Address, Context, Endpoint, Error, ErrorKind, Listener, Match, Message, PeerId,
     Received, Region, Request, Result, Slice, WorkerCounters,
     connect::{dial::dial, sockets::Place},
     engine::{DoorId, Engine, Outcome},
-    protocol::{Handler, Pattern, Space},
+    protocol::{Handler, Pattern, Space, dispatch},
+    stream::Turn,
     uct::Uuid,
 };
 
@@ -32,7 +39,7 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(100);
 /// thread. It has one lock, so threads that must not contend take a worker each.
 ///
 /// It lives until its last endpoint, region and request are gone. It then gives its peers up to a
-/// second to finish.
+/// second to finish, and waits until they have every message whose send has succeeded.
 #[derive(Clone)]
 pub struct Worker {
     pub(crate) shared: Arc<Shared>,
@@ -156,8 +163,9 @@ impl Worker {
     #[inline]
     pub fn progress(&self) -> bool {
         let Ok(mut engine) = self.shared.lock() else { return false };
-        let worked = engine.poll();
-        self.shared.unlock(engine);
+        let (worked, due) = (engine.poll(), engine.take_on_dispatch());
+        drop(engine);
+        due.inspect(|&due| dispatch(&self.shared, due));
         worked
     }
 
@@ -175,7 +183,8 @@ impl Worker {
     /// Receives the earliest tagged message that matches, now or when it comes.
     ///
     /// A message that is longer than the buffer is consumed, and ends this with
-    /// [`ErrorKind::Truncated`](crate::ErrorKind::Truncated).
+    /// [`ErrorKind::Truncated`](crate::ErrorKind::Truncated). An earlier receive into the same bytes
+    /// whose last wait has timed out is [given up](Request::give_up).
     #[inline]
     pub fn recv<'a>(
         &self,
@@ -185,6 +194,9 @@ impl Worker {
         let (pattern, from) = which.into().resolve(&self.shared)?;
         let buffer = buffer.into().check_for("recv", self.shared.domains(), true)?;
         let mut engine = self.shared.lock()?;
+        if engine.mailboxes.retries.is_careful() || buffer.is_some_and(|it| !it.storage.is_host()) {
+            return Ok(receive(&self.shared, engine, &Turn::default(), (pattern, from), buffer));
+        }
         if let Some(Outcome::Received(received)) =
             engine.receive_at_once(Space::Tagged, &pattern, buffer)
         {
@@ -194,10 +206,17 @@ impl Worker {
         Ok(Request::new(&self.shared, &mut engine, id, received))
     }
 
+    /// Lets [`Request::give_up`] work on every later receive, even on one that was never waited for.
+    /// It is for languages in which a task can be cancelled before it has looked at its request.
+    #[doc(hidden)]
+    pub fn record_receives(&self) {
+        self.shared.tidy(|engine| engine.mailboxes.retries.record_all());
+    }
+
     /// The earliest tagged message that matches, if one is waiting. It stays where it is.
     pub fn probe<'a>(&self, which: impl Into<Match<'a>>) -> Option<Received> {
         let pattern = which.into().pattern();
-        self.shared.test(|engine| engine.mailboxes.probe(&pattern)).ok()?
+        self.shared.test(|engine| engine.probe(&pattern)).ok()?
     }
 
     /// Like [`probe`](Self::probe), but takes the message, so that no other receive can.
@@ -236,9 +255,10 @@ impl Worker {
 
     /// Calls `handler` with each active message of this id, those that are waiting included.
     ///
-    /// Handlers run one at a time and in order, on a thread that is polling or else on one of their
-    /// own. They may call anything, but hold up the other handlers while they do. One that holds a
-    /// handle of this worker keeps it alive until it is cleared.
+    /// Handlers run one at a time and in order, on a thread of their own or inside
+    /// [`progress`](Self::progress), and never inside a wait. They may call anything, but hold up the
+    /// other handlers while they do. One that holds a handle of this worker keeps it alive until it
+    /// is cleared.
     pub fn am_set_handler(
         &self,
         id: u16,

@@ -49,6 +49,10 @@ pub(crate) enum Frame {
     Release(RegionId),
     /// The sender has released everything and needs nothing more.
     Closed,
+    /// The sender has taken in all that was on the channel before a `CONFIRM`.
+    Confirmed,
+    /// The sender has ended the connection with no byes, but stays until memory has been let go.
+    Broken,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -58,6 +62,8 @@ pub(crate) struct Hello {
     /// For messages only: it may be of another pid namespace.
     pub pid: u32,
     pub message_window: usize,
+    /// Until it sends `RESUME`, a send to it succeeds only when it has been received.
+    pub is_congested: bool,
     pub description: Description,
     /// The listener's: what a second socket joins with.
     pub cookie: Uuid,

@@ -109,6 +109,7 @@ fn hello() -> Box<Hello> {
         worker: WORKER,
         pid: 7,
         message_window: 4096,
+        is_congested: true,
         description: description(),
         cookie: SECRET,
         local_name: Some(9),
@@ -132,7 +133,7 @@ fn frames() {
     let stale = Error::new(ErrorKind::StaleKey, "old");
     each_variant!(pin, Frame {
         Hello(hello()) => &[
-            b"\0the host's  uuidthe process uuid\xac\x02\x07\x80\x20",
+            b"\0the host's  uuidthe process uuid\xac\x02\x07\x80\x20\x01",
             &description_record(),
             b"a secret of 16 B\x01\x09",
         ],
@@ -151,6 +152,8 @@ fn frames() {
         Revoke(5) => &[b"\x0b\x05"],
         Release(5) => &[b"\x0c\x05"],
         Closed => &[b"\x0d"],
+        Confirmed => &[b"\x0e"],
+        Broken => &[b"\x0f"],
     });
 }
 

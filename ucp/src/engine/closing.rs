@@ -5,19 +5,22 @@
 //! `Closed` on the control socket.
 //!
 //! On failure everything ends at once, but memory that the peer could reach by itself stays
-//! allocated until the peer has exited.
+//! allocated until the peer has let go of it. A side that breaks a connection keeps the control
+//! socket open for as long as it holds such memory. So a hang-up means that the peer holds none:
+//! it has let go, has exited, or has called `exec`.
 
 use std::{
     mem::take,
     os::fd::{AsFd, OwnedFd},
 };
 
+use foldhash::HashSet;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 use super::{ConnId, Engine, Link, LocalLane, Outcome, RequestId, Subject, connection::Connection};
 use crate::{
     Error, ErrorKind, Result,
-    connect::{dial::out_of_turn, frames::Frame},
+    connect::{dial::out_of_turn, frames::Frame, sockets::Remote},
     service::Watched,
 };
 
@@ -25,13 +28,18 @@ use crate::{
 pub(super) struct Closing {
     /// It was this side that asked.
     by_us: bool,
-    bye_sent: bool,
+    pub(super) bye_sent: bool,
     bye_received: bool,
     closed_sent: bool,
     closed_received: bool,
     /// Set when the connection breaks; it is torn down at the next settling.
     failure: Option<Error>,
-    waiting: Vec<RequestId>,
+    is_torn_down: bool,
+    /// Set when the control socket is of no more use.
+    control_failure: Option<ErrorKind>,
+    /// How many of our `CONFIRM`s the peer has not answered.
+    pub(super) unconfirmed: usize,
+    pub(super) waiting: HashSet<RequestId>,
 }
 
 impl Connection {
@@ -39,6 +47,26 @@ impl Connection {
     #[inline]
     pub(crate) fn is_broken(&self) -> bool {
         self.closing.failure.is_some()
+    }
+
+    /// Whether the kernel is still taking the peer's process apart, and its work on GPUs with it.
+    pub(super) fn is_exiting(&self) -> bool {
+        const PF_EXITING: u32 = 4;
+        let (Some(_), None, Remote::Unix { pid: Some(pid), .. }) =
+            (&self.exit, &self.control, self.remote)
+        else {
+            return false;
+        };
+        let stat = std::fs::read(format!("/proc/{pid}/stat")).unwrap_or_default();
+        // The flags are the seventh field after the command's name, which may hold anything.
+        let stat = String::from_utf8_lossy(&stat);
+        let flags = stat.rsplit(") ").next().and_then(|rest| rest.split(' ').nth(6)?.parse().ok());
+        flags.is_some_and(|flags: u32| flags & PF_EXITING != 0)
+    }
+
+    /// Whether either side may still reach the other's memory.
+    fn shares_memory(&self) -> bool {
+        self.unreleased > 0 || !self.holdings.is_empty()
     }
 }
 
@@ -70,10 +98,10 @@ impl Engine {
     }
 
     pub(crate) fn when_ended(&mut self, link: &Link) -> RequestId {
-        let request = self.open_request(Subject::Other);
+        let request = self.open_request(Subject::End(link.id));
         match link.end.get() {
             Some(end) => self.complete(request, ending(end)),
-            None => self.connections[link.id].closing.waiting.push(request),
+            None => _ = self.connections[link.id].closing.waiting.insert(request),
         }
         request
     }
@@ -89,7 +117,7 @@ impl Engine {
 
     pub(super) fn on_closed(&mut self, id: ConnId) -> Result<()> {
         let closing = &mut self.connections[id].closing;
-        if !closing.bye_sent {
+        if !closing.bye_sent && closing.failure.is_none() {
             return Err(out_of_turn());
         }
         closing.closed_received = true;
@@ -141,12 +169,14 @@ impl Engine {
         let Some(why) = conn.refusing.clone().filter(|_| conn.order.is_idle()) else {
             return false;
         };
-        let ended = conn.has_ended();
+        let (ended, shares_memory) = (conn.has_ended(), conn.shares_memory());
         let closing = &mut conn.closing;
         match &conn.control {
-            Some(_) if closing.failure.is_some() => return false,
-            Some(_) if !closing.bye_sent && conn.sending.is_idle() => {
-                closing.bye_sent = true;
+            Some(_) if closing.failure.is_some() && !closing.is_torn_down => return false,
+            Some(_) if closing.is_torn_down && !shares_memory => self.forget(id),
+            Some(_) if !ended && !closing.bye_sent && conn.sending.is_idle() => {
+                self.ask_confirmation(id);
+                self.connections[id].closing.bye_sent = true;
                 self.say_bye(id);
             }
             Some(_) if !ended => {
@@ -189,6 +219,16 @@ impl Engine {
         }
     }
 
+    /// Like [`Self::break_connection`], also for one that has broken before.
+    pub(super) fn fail_control(&mut self, id: ConnId, cause: Error) {
+        let closing = &mut self.connections[id].closing;
+        if closing.control_failure.is_none() {
+            closing.control_failure = Some(cause.kind());
+            closing.failure.get_or_insert(cause);
+            self.broken.push(id);
+        }
+    }
+
     /// The channel has failed. After both byes that is only the peer letting go of it.
     pub(crate) fn break_channel(&mut self, id: ConnId, cause: Error) {
         match self.connections[id].has_ended() {
@@ -200,7 +240,7 @@ impl Engine {
     pub(super) fn on_exit(&mut self, index: usize) {
         let Some(id) = self.connections.at(index) else { return };
         if self.connections[id].exit.take_if(has_exited).is_some() {
-            self.break_connection(id, Error::new(ErrorKind::PeerFailed, "its process has ended"));
+            self.fail_control(id, Error::new(ErrorKind::PeerFailed, "its process has ended"));
             self.settle();
             self.release_holdings_of_dead(id);
             self.attend_to(id);
@@ -208,24 +248,34 @@ impl Engine {
     }
 
     pub(super) fn tear_down(&mut self, id: ConnId) {
-        let Some(mut cause) =
-            self.connections.get(id).and_then(|conn| conn.closing.failure.clone())
-        else {
-            return;
-        };
+        let Some(conn) = self.connections.get_mut(id) else { return };
+        if let Some(cause) = conn.closing.failure.clone()
+            && !std::mem::replace(&mut conn.closing.is_torn_down, true)
+        {
+            self.end_after_failure(id, cause);
+        }
+        let conn = &mut self.connections[id];
+        if let Some(failure) = conn.closing.control_failure
+            && conn.control.take().is_some()
+            && failure == ErrorKind::PeerFailed
+        {
+            self.on_hang_up(id);
+        }
+        self.attend_to(id);
+    }
+
+    fn end_after_failure(&mut self, id: ConnId, mut cause: Error) {
         if cause.kind() == ErrorKind::Protocol {
             self.admission.dropped += 1;
         } else {
             // What the peer sent before it went still counts, a refusal of the channel included.
-            cause =
-                self.read_control(id).err().filter(|it| it.refusal().is_some()).unwrap_or(cause);
+            if let Err(error) = self.read_control(id) {
+                self.connections[id].closing.control_failure.get_or_insert(error.kind());
+                cause = if error.refusal().is_some() { error } else { cause };
+            }
             self.drain_channel(id);
         }
         let conn = &mut self.connections[id];
-        // With no pidfd to wait for, another process's hanging up is the best sign of its exit.
-        let has_gone = conn.exit.is_none()
-            && cause.kind() == ErrorKind::PeerFailed
-            && conn.identity != self.domains.identity;
         let end = match conn.refusing.clone() {
             // A peer that has said its last word may go without waiting for ours.
             Some(closed)
@@ -236,13 +286,26 @@ impl Engine {
             _ if conn.link.opened.get().is_none() => cause,
             _ => Error::new(ErrorKind::PeerFailed, format!("{} failed: {cause}", conn.link.name)),
         };
-        (conn.control, conn.channel) = (None, None);
+        conn.channel = None;
         self.wind_up(id, end);
-        match has_gone {
-            true => self.release_holdings_of_dead(id),
-            false => self.release_holdings(id, |holding| !holding.direct),
+        self.release_holdings(id, |holding| !holding.direct);
+        let conn = &mut self.connections[id];
+        match conn.closing.control_failure {
+            None if conn.shares_memory() => self.send_control(id, &Frame::Broken, &[]),
+            None => conn.control = None,
+            Some(_) => {}
         }
-        self.attend_to(id);
+    }
+
+    fn on_hang_up(&mut self, id: ConnId) {
+        let conn = &mut self.connections[id];
+        // With no pidfd to wait for, this is the best sign of the peer's exit.
+        if conn.exit.is_none() {
+            return self.release_holdings_of_dead(id);
+        }
+        // After `exec` no exit follows. A GPU's work ends a moment after the socket does.
+        conn.holdings.values_mut().for_each(|holding| _ = holding.rounds_dead.get_or_insert(0));
+        self.schedule_housekeeping();
     }
 
     /// Ends everything that uses the connection.
@@ -263,12 +326,13 @@ impl Engine {
         self.fail_outbox(id, &end);
         self.fail_flights(id, &end);
         self.fail_messages(id, &end);
+        self.book_leftovers(id);
         self.end_loans(id);
         self.announce();
         self.reconsider();
     }
 
-    /// The first half of shutting down: asks every peer to finish.
+    /// The first step of shutting down: asks every peer to finish.
     pub(crate) fn close_all(&mut self) {
         for door in self.doors.open.keys().copied().collect::<Vec<_>>() {
             self.close_door(door);
@@ -276,17 +340,20 @@ impl Engine {
         self.connections.ids().into_iter().for_each(|id| self.close(id));
     }
 
-    /// The second half. The caller drops the lanes outside the lock, and then calls
-    /// [`Self::release_memory`].
-    pub(crate) fn shut_down(&mut self) -> Vec<LocalLane> {
+    /// The second step. A connection then stays only for as long as its sides share memory.
+    pub(crate) fn break_all(&mut self) {
         for id in self.connections.ids() {
             self.break_connection(id, Error::new(ErrorKind::Closed, "our worker was dropped"));
         }
         self.settle();
         self.end_watches();
+        self.mailboxes.discard_messages();
+    }
+
+    /// The last step, once no connection is left. The caller drops the lanes outside the lock, and
+    /// then calls [`Self::release_memory`].
+    pub(crate) fn shut_down(&mut self) -> Vec<LocalLane> {
         self.stop_driving();
-        self.leak_held_regions();
-        self.connections = Default::default();
         self.attention.clear();
         take(&mut self.lanes)
     }

@@ -174,6 +174,11 @@ impl Connections {
         self.live.contains_key(&peer)
     }
 
+    /// Whether one that has not ended leads to another peer.
+    pub(crate) fn reach_other_than(&self, peer: PeerId) -> bool {
+        self.live.len() > usize::from(self.reach(peer))
+    }
+
     pub(crate) fn is_empty(&self) -> bool {
         self.all.is_empty()
     }
@@ -216,7 +221,7 @@ impl Connections {
         0..self.all.iter().next_back().map_or(0, |(last, _)| last + 1)
     }
 
-    pub(super) fn ids(&self) -> Vec<ConnId> {
+    pub(crate) fn ids(&self) -> Vec<ConnId> {
         self.iter().map(|connection| connection.link.id).collect()
     }
 }

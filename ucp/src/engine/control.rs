@@ -6,7 +6,7 @@ use nix::sys::epoll::EpollFlags;
 
 use super::{ConnId, Engine, LeaseId, Link, stale_key};
 use crate::{
-    Result,
+    Error, ErrorKind, Result,
     connect::{
         control::{Control, Delivery},
         dial::out_of_turn,
@@ -31,7 +31,7 @@ pub(super) fn flush_watched(control: &mut Watched<Control>) -> Result<()> {
 
 impl Engine {
     /// Does nothing on a connection that has failed.
-    pub(super) fn send_control(&mut self, id: ConnId, frame: &Frame, fds: &[Arc<OwnedFd>]) {
+    pub(crate) fn send_control(&mut self, id: ConnId, frame: &Frame, fds: &[Arc<OwnedFd>]) {
         if let Some(control) = self.connections.get_mut(id).and_then(|conn| conn.control.as_mut()) {
             control.queue(frame, fds);
             self.flush_control(id);
@@ -40,7 +40,7 @@ impl Engine {
 
     pub(super) fn flush_control(&mut self, id: ConnId) {
         if let Some(Err(error)) = self.connections[id].control.as_mut().map(flush_watched) {
-            self.break_connection(id, error);
+            self.fail_control(id, error);
         }
     }
 
@@ -48,7 +48,7 @@ impl Engine {
         let Some(id) = self.connections.at(index) else { return };
         self.flush_control(id);
         if let Err(error) = self.read_control(id) {
-            self.break_connection(id, error);
+            self.fail_control(id, error);
         }
         self.attend_to(id);
         self.reconsider();
@@ -93,6 +93,10 @@ impl Engine {
             Frame::Revoke(region) => self.on_revoke(id, region, revoked),
             Frame::Release(region) => self.on_release(id, region),
             Frame::Closed => self.on_closed(id)?,
+            Frame::Confirmed => self.on_confirmed(id)?,
+            Frame::Broken => {
+                self.break_connection(id, Error::new(ErrorKind::PeerFailed, "it hung up"));
+            }
             _ => return Err(out_of_turn()),
         }
         Ok(())

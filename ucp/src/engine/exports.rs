@@ -61,8 +61,9 @@ impl Engine {
         for index in self.connections.indices() {
             let dead = self.connections.at(index).filter(|&id| self.connections[id].has_ended());
             let Some(id) = dead else { continue };
+            let step = u8::from(!self.connections[id].is_exiting());
             for holding in self.connections[id].holdings.values_mut() {
-                holding.rounds_dead = holding.rounds_dead.map(|rounds| rounds + 1);
+                holding.rounds_dead = holding.rounds_dead.map(|rounds| rounds + step);
                 any |= holding.rounds_dead.is_some();
             }
             self.release_holdings(id, |holding| holding.rounds_dead >= Some(IDLE_ROUNDS));

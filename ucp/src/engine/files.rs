@@ -13,6 +13,7 @@ use parking_lot::Mutex;
 use super::{Cause, Core, Engine, Outcome, Pool, RequestId, Slot, Stop, Subject};
 use crate::{
     Error, Result,
+    api::departure::exit_before_the_driver,
     files::{Failure, Job, OpenedFile, contained},
     protocol::{FileJob, TaskId},
     storage::{Held, Storage},
@@ -161,6 +162,7 @@ impl Engine {
             return;
         }
         self.files.growing = true;
+        exit_before_the_driver();
         let domains = self.domains.clone();
         let arrive = |engine: &mut Self, chunk: Result<Held>| {
             engine.files.growing = false;

@@ -85,6 +85,7 @@ impl Engine {
             worker: self.id,
             pid: std::process::id(),
             message_window: self.domains.config.message_window,
+            is_congested: self.mailboxes.leftovers.is_congested(),
             description: self.description(),
             cookie,
             local_name,
@@ -231,7 +232,7 @@ impl Engine {
         let topology = self.survey(hello.identity, remote, hello.description, carrier, &mut lanes);
         let eager =
             self.table(&topology, Job::new(Purpose::Send, MemoryType::Host, MemoryType::Host));
-        let sending = Sending::new(eager, &topology, hello.message_window);
+        let sending = Sending::new(eager, &topology, hello.message_window, hello.is_congested);
         self.connections.insert(Connection {
             link: link.clone(),
             identity: hello.identity,
@@ -270,6 +271,7 @@ impl Engine {
             unreleased: 0,
         });
         self.activate(carrier);
+        self.resume_if_relieved(id);
         self.flush_control(id);
         Ok(link)
     }

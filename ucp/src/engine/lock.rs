@@ -1,10 +1,12 @@
-//! The engine's lock, and what happens when it is given up.
+//! The engine's lock, sleeping on it, and what happens when it is given up.
 
 use std::{
     mem::{ManuallyDrop, take},
     ops::{Deref, DerefMut},
     sync::{Arc, Weak},
-    task::Waker,
+    task::{Wake, Waker},
+    thread::{self, Thread},
+    time::{Duration, Instant},
 };
 
 use smallvec::SmallVec;
@@ -15,6 +17,23 @@ use crate::{
     biased::{BiasedMutex, Guard},
     warn::warn,
 };
+
+struct Unpark(Thread);
+
+impl Wake for Unpark {
+    fn wake(self: Arc<Self>) {
+        self.0.unpark();
+    }
+}
+
+fn thread_waker() -> Waker {
+    fn new() -> Waker {
+        Arc::new(Unpark(thread::current())).into()
+    }
+    thread_local!(static WAKER: Waker = new());
+    // A destructor of another thread-local may wait after this one has gone.
+    WAKER.try_with(Waker::clone).unwrap_or_else(|_| new())
+}
 
 /// An engine behind its lock.
 pub(crate) struct Core(BiasedMutex<Engine>);
@@ -38,6 +57,44 @@ impl Core {
     /// For the library's own threads.
     pub(crate) fn lock_as_visitor(&self) -> Locked<'_> {
         Locked(ManuallyDrop::new(self.0.lock_as_visitor()))
+    }
+
+    /// Leaves the engine to the service thread, which the caller has made sure is in this process.
+    /// `subscribe` sees to it that the waker is woken when `ready` may have changed.
+    pub(crate) fn sleep<T>(
+        &self,
+        timeout: Duration,
+        mut ready: impl FnMut(&mut Engine) -> Option<T>,
+        mut subscribe: impl FnMut(&mut Engine, &Waker) -> Option<Waker>,
+    ) -> Option<T> {
+        let (started, waker) = (Instant::now(), thread_waker());
+        loop {
+            let mut engine = self.lock();
+            let value = ready(&mut engine).or_else(|| {
+                engine.hand_over();
+                ready(&mut engine)
+            });
+            let left = timeout.saturating_sub(started.elapsed());
+            if value.is_some() || left.is_zero() {
+                return value;
+            }
+            let replaced = subscribe(&mut engine, &waker);
+            drop(engine);
+            drop(replaced);
+            thread::park_timeout(left);
+        }
+    }
+
+    /// Sleeps for what a control frame or a chore brings about.
+    pub(crate) fn block_until<T>(
+        &self,
+        timeout: Duration,
+        ready: impl FnMut(&mut Engine) -> Option<T>,
+    ) -> Option<T> {
+        self.sleep(timeout, ready, |engine, waker| {
+            engine.add_onlooker(waker);
+            None
+        })
     }
 
     /// Brings the result of a chore to an engine, if it still runs.

@@ -8,6 +8,7 @@ mod allocations;
 mod closing;
 mod connection;
 mod control;
+mod delivery;
 mod doors;
 mod driver;
 mod exports;
@@ -48,11 +49,11 @@ pub(crate) use lock::{Core, Locked};
 pub(crate) use on_stream::{Admitted, Exposure, StreamCopy};
 pub(crate) use reach::{Cause, Hold, Reach};
 pub(crate) use regions::stale_key;
-pub(crate) use requests::{Follower, Outcome, RequestId, Subject};
+pub(crate) use requests::{Follower, Outcome, RequestId, Subject, Waited, cancelled};
 pub(crate) use routing::{Picked, Ready, Stop};
 use slab::Slab;
 pub(crate) use staging::{Pool, Slot};
-pub(crate) use watches::{Action, Line, Watch};
+pub(crate) use watches::{Action, HostWait, Line, Watch};
 
 use crate::{
     Error, PeerId, Refusal, Result,
@@ -282,6 +283,11 @@ impl Engine {
         if let Some(alarm) = self.alarm.take() {
             self.wakers.push(alarm);
         }
+    }
+
+    /// Warns once the lock has been given up.
+    pub(crate) fn warn(&mut self, message: String) {
+        self.warnings.push(message);
     }
 
     pub(crate) fn add_onlooker(&mut self, waker: &Waker) {

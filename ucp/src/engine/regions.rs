@@ -285,12 +285,4 @@ impl Engine {
             }
         }
     }
-
-    /// Memory that a living peer can still write must never be reused.
-    pub(super) fn leak_held_regions(&mut self) {
-        /// Kept in reach, so that a program's leak check does not report it.
-        static QUARANTINE: parking_lot::Mutex<Vec<Held>> = parking_lot::Mutex::new(Vec::new());
-        let held = self.regions.exposed.values().filter(|exposed| !exposed.holders.is_empty());
-        QUARANTINE.lock().extend(held.map(|exposed| exposed.storage.clone()));
-    }
 }

@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, task::Waker};
 
-use super::{ConnId, DoorId, Engine, Link};
+use super::{ConnId, DoorId, Engine, HostWait, Link};
 use crate::{
     Error, ErrorKind, Received, Result,
     connect::frames::RegionId,
@@ -35,14 +35,35 @@ pub(crate) enum Subject {
     Transport(InTransport),
     /// A receive that no message has matched yet.
     Posted(Space, PostedId),
+    /// A receive whose message is coming out of this connection's channel.
+    Arriving(ConnId),
+    /// A receive with this entry among the matched ones.
+    Matched(usize),
     Accept(DoorId),
+    /// The end of this connection.
+    End(ConnId),
     Revocation(RegionId),
-    Signal,
+    /// With what it takes to give the signal back, unless a stream waits for it.
+    Signal(Option<HostWait>),
     /// A notification that follows this request.
     After(RequestId),
     /// It ends with this error, which must learn whether it has been read.
     Report(Arc<Failure>),
     Group(Box<Group>),
+}
+
+/// How a request has been waited for, which says what dropping it means.
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Waited {
+    /// Dropping it lets it run.
+    #[default]
+    Never,
+    /// The same, but it keeps what it would take to give it up after its end.
+    Recorded,
+    /// A wait for it has ended without it. Dropping it gives it up.
+    Awaited,
+    /// The same, for a receive into this address whose last wait timed out.
+    TimedOut(usize),
 }
 
 /// Requests that end as one.
@@ -51,6 +72,8 @@ pub(crate) struct Group {
     members: Vec<RequestId>,
     left: usize,
     first_error: Option<Error>,
+    /// Those of its members, ended or not.
+    signal_waits: Vec<HostWait>,
 }
 
 /// What is set off when a request ends.
@@ -63,6 +86,7 @@ pub(crate) enum Follower {
 #[repr(C)] // What every operation touches stays together, before the large follower.
 struct State {
     result: Option<Result<Outcome>>,
+    waited: Waited,
     subject: Subject,
     /// The connection whose flushes report this request's error, unless it is read first, and its epoch.
     ordered_by: Option<(ConnId, u64)>,
@@ -78,7 +102,7 @@ pub(super) struct Requests {
     free: Vec<RequestId>,
 }
 
-fn cancelled() -> Error {
+pub(crate) fn cancelled() -> Error {
     Error::new(ErrorKind::Cancelled, "the operation was cancelled")
 }
 
@@ -107,6 +131,85 @@ impl Engine {
     #[inline(always)]
     pub(crate) fn next_request(&self) -> RequestId {
         self.requests.free.last().copied().unwrap_or(self.requests.states.len())
+    }
+
+    #[inline(always)]
+    pub(crate) fn subject(&self, id: RequestId) -> &Subject {
+        &self.requests.states[id].subject
+    }
+
+    /// Whether it may be given up even after its end.
+    #[inline(always)]
+    pub(crate) fn is_recorded(&self, id: RequestId) -> bool {
+        !matches!(self.requests.states[id].waited, Waited::Never)
+    }
+
+    pub(crate) fn is_given_up_on_drop(&self, id: RequestId) -> bool {
+        matches!(self.requests.states[id].waited, Waited::Awaited | Waited::TimedOut(_))
+    }
+
+    pub(crate) fn set_waited(&mut self, id: RequestId, waited: Waited) {
+        let before = std::mem::replace(&mut self.requests.states[id].waited, waited);
+        if let Waited::TimedOut(address) = before {
+            self.mailboxes.retries.forget_time_out(address, id);
+        }
+    }
+
+    /// It can no longer be given up.
+    #[inline(always)]
+    fn stop_recording(&mut self, id: RequestId) {
+        if self.is_recorded(id) {
+            self.forget_record(id);
+        }
+    }
+
+    #[inline(never)]
+    fn forget_record(&mut self, id: RequestId) {
+        self.set_waited(id, Waited::Never);
+        match *self.subject(id) {
+            Subject::Matched(key) => self.forget_match(key),
+            _ => drop(self.take_signal_waits(id)),
+        }
+    }
+
+    /// The waits for signals that giving it up must undo.
+    pub(crate) fn take_signal_waits(&mut self, id: RequestId) -> Vec<HostWait> {
+        match &mut self.requests.states[id].subject {
+            Subject::Signal(wait) => Vec::from_iter(wait.take()),
+            Subject::Group(group) => std::mem::take(&mut group.signal_waits),
+            _ => Vec::new(),
+        }
+    }
+
+    /// Has one that has ended end as cancelled instead, and gives the result that it had.
+    pub(crate) fn cancel_result(&mut self, id: RequestId) -> Option<Result<Outcome>> {
+        let result = self.requests.states[id].result.as_mut()?;
+        Some(std::mem::replace(result, Err(cancelled())))
+    }
+
+    /// The same, but an error stays.
+    pub(crate) fn cancel_success(&mut self, id: RequestId) {
+        if let Some(Ok(_)) = self.requests.states[id].result {
+            self.cancel_result(id);
+        }
+    }
+
+    /// If it has ended with a message or a connection, the next request gets that.
+    pub(crate) fn put_back_outcome(&mut self, id: RequestId) {
+        if let Some(Ok(Outcome::Message(_) | Outcome::Accepted(..))) =
+            self.requests.states[id].result
+            && let Some(Ok(outcome)) = self.cancel_result(id)
+        {
+            self.put_back(outcome);
+        }
+    }
+
+    fn put_back(&mut self, outcome: Outcome) {
+        match outcome {
+            Outcome::Message(arrival) => self.deliver(arrival),
+            Outcome::Accepted(door, link) => self.offer_connection(door, link, true),
+            Outcome::Word(_) | Outcome::Received(_) => {}
+        }
     }
 
     /// Returns the one that it had.
@@ -156,16 +259,20 @@ impl Engine {
                 self.end_promise(conn, result.map(|_| &bytes[..]), request);
             }
             (Some(Follower::Group(group)), result) => self.leave_group(group, result.err()),
-            (None, Ok(Outcome::Message(arrival))) => self.deliver(arrival, true),
-            (None, Ok(Outcome::Accepted(door, link))) => self.offer_connection(door, link, true),
-            (None, _) => {}
+            (None, Ok(outcome)) => self.put_back(outcome),
+            (None, Err(_)) => {}
         }
     }
 
     /// A request that ends when all of these have.
     pub(crate) fn group(&mut self, members: Vec<RequestId>) -> RequestId {
-        let group = Group { members: members.clone(), left: members.len() + 1, first_error: None };
+        let signal_waits =
+            Vec::from_iter(members.iter().flat_map(|&id| self.take_signal_waits(id)));
+        let waited = if signal_waits.is_empty() { Waited::Never } else { Waited::Recorded };
+        let (left, first_error) = (members.len() + 1, None);
+        let group = Group { members: members.clone(), left, first_error, signal_waits };
         let group = self.open_request(Subject::Group(Box::new(group)));
+        self.set_waited(group, waited);
         for member in members {
             self.abandon(member, Some(Follower::Group(group)));
         }
@@ -230,6 +337,7 @@ impl Engine {
     /// For one whose outcome goes straight to its caller.
     #[inline(always)]
     pub(crate) fn free_request(&mut self, id: RequestId) {
+        self.stop_recording(id);
         self.requests.free.push(id);
     }
 
@@ -237,15 +345,19 @@ impl Engine {
     /// flush, and a message or a connection must go back into its queue.
     #[inline(always)]
     pub(crate) fn can_be_dropped(&self, id: RequestId) -> bool {
-        matches!(self.requests.states[id].result, Some(Ok(Outcome::Word(_) | Outcome::Received(_))))
+        let State { result, waited, .. } = &self.requests.states[id];
+        matches!(
+            (result, waited),
+            (Some(Ok(Outcome::Word(_) | Outcome::Received(_))), Waited::Never)
+        )
     }
 
     /// The result, if there is one. The id is then free.
     #[inline(always)]
     pub(crate) fn take_result(&mut self, id: RequestId) -> Option<Result<Outcome>> {
+        let mut result = self.requests.states[id].result.take()?;
+        self.free_request(id);
         let state = &mut self.requests.states[id];
-        let mut result = state.result.take()?;
-        self.requests.free.push(id);
         match &mut result {
             Ok(Outcome::Message(arrival)) => self.hand_out(arrival),
             Ok(_) => {}
@@ -275,6 +387,7 @@ impl Engine {
     /// The user's handle is gone. The operation goes on, but for a wait that only hands something
     /// over, which would then be lost.
     pub(crate) fn abandon(&mut self, id: RequestId, follower: Option<Follower>) {
+        self.stop_recording(id);
         let state = &mut self.requests.states[id];
         (state.abandoned, state.follower) = (true, follower);
         if let Some(result) = state.result.take() {
@@ -291,6 +404,9 @@ impl Engine {
         | Subject::Accept(_) = state.subject
         {
             self.cancel(id);
+        } else if let (Subject::End(conn), None) = (&state.subject, &state.follower) {
+            self.connections[*conn].closing.waiting.remove(&id);
+            self.complete(id, Err(cancelled()));
         }
     }
 
@@ -315,7 +431,7 @@ impl Engine {
                 format!("the region is still held by {}", self.holders_of(region))
             }
             Subject::Posted(..) => "no matching message has come".into(),
-            Subject::Signal => "the signal has not come, or the stream has not got there".into(),
+            Subject::Signal(_) => "the signal has not come, or the stream has not got there".into(),
             Subject::Accept(_) => "no peer has connected".into(),
             _ => "the operation is still in flight".into(),
         }

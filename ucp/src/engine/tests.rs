@@ -189,3 +189,12 @@ fn a_flush_reports_the_earliest_unread_error_of_its_epochs() {
     order.orphan_error(2, 1);
     assert_eq!(order.first_orphan(), Some(error("later")));
 }
+
+#[test]
+fn a_dropped_wait_for_the_end_of_a_connection_is_forgotten() {
+    let (ours, theirs) = (worker(), worker());
+    let endpoint = ours.connect(&theirs.address()).unwrap();
+    let first = engine(&ours).next_request();
+    (0..100).for_each(|_| assert!(endpoint.closed().test().is_none()));
+    assert_eq!(engine(&ours).next_request(), first);
+}

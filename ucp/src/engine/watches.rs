@@ -12,7 +12,7 @@ use std::{
 
 use foldhash::HashMap;
 
-use super::{ConnId, Engine, Link, RequestId};
+use super::{ConnId, Engine, Link, RequestId, cancelled};
 use crate::{
     Error, ErrorKind, Result,
     domains::Domains,
@@ -59,8 +59,9 @@ impl Line {
 pub(crate) struct Watch {
     /// The address of a counter, which `keep` keeps, and the value that it must reach.
     pub until: (usize, u32),
-    /// The signal that is being waited for, and the connection that it should come from.
-    pub signal: Option<(ConnId, Arc<Awaited>)>,
+    /// The signal that is being waited for, the connection that it should come from, and the wait's
+    /// serial number.
+    pub signal: Option<(ConnId, Arc<Awaited>, u64)>,
     pub keep: Vec<Keep>,
     pub action: Action,
 }
@@ -68,13 +69,30 @@ pub(crate) struct Watch {
 impl Watch {
     #[inline]
     fn is_over(&self) -> bool {
-        if let Some((_, awaited)) = &self.signal {
+        if let Some((_, awaited, _)) = &self.signal {
             awaited.stay_released();
         }
         // SAFETY: it is an aligned word of host memory that `keep` keeps.
         let counter = unsafe { AtomicU32::from_ptr(self.until.0 as *mut u32) };
         has_reached(counter.load(Acquire), self.until.1)
     }
+
+    /// Runs the action. A wait of the host's has its number only here, since that can change.
+    fn end(self, engine: &mut Engine, line: Line, outcome: Result<()>) {
+        let Self { until: (_, ticket), signal, keep: _keep, action } = self;
+        match (line, signal) {
+            (Line::Counter(..), Some((_, awaited, _))) => {
+                action(engine, outcome.and_then(|()| awaited.verdict(ticket)));
+            }
+            _ => action(engine, outcome),
+        }
+    }
+}
+
+/// A wait of the host's for a signal, which can be given up.
+pub(crate) struct HostWait {
+    pub awaited: Arc<Awaited>,
+    pub serial: u64,
 }
 
 #[derive(Default)]
@@ -84,6 +102,7 @@ pub(crate) struct Watches {
     /// The signals that graphs wait for.
     captured: Vec<(ConnId, Weak<CapturedWait>)>,
     pub bookings: HashMap<RequestId, Booking>,
+    last_serial: u64,
     polls: u32,
     /// Since when nothing has moved, and when the devices were last asked about faults.
     still: Option<(Instant, Instant)>,
@@ -127,7 +146,7 @@ impl Engine {
         let Watches { lines, still, .. } = &mut self.watches;
         match lines.iter_mut().find(|(known, _)| *known == line) {
             Some((_, watches)) => watches.push_back(watch),
-            None if watch.is_over() => return (watch.action)(self, Ok(())),
+            None if watch.is_over() => return watch.end(self, line, Ok(())),
             None => lines.push((line, VecDeque::from([watch]))),
         }
         *still = None;
@@ -136,7 +155,7 @@ impl Engine {
 
     /// Has the connection's end release a graph's waits, for as long as the result lives.
     pub(crate) fn watch_for_graph(&mut self, link: &Link, awaited: &Arc<Awaited>) -> Keep {
-        let (conn, awaited) = self.expect_signal(link, awaited);
+        let (conn, awaited, _) = self.expect_signal(link, awaited);
         let in_graph = Arc::new(CapturedWait(awaited));
         lull::mind_graph(&in_graph);
         self.watches.captured.retain(|(_, other)| other.strong_count() > 0);
@@ -149,11 +168,31 @@ impl Engine {
         &mut self,
         link: &Link,
         awaited: &Arc<Awaited>,
-    ) -> (ConnId, Arc<Awaited>) {
+    ) -> (ConnId, Arc<Awaited>, u64) {
         if let Err(why) = self.connections.open(link) {
             awaited.give_up(&why);
         }
-        (link.id, awaited.clone())
+        self.watches.last_serial += 1;
+        (link.id, awaited.clone(), self.watches.last_serial)
+    }
+
+    /// Cancels the wait, unless it has ended. Each later one needs one signal fewer.
+    pub(crate) fn withdraw_host_wait(&mut self, wait: &HostWait) {
+        let line = Line::Counter(wait.awaited.slot.address(), None);
+        let lines = &mut self.watches.lines;
+        let Some(index) = lines.iter().position(|(known, _)| *known == line) else { return };
+        let watches = &mut lines[index].1;
+        let serial = |watch: &Watch| watch.signal.as_ref().map(|signal| signal.2);
+        let found = watches.binary_search_by_key(&Some(wait.serial), serial);
+        let withdrawn = found.ok().and_then(|at| watches.remove(at));
+        for later in watches.range_mut(found.unwrap_or_else(|at| at)..) {
+            later.until.1 = later.until.1.wrapping_sub(1);
+        }
+        if watches.is_empty() {
+            lines.swap_remove(index);
+        }
+        withdrawn.into_iter().for_each(|watch| watch.end(self, line, Err(cancelled())));
+        self.stir();
     }
 
     /// Says whether any has ended.
@@ -170,11 +209,11 @@ impl Engine {
                 at += 1;
                 continue;
             };
-            let Watch { action, keep: _keep, .. } = watches.pop_front().expect("no line is empty");
+            let (line, watch) = (*line, watches.pop_front().expect("no line is empty"));
             if watches.is_empty() {
                 self.watches.lines.swap_remove(at);
             }
-            action(self, outcome);
+            watch.end(self, line, outcome);
             (self.watches.still, worked) = (None, true);
         }
         self.settle();
@@ -187,7 +226,7 @@ impl Engine {
         let Some(why) = self.connections[id].refusing.clone() else { return };
         let watched = self.watches.lines.iter().flat_map(|(_, watches)| watches);
         let eager = watched.filter_map(|watch| watch.signal.as_ref()).filter(|it| it.0 == id);
-        eager.for_each(|(_, awaited)| awaited.give_up(&why));
+        eager.for_each(|(_, awaited, _)| awaited.give_up(&why));
         let captured = self.watches.captured.extract_if(.., |(conn, _)| *conn == id);
         captured.filter_map(|it| it.1.upgrade()).for_each(|wait| wait.0.give_up(&why));
         let holding = self.watches.bookings.iter();

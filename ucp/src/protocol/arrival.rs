@@ -7,8 +7,10 @@ use super::{
     packet::{Label, NO_ID, Offer},
 };
 use crate::{
-    Received,
+    Piece, Received,
     engine::{ConnId, Engine, Link},
+    storage::Held,
+    stream::Turn,
     uct::HostSpan,
 };
 
@@ -28,22 +30,58 @@ pub(crate) struct Arrival {
     pub(super) send: u32,
     /// What it has taken of its sender's credit.
     pub(super) charge: u32,
+    /// Its connection has ended, so that counts among the worker's leftovers.
+    pub(super) is_leftover: bool,
+    /// Its place among the worker's messages, which it keeps if it is put back.
+    pub(super) turn: i64,
     pub(super) offer: Option<Offer>,
+    pub(super) copy: Option<Box<OwnCopy>>,
+}
+
+/// A message's data in host memory of the engine's, which copies to and from a device can use.
+#[derive(Clone)]
+pub(super) struct OwnCopy {
+    pub storage: Held,
+    pub piece: Piece,
+    /// When the data is there, or why it never will be.
+    pub ready: Turn,
 }
 
 impl Arrival {
+    /// One with no data, whose sender waits for nothing.
+    pub(super) fn new(
+        link: Arc<Link>,
+        (space, tag): (Space, u64),
+        header: &[u8],
+        turn: i64,
+    ) -> Self {
+        Self {
+            link,
+            tag,
+            bytes: header.into(),
+            header_len: header.len() as u16,
+            space,
+            send: NO_ID,
+            charge: 0,
+            is_leftover: false,
+            turn,
+            offer: None,
+            copy: None,
+        }
+    }
+
     pub(crate) fn header(&self) -> &[u8] {
         &self.bytes[..self.header_len.into()]
     }
 
     #[inline]
     pub(crate) fn eager_data(&self) -> Option<&[u8]> {
-        self.offer.is_none().then(|| &self.bytes[self.header_len.into()..])
+        (self.offer.is_none() & self.copy.is_none()).then(|| &self.bytes[self.header_len.into()..])
     }
 
     pub(crate) fn summary(&self) -> Received {
-        let len =
-            self.offer.map_or(self.bytes.len() - usize::from(self.header_len), |it| it.piece.len);
+        let elsewhere = self.offer.map(|it| it.piece).or(self.copy.as_ref().map(|it| it.piece));
+        let len = elsewhere.map_or(self.bytes.len() - usize::from(self.header_len), |it| it.len);
         Received { peer: self.link.peer, tag: self.tag, len }
     }
 
@@ -69,21 +107,12 @@ impl Engine {
         header: &[u8],
         charge: usize,
     ) -> Box<Arrival> {
-        let link = &self.connections[id].link;
+        let (link, turn) = (&self.connections[id].link, self.mailboxes.next_turn());
         let Label { tag, header_len, send, .. } = label;
         let (space, charge) = (label.space(), charge as u32);
         let Some(mut arrival) = self.mailboxes.spare.pop() else {
-            let (link, bytes) = (link.clone(), header.into());
-            return Box::new(Arrival {
-                link,
-                tag,
-                bytes,
-                header_len,
-                space,
-                send,
-                charge,
-                offer: None,
-            });
+            let new = Arrival::new(link.clone(), (space, tag), header, turn);
+            return Box::new(Arrival { send, charge, ..new });
         };
         if !Arc::ptr_eq(&arrival.link, link) {
             arrival.link = link.clone();
@@ -94,12 +123,14 @@ impl Engine {
         }
         (arrival.tag, arrival.header_len, arrival.space) = (tag, header_len, space);
         (arrival.send, arrival.charge, arrival.offer) = (send, charge, None);
+        (arrival.is_leftover, arrival.turn) = (false, turn);
         arrival
     }
 
     #[inline]
     pub(super) fn recycle(&mut self, arrival: Box<Arrival>) {
-        if self.mailboxes.spare.len() < SPARE_ARRIVALS && arrival.bytes.capacity() <= SPARE_BYTES {
+        let is_light = arrival.bytes.capacity() <= SPARE_BYTES && arrival.copy.is_none();
+        if self.mailboxes.spare.len() < SPARE_ARRIVALS && is_light {
             self.mailboxes.spare.push(arrival);
         }
     }

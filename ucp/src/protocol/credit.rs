@@ -1,8 +1,15 @@
 //! The receiver's account of what a peer's messages take here, which bounds a fast sender.
+//!
+//! Tagged messages, active messages and notifications have a window each, so that one kind that
+//! nobody reads does not hold up the others. The ids of active messages share theirs, but each may
+//! overdraw it by one message at a time.
 
 use zerocopy::IntoBytes;
 
-use super::packet::{Answer, kind, violation};
+use super::{
+    MAX_HEADER, Space,
+    packet::{Answer, kind, violation},
+};
 use crate::{
     Result,
     engine::{ConnId, Engine},
@@ -12,28 +19,60 @@ use crate::{
 const OVERHEAD: usize = 192;
 /// Credit goes back in parts of this fraction of the window.
 const RETURNS_PER_WINDOW: usize = 8;
+pub(super) const WINDOWS: usize = 3;
+/// How far all ids together may overdraw: 256 by the longest header, or 11,000 by none.
+pub(super) const OVERDRAFT: usize = 256 * (OVERHEAD + MAX_HEADER);
 
 #[inline]
 pub(super) fn charge_for(bytes: usize) -> usize {
     OVERHEAD + bytes
 }
 
+impl Space {
+    /// The number of its window, which is also its number on the wire.
+    #[inline(always)]
+    pub(super) fn window(self) -> usize {
+        match self {
+            Self::Tagged => 0,
+            Self::Active(_) => 1,
+            Self::Notifications => 2,
+        }
+    }
+}
+
+/// What the peer's messages of one kind have been charged, and how much of that is free again.
 #[derive(Default)]
-pub(crate) struct Account {
-    /// What the peer's messages have been charged, and how much of that is free again.
+struct Balance {
     charged: usize,
     freed: usize,
-    /// They are no longer held against it.
+}
+
+#[derive(Default)]
+pub(crate) struct Account {
+    windows: [Balance; WINDOWS],
+    /// Its messages are no longer held against the peer.
     waived: bool,
 }
 
 impl Engine {
     /// Books a message that has come against the peer's credit.
     #[inline(always)]
-    pub(super) fn charge(&mut self, id: ConnId, charge: usize) -> Result<()> {
+    pub(super) fn charge(&mut self, id: ConnId, space: Space, charge: usize) -> Result<()> {
         let account = &mut self.connections[id].account;
-        account.charged += charge;
-        if account.charged > self.domains.config.message_window {
+        let balance = &mut account.windows[space.window()];
+        balance.charged += charge;
+        if balance.charged > self.domains.config.message_window || account.waived {
+            return self.charge_past_the_window(id, space);
+        }
+        Ok(())
+    }
+
+    #[cold]
+    fn charge_past_the_window(&mut self, id: ConnId, space: Space) -> Result<()> {
+        let account = &self.connections[id].account;
+        let overdraft = if matches!(space, Space::Active(_)) { OVERDRAFT } else { 0 };
+        if account.windows[space.window()].charged > self.domains.config.message_window + overdraft
+        {
             return Err(violation("more messages than it has credit for"));
         }
         if account.waived {
@@ -44,41 +83,44 @@ impl Engine {
 
     /// A message takes no more memory here.
     #[inline(always)]
-    pub(super) fn refund(&mut self, id: ConnId, charge: usize) {
+    pub(super) fn refund(&mut self, id: ConnId, space: Space, charge: usize) {
         if let Some(conn) = self.connections.get_mut(id).filter(|conn| !conn.account.waived) {
-            let freed = conn.account.freed + charge;
-            self.set_freed(id, freed);
+            let freed = conn.account.windows[space.window()].freed + charge;
+            self.set_freed(id, space.window(), freed);
         }
     }
 
     /// For a message that is received as it comes, on a connection that is not closing.
     #[inline(always)]
-    pub(super) fn charge_and_refund(&mut self, id: ConnId, charge: usize) {
-        self.connections[id].account.charged += charge;
-        self.refund(id, charge);
+    pub(super) fn charge_and_refund(&mut self, id: ConnId, space: Space, charge: usize) {
+        self.connections[id].account.windows[space.window()].charged += charge;
+        self.refund(id, space, charge);
     }
 
     /// We are closing, and the peer cannot finish while its messages wait for credit.
     pub(crate) fn waive_credit(&mut self, id: ConnId) {
-        let account = &mut self.connections[id].account;
-        account.waived = true;
-        let freed = account.charged;
-        self.set_freed(id, freed);
-    }
-
-    #[inline(always)]
-    fn set_freed(&mut self, id: ConnId, freed: usize) {
-        self.connections[id].account.freed = freed;
-        if freed >= self.domains.config.message_window / RETURNS_PER_WINDOW {
-            self.return_credit(id);
+        self.connections[id].account.waived = true;
+        for window in 0..WINDOWS {
+            self.set_freed(id, window, self.connections[id].account.windows[window].charged);
         }
     }
 
-    fn return_credit(&mut self, id: ConnId) {
-        let account = &mut self.connections[id].account;
-        let freed = std::mem::take(&mut account.freed);
-        account.charged -= freed;
-        let answer = Answer { kind: kind::CREDIT, value: freed as u64, ..Answer::default() };
+    #[inline(always)]
+    fn set_freed(&mut self, id: ConnId, window: usize, freed: usize) {
+        let size = self.domains.config.message_window;
+        let balance = &mut self.connections[id].account.windows[window];
+        balance.freed = freed;
+        if freed >= size / RETURNS_PER_WINDOW || balance.charged > size {
+            self.return_credit(id, window);
+        }
+    }
+
+    fn return_credit(&mut self, id: ConnId, window: usize) {
+        let balance = &mut self.connections[id].account.windows[window];
+        let freed = std::mem::take(&mut balance.freed);
+        balance.charged -= freed;
+        let (lane, value) = (window as u16, freed as u64);
+        let answer = Answer { kind: kind::CREDIT, lane, value, ..Answer::default() };
         self.send_header(id, answer.as_bytes());
     }
 }

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use super::{
     Then,
     halves::LEAST_HALVED,
+    matched::Receipt,
     one_sided::post,
-    receive::Receipt,
     task::{Errand, Operand, Target},
     token::Issuer,
 };

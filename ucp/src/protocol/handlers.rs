@@ -1,7 +1,7 @@
 //! Runs the handlers of active messages: outside the engine's lock, in order, one at a time.
 //!
-//! A caller that polls runs them itself. Otherwise they get a thread of their own, because the
-//! service thread must not run code that may block.
+//! They have a thread of their own, because neither the service thread nor a caller that waits for
+//! something else may run code that can block. Only `Worker::progress` asks for them.
 
 use std::{
     collections::VecDeque,
@@ -65,45 +65,46 @@ impl Engine {
         let (orphans, due): (VecDeque<_>, _) =
             handlers.due.drain(..).partition(|it| is_cleared(it.tag));
         handlers.due = due;
-        orphans.into_iter().for_each(|arrival| self.deliver(arrival, false));
+        orphans.into_iter().for_each(|arrival| self.deliver(arrival));
         cleared
     }
 
-    /// Says whether the caller must call [`dispatch`] once it has given up the lock.
+    /// How many messages are due, if the caller must [`dispatch`] once it has given up the lock.
     #[inline]
-    pub(crate) fn take_on_dispatch(&mut self) -> bool {
-        let needed = self.mailboxes.needs_dispatcher();
-        if needed {
-            self.mailboxes.handlers.dispatching = true;
-        }
-        needed
+    pub(crate) fn take_on_dispatch(&mut self) -> Option<usize> {
+        let handlers = &mut self.mailboxes.handlers;
+        handlers.needs_dispatcher().then(|| {
+            handlers.dispatching = true;
+            handlers.due.len()
+        })
     }
 
     pub(crate) fn dispatch_in_background(&mut self) {
-        if self.take_on_dispatch()
+        if self.take_on_dispatch().is_some()
             && let Some(thread) = &self.mailboxes.handlers.thread
         {
             let shared = self.shared.clone();
-            thread.run(move || shared.upgrade().iter().for_each(dispatch));
+            thread.run(move || shared.upgrade().iter().for_each(|it| dispatch(it, usize::MAX)));
         }
     }
 
-    fn next_call(&mut self) -> Option<(Handler, Box<Arrival>)> {
-        let handlers = &mut self.mailboxes.handlers;
-        let Some(mut arrival) = handlers.due.pop_front() else {
-            handlers.dispatching = false;
-            return None;
-        };
-        let handler = handlers.by_id[&arrival.tag].clone();
-        self.hand_out(&mut arrival);
-        Some((handler, arrival))
+    fn next_call(&mut self, may_go_on: bool) -> Option<(Handler, Box<Arrival>)> {
+        while may_go_on && let Some(mut arrival) = self.mailboxes.handlers.due.pop_front() {
+            self.hand_out(&mut arrival);
+            if !self.is_lost(&arrival) {
+                return Some((self.mailboxes.handlers.by_id[&arrival.tag].clone(), arrival));
+            }
+        }
+        self.mailboxes.handlers.dispatching = false;
+        None
     }
 }
 
-/// Calls handlers until no message is due.
-pub(crate) fn dispatch(shared: &Arc<Shared>) {
-    loop {
-        let Some((handler, arrival)) = shared.tidy(Engine::next_call).flatten() else { return };
+/// Calls handlers until no message is due, and leaves those after the first `most` to their thread.
+pub(crate) fn dispatch(shared: &Arc<Shared>, most: usize) {
+    for handled in 0.. {
+        let next = shared.tidy(|engine| engine.next_call(handled < most));
+        let Some((handler, arrival)) = next.flatten() else { return };
         let message = Message::new(shared.clone(), arrival);
         // The panic hook has reported it, and the other messages must still be handled.
         let _ = catch_unwind(AssertUnwindSafe(|| (handler.lock())(message)));

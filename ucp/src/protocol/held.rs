@@ -6,7 +6,7 @@
 use std::mem::offset_of;
 
 use super::{
-    Arrival, Done, Operand, Pattern, Posted, Space, Then,
+    Done, Operand, Pattern, Posted, Space, Then,
     task::{Errand, Target, TaskId},
 };
 use crate::{
@@ -198,8 +198,8 @@ impl Engine {
         }
     }
 
-    /// The receive is posted without its buffer, so whatever matches it comes to
-    /// [`Self::consume_in_turn`].
+    /// The receive is posted without its buffer, so whatever matches it must ask
+    /// [`Self::with_booked_buffer`].
     pub(crate) fn receive_in_turn(
         &mut self,
         turn: &Turn,
@@ -220,27 +220,13 @@ impl Engine {
         request
     }
 
-    /// Gives both back unless the receive waits for its turn.
-    pub(super) fn consume_in_turn(
-        &mut self,
-        arrival: Box<Arrival>,
-        posted: Posted,
-    ) -> Option<(Box<Arrival>, Posted)> {
-        let request = posted.request;
-        let booking = self.watches.bookings.get_mut(&request);
-        let Some((receive, turn)) =
-            booking.and_then(|it| Some((it.receive.take()?, it.turn.clone())))
-        else {
-            return Some((arrival, posted));
-        };
-        self.in_turn(&turn, move |engine, outcome| match outcome {
-            Ok(()) => engine.consume(arrival, receive),
-            Err(error) => {
-                engine.decline(arrival, Err(error.clone()));
-                engine.complete(request, Err(error));
-            }
-        });
-        None
+    /// Gives a receive that was posted for a turn its buffer back, and that turn.
+    #[inline]
+    pub(super) fn with_booked_buffer(&mut self, posted: Posted) -> (Posted, Turn) {
+        match self.watches.bookings.get_mut(&posted.request) {
+            Some(booking) => (booking.receive.take().unwrap_or(posted), booking.turn.clone()),
+            None => (posted, Turn::default()),
+        }
     }
 
     /// Fails a receive, unless a message has matched it.

@@ -1,13 +1,16 @@
 //! The way in from a connection's channel: headers go to their protocols, payloads to their places.
 
 use super::{
+    Pattern, Space,
     arrival::Arrival,
+    matched::Receipt,
     packet::{Label, Packet, kind},
-    receive::{Posted, Receipt},
+    receive::Posted,
     serve::IncomingPut,
 };
 use crate::{
-    Error, Result,
+    Error, Piece, Result,
+    connect::frames::Frame,
     engine::{ConnId, Engine, stale_key},
     storage::Held,
     uct::{ChannelId, HostSpan, MAX_HEADER},
@@ -26,10 +29,11 @@ pub(super) enum Landing {
     /// A message, straight into its receive buffer.
     Receive {
         receipt: Receipt,
-        _buffer: Held,
+        pattern: Pattern,
+        buffer: (Held, Piece),
     },
     /// A message, into memory of its own; with the receive that waits for it, if one does.
-    Arrival(Box<Arrival>, Option<Posted>),
+    Arrival(Box<Arrival>, Option<(Pattern, Posted)>),
 }
 
 /// A payload that is arriving.
@@ -38,6 +42,17 @@ pub(crate) struct Inbound {
     /// The first span that is not full. Its start moves as it fills.
     next: usize,
     landing: Landing,
+}
+
+impl Inbound {
+    /// That of the receive which waits for it.
+    pub(super) fn buffer(&self) -> Option<&(Held, Piece)> {
+        match &self.landing {
+            Landing::Receive { buffer, .. } => Some(buffer),
+            Landing::Arrival(_, receive) => receive.as_ref()?.1.buffer.as_ref(),
+            Landing::Put(_) | Landing::Reply(_) => None,
+        }
+    }
 }
 
 #[derive(Default)]
@@ -138,7 +153,7 @@ impl Engine {
             }
             Packet::Offer { label, header, offer } => self.on_offer(id, label, header, offer)?,
             Packet::Finished { send, path, error } => self.on_finished(id, send, path, error)?,
-            Packet::Credit(bytes) => self.on_credit(id, bytes)?,
+            Packet::Credit { window, bytes } => self.on_credit(id, window, bytes)?,
             Packet::Put(ask, pieces) => self.on_put(id, &ask, pieces, payload_len)?,
             Packet::Get(ask, pieces) => self.on_get(id, &ask, pieces)?,
             Packet::Copy(ask, terms, pairs) => self.on_copy(id, &ask, terms, pairs)?,
@@ -147,6 +162,8 @@ impl Engine {
             Packet::Reply { flight, result } => self.on_reply(id, flight, result, payload_len)?,
             Packet::Lend(grant) => self.on_lend(id, *grant, Vec::new())?,
             Packet::Bye => self.on_bye(id),
+            Packet::Confirm => self.send_control(id, &Frame::Confirmed, &[]),
+            Packet::Resume => self.connections[id].sending.resume(),
         }
         Ok(())
     }
@@ -190,6 +207,29 @@ impl Engine {
         Ok(true)
     }
 
+    /// The receive that the arriving message has matched is given up. The message lands in memory
+    /// of its own, with what has come of it so far.
+    pub(super) fn divert_payload(&mut self, id: ConnId) {
+        let conn = &mut self.connections[id];
+        let Some(Inbound { spans, landing, .. }) = &mut conn.inbound else { return };
+        match landing {
+            Landing::Arrival(_, receive) => *receive = None,
+            Landing::Receive { receipt, buffer: (storage, piece), .. } => {
+                let (Receipt { received, send, .. }, left) = (*receipt, spans[0].len);
+                let mut arrival =
+                    Arrival::new(conn.link.clone(), (Space::Tagged, received.tag), &[], 0);
+                arrival.send = send;
+                let landed = storage.host_span(piece.offset, received.len - left);
+                // SAFETY: it is the start of the receive's checked buffer.
+                unsafe { landed.append_to(&mut arrival.bytes) };
+                arrival.bytes.resize(received.len, 0);
+                spans[0].address = arrival.bytes.as_mut_ptr() as usize + landed.len;
+                *landing = Landing::Arrival(Box::new(arrival), None);
+            }
+            Landing::Put(_) | Landing::Reply(_) => {}
+        }
+    }
+
     pub(crate) fn fail_inbound(&mut self, id: ConnId, error: &Error) {
         self.end_inbound(id, Err(error.clone()));
     }
@@ -202,13 +242,18 @@ impl Engine {
         match (landing, result) {
             (Landing::Put(put), result) => self.land_put(put, result),
             (Landing::Reply(flight), result) => self.land_flight(id, flight, result.map(|()| 0)),
-            (Landing::Receive { receipt, .. }, result) => {
-                self.end_receive(receipt, result.map(|()| None))
+            (Landing::Receive { receipt, pattern, buffer }, result) => {
+                self.end_landing((receipt, pattern), buffer, result);
             }
-            (Landing::Arrival(arrival, Some(posted)), Ok(())) => self.consume(arrival, posted),
-            (Landing::Arrival(arrival, None), Ok(())) => self.deliver(arrival, false),
-            (Landing::Arrival(_, Some(posted)), Err(error)) => {
-                self.complete(posted.request, Err(error))
+            (Landing::Arrival(mut arrival, receive), Ok(())) => {
+                arrival.turn = self.mailboxes.next_turn();
+                match receive {
+                    Some((pattern, posted)) => self.consume(arrival, posted, Some(pattern)),
+                    None => self.deliver(arrival),
+                }
+            }
+            (Landing::Arrival(arrival, Some((pattern, posted))), Err(error)) => {
+                self.fail_moving((Some(pattern), posted), &arrival, error);
             }
             (Landing::Arrival(_, None), Err(_)) => {}
         }

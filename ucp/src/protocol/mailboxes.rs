@@ -1,11 +1,16 @@
 //! Where messages and receives wait for each other: one matcher for each [`Space`].
 
+use slab::Slab;
+
 use super::{
-    Arrival, Posted, Space,
+    Arrival, Pattern, Posted, Space,
+    give_up::Retries,
     handlers::Handlers,
-    matcher::{Matcher, Pattern, PostedId},
+    leftovers::Leftovers,
+    matched::Matched,
+    matcher::{Matcher, PostedId},
 };
-use crate::{Received, storage::Held};
+use crate::storage::Held;
 
 type Mailbox = Matcher<Posted, Box<Arrival>>;
 
@@ -23,6 +28,11 @@ pub(crate) struct Mailboxes {
     /// counting of references. Housekeeping lets go of it.
     pub last_buffer: Option<Held>,
     pub(super) handlers: Handlers,
+    /// How many messages have come.
+    pub(super) turns: i64,
+    pub(super) matched: Slab<Matched>,
+    pub retries: Retries,
+    pub leftovers: Leftovers,
 }
 
 impl Mailboxes {
@@ -45,8 +55,24 @@ impl Mailboxes {
         self.of(space).withdraw(posted);
     }
 
-    pub(crate) fn probe(&mut self, pattern: &Pattern) -> Option<Received> {
-        self.tagged.peek_message(pattern).map(|arrival| arrival.summary())
+    /// Those that have a mailbox.
+    pub(super) fn spaces(&self) -> Vec<Space> {
+        let active = self.active.iter().zip(0..=u16::MAX).filter(|(mailbox, _)| mailbox.is_some());
+        let active = active.map(|(_, id)| Space::Active(id));
+        active.chain([Space::Tagged, Space::Notifications]).collect()
+    }
+
+    #[inline(always)]
+    pub(super) fn next_turn(&mut self) -> i64 {
+        self.turns += 1;
+        self.turns
+    }
+
+    /// For a worker that has no handle left to receive them with.
+    pub(crate) fn discard_messages(&mut self) {
+        for space in self.spaces() {
+            while self.of(space).take_message(&Pattern::new(0, 0)).is_some() {}
+        }
     }
 
     #[inline]

@@ -149,10 +149,29 @@ impl<R, M> Matcher<R, M> {
     #[inline(always)]
     pub(super) fn post(&mut self, pattern: Pattern, receive: R) -> PostedId {
         if !self.has_no_receives() {
-            return self.post_hashed(pattern, receive);
+            self.turns += 1;
+            return self.post_hashed(pattern, receive, self.turns);
         }
         self.lone = Some((pattern, receive));
         END
+    }
+
+    /// Posts a receive again, before all that were posted once. `rank` orders it among its like.
+    /// The lone receive, if there was one, gets a new id too.
+    pub(super) fn post_again(
+        &mut self,
+        (pattern, receive): (Pattern, R),
+        rank: i64,
+    ) -> (PostedId, Option<PostedId>) {
+        let lone = self.lone.take().map(|(pattern, lone)| self.post_hashed(pattern, lone, 0));
+        (self.post_hashed(pattern, receive, i64::MIN / 2 + rank), lone)
+    }
+
+    pub(super) fn receive(&self, id: PostedId) -> &R {
+        match &self.lone {
+            Some((_, receive)) if id == END => receive,
+            _ => &self.receives[id as usize].value.receive,
+        }
     }
 
     #[inline(always)]
@@ -171,7 +190,7 @@ impl<R, M> Matcher<R, M> {
         self.lone.is_some() && self.receives.is_empty()
     }
 
-    fn post_hashed(&mut self, pattern: Pattern, receive: R) -> PostedId {
+    fn post_hashed(&mut self, pattern: Pattern, receive: R, turn: i64) -> PostedId {
         match self.family(&pattern) {
             Some(family) => self.families[family].members += 1,
             None => self.families.push(Family {
@@ -180,23 +199,22 @@ impl<R, M> Matcher<R, M> {
                 members: 1,
             }),
         }
-        self.turns += 1;
-        let value = Receive { pattern, turn: self.turns, receive };
+        let value = Receive { pattern, turn, receive };
         let id = self.receives.insert(Node { value, links: Default::default() }) as u32;
-        self.by_pattern.entry(pattern).or_default().insert(&mut self.receives, 0, id, false);
+        self.by_pattern.entry(pattern).or_default().insert(&mut self.receives, 0, id, |it| it.turn);
         self.receive_indexes.toggle(|| self.receives[id as usize].value.entry(id));
         id
     }
 
     #[inline(always)]
-    pub(super) fn take_receive(&mut self, tag: u64, peer: PeerId) -> Option<R> {
+    pub(super) fn take_receive(&mut self, tag: u64, peer: PeerId) -> Option<(Pattern, R)> {
         match self.lone.take_if(|(pattern, _)| pattern.matches(tag, peer)) {
-            Some((_, receive)) => Some(receive),
             None => self.take_hashed(tag, peer),
+            lone => lone,
         }
     }
 
-    fn take_hashed(&mut self, tag: u64, peer: PeerId) -> Option<R> {
+    fn take_hashed(&mut self, tag: u64, peer: PeerId) -> Option<(Pattern, R)> {
         let earliest = self.families.iter().filter_map(|family| {
             let pattern = Pattern {
                 peer: family.names_peer.then_some(peer),
@@ -205,7 +223,7 @@ impl<R, M> Matcher<R, M> {
             self.by_pattern.get(&pattern).map(|list| list.next)
         });
         let id = earliest.min_by_key(|&id| self.receives[id as usize].value.turn)?;
-        Some(self.withdraw(id))
+        Some((self.receives[id as usize].value.pattern, self.withdraw(id)))
     }
 
     #[inline]
@@ -236,18 +254,16 @@ impl<R, M> Matcher<R, M> {
         ids.into_iter().map(|id| self.withdraw(id)).collect()
     }
 
-    /// Keeps a message that no posted receive matches, as the newest or else as the oldest.
-    pub(super) fn keep(&mut self, tag: u64, peer: PeerId, message: M, oldest: bool) {
-        self.turns += 1;
-        let turn = if oldest { -self.turns } else { self.turns };
+    /// Keeps a message that no posted receive matches. `turn` counts the messages as they came.
+    pub(super) fn keep(&mut self, tag: u64, peer: PeerId, message: M, turn: i64) {
         let node = Node { value: Kept { tag, peer, turn, message }, links: Default::default() };
         let id = self.messages.insert(node) as u32;
-        self.by_age.insert(&mut self.messages, BY_AGE, id, oldest);
-        self.by_tag.entry(tag).or_default().insert(&mut self.messages, BY_TAG, id, oldest);
+        self.by_age.insert(&mut self.messages, BY_AGE, id, |it| it.turn);
+        self.by_tag.entry(tag).or_default().insert(&mut self.messages, BY_TAG, id, |it| it.turn);
         self.message_indexes.toggle(|| Some(self.messages[id as usize].value.entry(id)));
     }
 
-    fn find_message(&mut self, pattern: &Pattern) -> Option<u32> {
+    pub(super) fn find_message(&mut self, pattern: &Pattern) -> Option<u32> {
         let (mut at, which) = match pattern.mask {
             u64::MAX => (self.by_tag.get(&pattern.tag)?.next, BY_TAG),
             _ => (self.by_age.next, BY_AGE),
@@ -275,8 +291,8 @@ impl<R, M> Matcher<R, M> {
         self.message_indexes.search(pattern, all)
     }
 
-    pub(super) fn peek_message(&mut self, pattern: &Pattern) -> Option<&M> {
-        self.find_message(pattern).map(|id| &self.messages[id as usize].value.message)
+    pub(super) fn message(&self, id: u32) -> &M {
+        &self.messages[id as usize].value.message
     }
 
     #[inline(always)]
@@ -287,16 +303,20 @@ impl<R, M> Matcher<R, M> {
         self.find_message(pattern).map(|id| self.remove_message(id))
     }
 
-    pub(super) fn extract_messages(&mut self, from: PeerId, which: impl Fn(&M) -> bool) -> Vec<M> {
+    pub(super) fn extract_messages(
+        &mut self,
+        from: PeerId,
+        mut which: impl FnMut(&mut M) -> bool,
+    ) -> Vec<M> {
         if self.messages.is_empty() {
             return Vec::new();
         }
         let mut ids: Vec<_> = self.search_messages(&Pattern::any_from(from)).collect();
-        ids.retain(|&id| which(&self.messages[id as usize].value.message));
+        ids.retain(|&id| which(&mut self.messages[id as usize].value.message));
         ids.into_iter().map(|id| self.remove_message(id)).collect()
     }
 
-    fn remove_message(&mut self, id: u32) -> M {
+    pub(super) fn remove_message(&mut self, id: u32) -> M {
         self.message_indexes.toggle(|| Some(self.messages[id as usize].value.entry(id)));
         let tag = self.messages[id as usize].value.tag;
         self.by_age.remove(&mut self.messages, BY_AGE, id);

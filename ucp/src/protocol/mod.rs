@@ -12,10 +12,11 @@
 //! | `staged` | the pipeline through staging buffers, around any of the above |
 //! | `file_io` | reading, writing and syncing files |
 //! | `send`, `receive` | tagged and active messages |
+//! | `matched`, `give_up` | a receive that has its message, and putting that message back |
 //! | `fetch` | the receiver's get, in which a rendezvous ends |
 //! | `mailboxes`, `matcher`, `arrival` | the receives and messages that wait for each other |
 //! | `held` | any of these, once a stream has come to it |
-//! | `credit` | the bound on what a sender's messages take here |
+//! | `credit`, `leftovers` | the bounds on what messages take here: of a sender, and of those that have gone |
 //! | `packet`, `outbox`, `inbox` | what travels on a channel, and the way out and in |
 
 mod arrival;
@@ -23,12 +24,15 @@ mod choice;
 mod credit;
 mod fetch;
 mod file_io;
+mod give_up;
 mod halves;
 mod handlers;
 mod handover;
 mod held;
 mod inbox;
+mod leftovers;
 mod mailboxes;
+mod matched;
 mod matcher;
 mod one_sided;
 mod outbox;
@@ -131,7 +135,7 @@ pub(crate) enum Then {
     /// That answer has left.
     Discharge(serve::Duty),
     /// A message's data has reached its receive buffer.
-    Receipt(receive::Receipt),
+    Receipt(matched::Receipt),
     Call(Sequel),
     /// A user's read or write of a file.
     File(Box<file_io::FileOperation>),

@@ -130,6 +130,10 @@ impl Engine {
         self.send_header(id, &[kind::BYE]);
     }
 
+    pub(crate) fn send_confirm(&mut self, id: ConnId) {
+        self.send_header(id, &[kind::CONFIRM]);
+    }
+
     /// Sends a grant down the channel, and says whether it fitted.
     pub(crate) fn lend_in_band(&mut self, id: ConnId, grant: &Grant) -> bool {
         let header = postcard::to_extend(grant, vec![kind::LEND]).expect("grants always serialize");

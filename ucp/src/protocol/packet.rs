@@ -4,7 +4,7 @@
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-use super::{FRAGMENT, MAX_HEADER, Space, handover::Claim};
+use super::{FRAGMENT, MAX_HEADER, Space, credit::WINDOWS, handover::Claim};
 use crate::{
     Error, ErrorKind, Piece, Protocol, Result,
     connect::frames::{Grant, RegionId},
@@ -33,6 +33,10 @@ pub(super) mod kind {
     pub(crate) const BYE: u8 = 11;
     /// Pairs of pieces, which go in front of those of the next `COPY`.
     pub(crate) const PAIRS: u8 = 12;
+    /// Asks for a `Confirmed` on the control socket.
+    pub(crate) const CONFIRM: u8 = 13;
+    /// The sender is no longer congested.
+    pub(crate) const RESUME: u8 = 14;
 }
 
 /// Opens `EAGER` and `OFFER`. The user's header follows, and then inline data or an [`Offer`].
@@ -63,6 +67,7 @@ pub(crate) struct Answer {
     pub kind: u8,
     /// For a rendezvous that moved data: 1 more than its protocol's number.
     pub protocol: u8,
+    /// For `CREDIT`: the number of the window.
     pub lane: u16,
     /// The send or the flight that it answers.
     pub id: u32,
@@ -121,7 +126,7 @@ pub(crate) enum Packet<'a> {
     Eager { label: Label, header: &'a [u8], inline: &'a [u8] },
     Offer { label: Label, header: &'a [u8], offer: Offer },
     Finished { send: u32, path: Option<(u16, Protocol)>, error: Option<Error> },
-    Credit(usize),
+    Credit { window: usize, bytes: usize },
     Put(Ask, Pieces<'a>),
     Get(Ask, Pieces<'a>),
     Copy(Ask, Terms, Pieces<'a>),
@@ -130,6 +135,8 @@ pub(crate) enum Packet<'a> {
     Reply { flight: u32, result: Result<u64> },
     Lend(Box<Grant>),
     Bye,
+    Confirm,
+    Resume,
 }
 
 /// Pieces as they lie in a header, at any alignment.
@@ -179,6 +186,8 @@ impl<'a> Packet<'a> {
             kind::PUT | kind::GET | kind::COPY | kind::ATOMIC => Self::parse_ask(bytes),
             kind::LEND => postcard::from_bytes(&bytes[1..]).ok().map(Self::Lend),
             kind::BYE => Some(Self::Bye),
+            kind::CONFIRM => Some(Self::Confirm),
+            kind::RESUME => Some(Self::Resume),
             kind::PAIRS => Pieces::parse(&bytes[1..], 2).map(Self::Pairs),
             _ => None,
         }
@@ -188,7 +197,10 @@ impl<'a> Packet<'a> {
         let (answer, rest) = Answer::read_from_prefix(bytes).ok()?;
         let error = (!rest.is_empty()).then(|| postcard::from_bytes(rest)).transpose().ok()?;
         Some(match answer.kind {
-            kind::CREDIT => Self::Credit(answer.value as usize),
+            kind::CREDIT => {
+                let window = Some(answer.lane.into()).filter(|&window| window < WINDOWS)?;
+                Self::Credit { window, bytes: answer.value as usize }
+            }
             kind::REPLY => {
                 Self::Reply { flight: answer.id, result: error.map_or(Ok(answer.value), Err) }
             }

@@ -3,20 +3,19 @@
 use std::sync::Arc;
 
 use super::{
-    Arrival, Carried, Space, Then,
+    Arrival, Space,
     credit::charge_for,
     inbox::Landing,
+    matched::Receipt,
     matcher::Pattern,
     packet::{Label, NO_ID, Offer},
-    task::{Errand, Operand, Target},
 };
 use crate::{
     Error, ErrorKind, PeerId, Piece, Received, Result,
     api::buffer::Checked,
     engine::{ConnId, Engine, Link, Outcome, RequestId, Subject},
-    select::Purpose,
     storage::{Held, Storage},
-    uct::{HostSpan, Layout, Span, copy_short},
+    uct::{HostSpan, copy_short},
 };
 
 /// A receive that waits for a message.
@@ -32,14 +31,6 @@ impl Posted {
     }
 }
 
-/// A matched message whose data is on its way to the buffer.
-pub(crate) struct Receipt {
-    request: RequestId,
-    received: Received,
-    conn: ConnId,
-    pub(super) send: u32,
-}
-
 impl Engine {
     /// `from` is the connection whose end fails the receive, if it names a peer.
     #[inline(always)]
@@ -50,9 +41,9 @@ impl Engine {
         from: Option<&Link>,
         buffer: Option<Checked<'_>>,
     ) -> RequestId {
-        let request = self.open_request(Subject::Other);
-        if let Some(arrival) = self.mailboxes.of(space).take_message(&pattern) {
-            self.hand_to(Posted::new(request, buffer), arrival);
+        let request = self.open_receive();
+        if let Some(arrival) = self.take_message(space, &pattern) {
+            self.hand_to(pattern, Posted::new(request, buffer), arrival);
         } else if let Some(link) = from
             && let Some(end) = link.end.get().filter(|_| !self.connections.reach(link.peer))
         {
@@ -82,13 +73,13 @@ impl Engine {
         }
     }
 
-    /// From here on the receive can no longer be cancelled.
+    /// From here on the receive can no longer be cancelled, but only given up.
     #[inline(always)]
-    fn match_receive(&mut self, space: Space, tag: u64, peer: PeerId) -> Option<Posted> {
-        let posted = self.mailboxes.of(space).take_receive(tag, peer)?;
+    fn match_receive(&mut self, space: Space, tag: u64, peer: PeerId) -> Option<(Pattern, Posted)> {
+        let (pattern, posted) = self.mailboxes.of(space).take_receive(tag, peer)?;
         self.set_subject(posted.request, Subject::Other);
         self.inbox.outrun = self.mailboxes.of(space).has_no_receives();
-        Some(posted)
+        Some((pattern, posted))
     }
 
     #[inline(always)]
@@ -102,7 +93,7 @@ impl Engine {
     ) -> Result<()> {
         let len = inline.len() + payload_len;
         let charge = charge_for(header.len() + len);
-        self.charge(id, charge)?;
+        self.charge(id, label.space(), charge)?;
         let peer = self.connections[id].link.peer;
         let posted = if label.space() == Space::Tagged {
             self.match_receive(Space::Tagged, label.tag, peer)
@@ -110,24 +101,25 @@ impl Engine {
             None
         };
         let posted = match posted {
-            Some(Posted { request, buffer: Some((storage, piece)) })
-                if storage.is_host() && len <= piece.len =>
+            Some((pattern, Posted { request, buffer: Some((storage, piece)) }))
+                if storage.is_host()
+                    && len <= piece.len
+                    && (!self.is_recorded(request)
+                        || payload_len > 0 && !self.mailboxes.retries.any_draining()) =>
             {
-                self.refund(id, charge);
+                self.refund(id, Space::Tagged, charge);
                 let received = Received { peer, tag: label.tag, len };
                 let receipt = Receipt { request, received, conn: id, send: label.send };
                 if payload_len == 0 {
                     store(inline, &storage, piece);
                     self.keep_last_buffer(storage);
-                    self.end_receive(receipt, Ok(None));
+                    self.complete_receive(receipt, Ok(None));
                     return Ok(());
                 }
+                self.set_subject(request, Subject::Arriving(id));
                 let spans = self.spares.spans.copy_of(&[storage.host_span(piece.offset, len)]);
-                return self.expect_payload(
-                    id,
-                    spans,
-                    Landing::Receive { receipt, _buffer: storage },
-                );
+                let landing = Landing::Receive { receipt, pattern, buffer: (storage, piece) };
+                return self.expect_payload(id, spans, landing);
             }
             posted => posted,
         };
@@ -136,10 +128,13 @@ impl Engine {
         if payload_len == 0 {
             arrival.append(inline);
             match posted {
-                Some(posted) => self.consume(arrival, posted),
-                None => self.deliver(arrival, false),
+                Some((pattern, posted)) => self.consume(arrival, posted, Some(pattern)),
+                None => self.deliver(arrival),
             }
             return Ok(());
+        }
+        if let Some((_, posted)) = &posted {
+            self.set_subject(posted.request, Subject::Arriving(id));
         }
         arrival.bytes.resize(header.len() + len, 0);
         let span = HostSpan { address: arrival.bytes.as_mut_ptr() as usize + header.len(), len };
@@ -155,49 +150,112 @@ impl Engine {
         offer: Offer,
     ) -> Result<()> {
         let charge = charge_for(header.len());
-        self.charge(id, charge)?;
+        self.charge(id, label.space(), charge)?;
         let mut arrival = self.arrival(id, label, header, charge);
         arrival.offer = Some(offer);
-        self.deliver(arrival, false);
+        self.deliver(arrival);
         Ok(())
     }
 
-    /// Gives a message to its handler or its receive, or else keeps it. `again` is for one that a
-    /// dropped request had taken; it keeps its place.
+    /// Gives a message to its handler or its receive, or else keeps it in its turn.
     #[inline]
-    pub(crate) fn deliver(&mut self, arrival: Box<Arrival>, again: bool) {
+    pub(crate) fn deliver(&mut self, arrival: Box<Arrival>) {
         let (space, tag, peer) = (arrival.space, arrival.tag, arrival.link.peer);
         if self.mailboxes.handlers.has(space) {
             self.mailboxes.handlers.queue(arrival);
-        } else if let Some(posted) = self.match_receive(space, tag, peer) {
-            self.hand_to(posted, arrival);
+        } else if space != Space::Tagged && self.is_lost(&arrival) {
+            self.decline(arrival, Ok(()));
+        } else if let Some((pattern, posted)) = self.match_receive(space, tag, peer) {
+            self.hand_to(pattern, posted, arrival);
         } else if arrival.sender_waits() && self.is_declining(arrival.link.id) {
             self.decline(arrival, Err(closed_unreceived()));
         } else {
-            self.mailboxes.of(space).keep(tag, peer, arrival, again);
+            let turn = arrival.turn;
+            self.mailboxes.of(space).keep(tag, peer, arrival, turn);
             self.inbox.outrun = true;
             self.announce();
         }
     }
 
     #[inline(always)]
-    fn hand_to(&mut self, posted: Posted, arrival: Box<Arrival>) {
+    fn hand_to(&mut self, pattern: Pattern, posted: Posted, arrival: Box<Arrival>) {
         if arrival.space == Space::Tagged {
-            return self.consume(arrival, posted);
+            return self.consume(arrival, posted, Some(pattern));
         }
         self.complete(posted.request, Ok(Outcome::Message(arrival)));
     }
 
-    /// A message leaves the engine's keeping, and so its sender's account.
+    /// Whether its data was still with a sender that has gone. That send did not succeed.
+    #[inline(always)]
+    pub(super) fn is_lost(&self, arrival: &Arrival) -> bool {
+        let has_gone = || {
+            self.connections.get(arrival.link.id).is_none_or(|it| it.has_ended() || it.is_broken())
+        };
+        match (&arrival.offer, &arrival.copy) {
+            (None, None) => false,
+            (_, Some(copy)) => {
+                copy.ready.failure().is_some_and(|it| it.kind() != ErrorKind::Truncated)
+            }
+            (Some(_), None) => has_gone(),
+        }
+    }
+
+    /// The earliest that matches. Only a receive that names their sender meets the lost ones.
+    #[inline(always)]
+    fn take_message(&mut self, space: Space, pattern: &Pattern) -> Option<Box<Arrival>> {
+        loop {
+            let arrival = self.mailboxes.of(space).take_message(pattern)?;
+            if pattern.peer.is_some() || !self.is_lost(&arrival) {
+                return Some(arrival);
+            }
+            self.decline(arrival, Ok(()));
+        }
+    }
+
+    /// A message takes no more of its sender's credit.
+    #[inline(always)]
+    fn discharge_arrival(&mut self, arrival: &mut Arrival) {
+        match arrival.charge {
+            0 => return,
+            _ if arrival.is_leftover => self.free_leftover(arrival),
+            charge => self.refund(arrival.link.id, arrival.space, charge as usize),
+        }
+        arrival.charge = 0;
+    }
+
+    /// A message leaves the engine's keeping.
     #[inline]
     pub(crate) fn hand_out(&mut self, arrival: &mut Arrival) {
-        if arrival.charge > 0 {
-            self.refund(arrival.link.id, std::mem::take(&mut arrival.charge) as usize);
+        self.discharge_arrival(arrival);
+        // One that came whole waited only for the sake of flow control.
+        if arrival.sender_waits() && arrival.offer.is_none() && arrival.space != Space::Tagged {
+            self.let_sender_go(arrival, Ok(()));
+        }
+    }
+
+    /// Tells the sender, if it waits, that it need not any longer.
+    #[inline(always)]
+    pub(super) fn let_sender_go(&mut self, arrival: &mut Arrival, verdict: Result<()>) {
+        if arrival.sender_waits() {
+            let send = std::mem::replace(&mut arrival.send, NO_ID);
+            self.send_finished(arrival.link.id, send, &verdict.map(|()| None));
+        }
+    }
+
+    pub(crate) fn probe(&mut self, pattern: &Pattern) -> Option<Received> {
+        loop {
+            let id = self.mailboxes.tagged.find_message(pattern)?;
+            let arrival = self.mailboxes.tagged.message(id);
+            if pattern.peer.is_some() || !self.is_lost(arrival) {
+                return Some(arrival.summary());
+            }
+            let lost = self.mailboxes.tagged.remove_message(id);
+            self.decline(lost, Ok(()));
         }
     }
 
     pub(crate) fn claim(&mut self, pattern: &Pattern) -> Option<Box<Arrival>> {
-        let mut arrival = self.mailboxes.tagged.take_message(pattern)?;
+        let mut arrival = self.take_message(Space::Tagged, pattern)?;
         self.hand_out(&mut arrival);
         Some(arrival)
     }
@@ -205,21 +263,15 @@ impl Engine {
     /// Ends a message without receiving it. Its sender gets `verdict`, if it waits.
     #[inline(always)]
     pub(crate) fn decline(&mut self, mut arrival: Box<Arrival>, verdict: Result<()>) {
-        self.hand_out(&mut arrival);
-        if arrival.sender_waits() {
-            self.send_finished(arrival.link.id, arrival.send, &verdict.map(|()| None));
-        }
+        self.discharge_arrival(&mut arrival);
+        self.let_sender_go(&mut arrival, verdict);
         self.recycle(arrival);
     }
 
     /// We are closing, and the peer cannot finish while its sends wait for us.
     pub(crate) fn decline_unmatched(&mut self, id: ConnId) {
-        let active =
-            self.mailboxes.active.iter().zip(0..=u16::MAX).filter(|(mailbox, _)| mailbox.is_some());
-        let spaces: Vec<_> =
-            active.map(|(_, id)| Space::Active(id)).chain([Space::Tagged]).collect();
         let peer = self.connections[id].link.peer;
-        for space in spaces {
+        for space in self.mailboxes.spaces() {
             let waits = |arrival: &Arrival| arrival.link.id == id && arrival.sender_waits();
             for arrival in self.mailboxes.of(space).extract_messages(peer, |it| waits(it)) {
                 self.decline(arrival, Err(closed_unreceived()));
@@ -227,64 +279,16 @@ impl Engine {
         }
     }
 
-    /// Moves a message's data into a receive's buffer.
-    pub(crate) fn consume(&mut self, arrival: Box<Arrival>, posted: Posted) {
-        let Some((mut arrival, posted)) = self.consume_in_turn(arrival, posted) else { return };
-        let (received, request) = (arrival.summary(), posted.request);
-        let (conn, len) = (arrival.link.id, received.len);
-        let room = posted.buffer.as_ref().map_or(0, |(_, piece)| piece.len);
-        if len > room {
-            self.decline(arrival, Ok(()));
-            let message =
-                format!("a message of {len} bytes does not fit its receive buffer of {room}");
-            return self.complete(request, Err(Error::new(ErrorKind::Truncated, message)));
+    /// Posts a receive again whose message went with its sender. `turn` was that message's.
+    pub(super) fn post_again(&mut self, pattern: Pattern, posted: Posted, turn: i64) {
+        if let Some(arrival) = self.take_message(Space::Tagged, &pattern) {
+            return self.consume(arrival, posted, Some(pattern));
         }
-        self.hand_out(&mut arrival);
-        let receipt = Receipt { request, received, conn, send: arrival.send };
-        match posted.buffer.filter(|_| len > 0) {
-            Some(buffer) => self.fill(buffer, &mut arrival, receipt),
-            None => self.end_receive(receipt, Ok(None)),
+        let (first, second) = self.mailboxes.tagged.post_again((pattern, posted), turn);
+        for id in [first].into_iter().chain(second) {
+            let request = self.mailboxes.tagged.receive(id).request;
+            self.set_subject(request, Subject::Posted(Space::Tagged, id));
         }
-        self.recycle(arrival);
-    }
-
-    fn fill(&mut self, (storage, piece): (Held, Piece), arrival: &mut Arrival, receipt: Receipt) {
-        let Receipt { request, conn, received: Received { len, .. }, .. } = receipt;
-        match (arrival.offer, arrival.link.end.get()) {
-            (None, _) if storage.is_host() => {
-                store(&arrival.bytes[arrival.header_len.into()..], &storage, piece);
-                self.end_receive(receipt, Ok(None));
-            }
-            (None, _) => {
-                let local =
-                    Held::from(Storage::adopt(&self.domains, std::mem::take(&mut arrival.bytes)));
-                let layout = Layout::Range(Span {
-                    local: arrival.header_len.into(),
-                    remote: piece.offset,
-                    len,
-                });
-                let errand = Errand::new(Target::Device(storage), Purpose::Put);
-                self.spawn(
-                    errand,
-                    Operand::Move { local: &local, layout, bytes: len },
-                    Then::Receipt(receipt),
-                );
-            }
-            (Some(_), Some(end)) => self.complete(request, Err(end.clone())),
-            (Some(offer), None) => {
-                let span = Span { local: piece.offset, remote: offer.piece.offset, len };
-                let lease = self.borrow(conn, offer.loan);
-                self.fetch(lease, (&storage, span), receipt);
-            }
-        }
-    }
-
-    #[inline(always)]
-    pub(super) fn end_receive(&mut self, receipt: Receipt, result: Result<Option<Carried>>) {
-        if receipt.send != NO_ID {
-            self.send_finished(receipt.conn, receipt.send, &result);
-        }
-        self.complete(receipt.request, result.map(|_| Outcome::Received(receipt.received)));
     }
 }
 

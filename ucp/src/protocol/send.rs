@@ -7,13 +7,14 @@ mod backlog;
 
 use std::mem::MaybeUninit;
 
+use foldhash::HashSet;
 use slab::Slab;
 use zerocopy::IntoBytes;
 
 use self::backlog::{Backlog, Deferred};
 use super::{
     Carried, MAX_INLINE, Sent, Space, Then,
-    credit::charge_for,
+    credit::{OVERDRAFT, WINDOWS, charge_for},
     outbox::PROMPT_REQUESTS,
     packet::{Answer, Label, NO_ID, Offer, kind, violation},
 };
@@ -26,6 +27,10 @@ use crate::{
     stream::Turn,
     uct::{Backing, Posted, copy_short},
 };
+
+/// The most that the notifications, or the active messages of one id, take while they wait to be
+/// sent. Their headers are copies, so nothing else bounds a program that never waits for them.
+const MAX_BACKLOG: usize = 128 << 20;
 
 /// A message as the user gives it.
 #[derive(Clone, Copy)]
@@ -41,11 +46,7 @@ pub(crate) struct Outgoing<'a> {
 impl<'a> Outgoing<'a> {
     #[inline(always)]
     fn label(&self, kind: u8) -> Label {
-        let space = match self.space {
-            Space::Tagged => 0,
-            Space::Active(_) => 1,
-            Space::Notifications => 2,
-        };
+        let space = self.space.window() as u8;
         Label { kind, space, header_len: self.header.len() as u16, send: NO_ID, tag: self.tag }
     }
 
@@ -58,6 +59,8 @@ impl<'a> Outgoing<'a> {
 struct Unfinished {
     request: RequestId,
     offered: Option<(LoanId, Piece)>,
+    /// Its id, if it is an active message that has overdrawn the window.
+    overdraft: Option<u16>,
 }
 
 /// A connection's messages on their way out.
@@ -69,7 +72,12 @@ pub(crate) struct Sending {
     /// A rendezvous costs more for memory that the peer cannot map, so that is eager below this.
     unmappable_below: usize,
     peer_window: usize,
-    credit: usize,
+    /// Half of a window is kept for offers, so that a receiver which wants a later message is not
+    /// shut out by the data of earlier ones. It is 0 while the peer is congested.
+    eager_window: usize,
+    /// The credit that the peer has not returned, by window.
+    used: [usize; WINDOWS],
+    overdrawn: HashSet<u16>,
     backlog: Backlog,
     unfinished: Slab<Unfinished>,
 
@@ -78,11 +86,16 @@ pub(crate) struct Sending {
 }
 
 impl Sending {
-    pub(crate) fn new(table: Table, topology: &Topology, peer_window: usize) -> Self {
+    pub(crate) fn new(
+        table: Table,
+        topology: &Topology,
+        peer_window: usize,
+        is_congested: bool,
+    ) -> Self {
         let unmappable = plans::without_mapping(topology, table.clone());
         let eager = unmappable.ranges().take_while(|it| table.plans()[it.2].route.way.is_eager());
         let unmappable_below = eager.last().map_or(0, |(_, to, _)| to + 1);
-        let (backlog, unfinished, promised) = Default::default();
+        let (used, overdrawn, backlog, unfinished, promised) = Default::default();
         let first = table
             .ranges()
             .next()
@@ -93,7 +106,9 @@ impl Sending {
             inline_below,
             unmappable_below,
             peer_window,
-            credit: peer_window,
+            eager_window: if is_congested { 0 } else { peer_window / 2 },
+            used,
+            overdrawn,
             backlog,
             unfinished,
             promised,
@@ -104,24 +119,56 @@ impl Sending {
         self.backlog.is_empty() && self.unfinished.is_empty() && self.promised == 0
     }
 
+    /// If not, the peer has taken in every message.
+    pub(crate) fn has_used_credit(&self) -> bool {
+        self.used != [0; WINDOWS]
+    }
+
+    pub(super) fn resume(&mut self) {
+        self.eager_window = self.peer_window / 2;
+    }
+
+    #[inline]
+    pub(crate) fn require_room(&self, space: Space) -> Result<()> {
+        if space == Space::Tagged || self.backlog.bytes_of(space) < MAX_BACKLOG {
+            return Ok(());
+        }
+        let message = format!(
+            "the peer is not reading these messages, and {} MiB of them wait to be sent; wait for \
+             an earlier one first",
+            MAX_BACKLOG >> 20
+        );
+        Err(Error::new(ErrorKind::OutOfResources, message))
+    }
+
+    /// Takes the credit for a message, if there is any. Gives the id that has overdrawn for it.
+    fn spend(&mut self, space: Space, charge: usize) -> Option<Option<u16>> {
+        let used = self.used[space.window()] + charge;
+        let overdraft = match (space, used.saturating_sub(self.peer_window)) {
+            (_, 0) => None,
+            (Space::Active(id), ..=OVERDRAFT) if self.overdrawn.insert(id) => Some(id),
+            _ => return None,
+        };
+        self.used[space.window()] = used;
+        Some(overdraft)
+    }
+
     /// The part of a loan that this send has offered.
     pub(super) fn vouched(&self, send: u64, loan: LoanId) -> Option<Piece> {
         let (lent, piece) = self.unfinished.get(send as usize)?.offered?;
         (lent == loan).then_some(piece)
     }
 
-    /// Half of the window is kept for offers, so that a receiver which wants a later message is
-    /// not shut out by the data of earlier ones.
     #[inline]
-    fn affords_eager(&self, bytes: usize) -> bool {
-        self.credit.saturating_sub(self.peer_window / 2) >= charge_for(bytes)
+    fn affords_eager(&self, space: Space, bytes: usize) -> bool {
+        self.used[space.window()] + charge_for(bytes) <= self.eager_window
     }
 
     /// `Inline` or `Copied`, unless the data goes by rendezvous.
     #[inline]
-    fn eager_way(&self, data: &Checked<'_>, header_len: usize) -> Option<Way> {
+    fn eager_way(&self, space: Space, data: &Checked<'_>, header_len: usize) -> Option<Way> {
         let len = data.piece.len;
-        let affordable = self.affords_eager(header_len + len);
+        let affordable = self.affords_eager(space, header_len + len);
         let plan = self.table.pick(len, 1).filter(|_| affordable && data.storage.is_host())?;
         let is_unmappable = || data.storage.memory.backing != Backing::Owned;
         match self.table.plans()[plan].route.way {
@@ -143,7 +190,10 @@ impl Engine {
         let sending = &conn.sending;
         let plain = message.header.is_empty() && !message.synchronous && storage.is_host();
         let clear = conn.refusing.is_none() & conn.outbox.is_empty() & sending.backlog.is_empty();
-        if !(plain && clear && piece.len < sending.inline_below && sending.affords_eager(piece.len))
+        if !(plain
+            && clear
+            && piece.len < sending.inline_below
+            && sending.affords_eager(message.space, piece.len))
         {
             return false;
         }
@@ -163,7 +213,7 @@ impl Engine {
         let sent = self.offer(id, header, &[]) == Posted::Done(());
         if sent {
             let conn = &mut self.connections[id];
-            conn.sending.credit -= charge_for(piece.len);
+            conn.sending.used[message.space.window()] += charge_for(piece.len);
             let carried = Carried { lane: conn.topology.carrier as u8, protocol: Protocol::Inline };
             conn.tally.count(Some(carried), piece.len);
             self.count_shortcuts(1);
@@ -179,7 +229,7 @@ impl Engine {
         message: Outgoing<'_>,
         request: &mut Option<RequestId>,
     ) {
-        let is_next = self.connections[id].sending.backlog.is_clear_for(message.space);
+        let is_next = self.connections[id].sending.backlog.bytes_of(message.space) == 0;
         if !(is_next && self.emit(id, message, request)) {
             let request = self.require_request(request);
             self.defer(id, message, request, false);
@@ -191,7 +241,7 @@ impl Engine {
         let data = data.map(|data| (Held::new(data.storage), data.piece));
         let header = header.into();
         let deferred = Deferred { space, tag, header, data, synchronous, request, held };
-        self.connections[id].sending.backlog.push(deferred);
+        self.connections[id].sending.backlog.push(deferred, false);
     }
 
     /// Gives a message its place on an open connection now, and sends it in its turn.
@@ -243,13 +293,16 @@ impl Engine {
         let conn = &mut self.connections[id];
         let data = message.data.filter(|data| data.piece.len > 0);
         let header_len = message.header.len();
-        let way = data.map_or(Some(Way::Inline), |data| conn.sending.eager_way(&data, header_len));
+        let way = data.map_or(Some(Way::Inline), |data| {
+            conn.sending.eager_way(message.space, &data, header_len)
+        });
         let eager_len = data.filter(|_| way.is_some()).map_or(0, |data| data.piece.len);
-        let Some(credit) = conn.sending.credit.checked_sub(charge_for(header_len + eager_len))
+        let Some(overdraft) = conn.sending.spend(message.space, charge_for(header_len + eager_len))
         else {
             return false;
         };
-        conn.sending.credit = credit;
+        let is_synchronous =
+            message.synchronous || overdraft.is_some() || conn.sending.eager_window == 0;
         if let Some(way) = way.filter(|_| message.space != Space::Notifications) {
             let protocol = if way == Way::Inline { Protocol::Inline } else { Protocol::Copied };
             conn.tally
@@ -263,9 +316,10 @@ impl Engine {
             .map_or(data, |storage| Some(Checked { storage, piece: Piece::new(0, eager_len) }));
         let offered = data.filter(|_| way.is_none());
         let mut label = message.label(if offered.is_some() { kind::OFFER } else { kind::EAGER });
-        if offered.is_some() || message.synchronous {
+        if offered.is_some() || is_synchronous {
             let offered = offered.map(|data| (data.storage.id(), data.piece));
-            let unfinished = Unfinished { request: self.require_request(request), offered };
+            let unfinished =
+                Unfinished { request: self.require_request(request), offered, overdraft };
             label.send = self.connections[id].sending.unfinished.insert(unfinished) as u32;
         }
         let mut header = self.spares.bytes.take();
@@ -327,7 +381,7 @@ impl Engine {
     ) -> Result<()> {
         let conn = &mut self.connections[id];
         let unfinished = conn.sending.unfinished.try_remove(send as usize);
-        let Unfinished { request, offered } =
+        let Unfinished { request, offered, overdraft } =
             unfinished.ok_or_else(|| violation("the end of no send"))?;
         if error.is_some() {
             conn.count_error(None);
@@ -341,6 +395,10 @@ impl Engine {
             self.return_loan(id, loan);
         }
         self.complete(request, error.map_or(Ok(Outcome::NONE), Err));
+        if let Some(overdrawn) = overdraft {
+            self.connections[id].sending.overdrawn.remove(&overdrawn);
+            self.send_backlog(id);
+        }
         Ok(())
     }
 
@@ -364,27 +422,24 @@ impl Engine {
         self.spares.bytes.give(header);
     }
 
-    pub(super) fn on_credit(&mut self, id: ConnId, bytes: usize) -> Result<()> {
-        let sending = &mut self.connections[id].sending;
-        if bytes > sending.peer_window - sending.credit {
-            return Err(violation("more credit than we have used"));
-        }
-        sending.credit += bytes;
+    pub(super) fn on_credit(&mut self, id: ConnId, window: usize, bytes: usize) -> Result<()> {
+        let used = &mut self.connections[id].sending.used[window];
+        *used =
+            used.checked_sub(bytes).ok_or_else(|| violation("more credit than we have used"))?;
         self.send_backlog(id);
         Ok(())
     }
 
     fn send_backlog(&mut self, id: ConnId) {
-        while let Some(deferred) = self.connections[id].sending.backlog.ready.pop_front() {
-            let Deferred { space, tag, ref header, ref data, synchronous, request, .. } = deferred;
-            let data = data.as_ref().map(|(storage, piece)| Checked { storage, piece: *piece });
-            if !self.emit(
-                id,
-                Outgoing { space, tag, header, data, synchronous },
-                &mut Some(request),
-            ) {
-                self.connections[id].sending.backlog.ready.push_front(deferred);
-                break;
+        for space in self.connections[id].sending.backlog.spaces() {
+            while let Some(deferred) = self.connections[id].sending.backlog.pop_ready(space) {
+                let Deferred { tag, ref header, ref data, synchronous, request, .. } = deferred;
+                let data = data.as_ref().map(|(storage, piece)| Checked { storage, piece: *piece });
+                let message = Outgoing { space, tag, header, data, synchronous };
+                if !self.emit(id, message, &mut Some(request)) {
+                    self.connections[id].sending.backlog.push(deferred, true);
+                    break;
+                }
             }
         }
     }

@@ -53,6 +53,7 @@ impl Engine {
     pub(crate) fn poll_for(&mut self, request: RequestId) -> Option<Outcome> {
         let space =
             self.posted_space(request).filter(|_| self.inbox.hot.is_some() && self.is_polled());
+        let space = space.filter(|_| !self.mailboxes.retries.any_draining());
         let Some(space) = space.filter(|&space| self.mailboxes.of(space).has_only_lone()) else {
             self.poll();
             return None;
@@ -122,7 +123,7 @@ impl Engine {
             }
             _ => return None,
         };
-        self.charge_and_refund(conn, charge_for(header.len() + data.len()));
+        self.charge_and_refund(conn, space, charge_for(header.len() + data.len()));
         Some(outcome)
     }
 

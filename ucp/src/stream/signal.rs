@@ -147,6 +147,15 @@ impl Numbering {
         self.issued = self.next();
         self.issued
     }
+
+    /// A wait of the host's has been given up, so the next one gets its signal.
+    pub(crate) fn give_back(&mut self, slot: &Slot) {
+        self.before_waiting(slot, false);
+        match self.on_device {
+            true => _ = slot.words.consumed.fetch_sub(1, SeqCst),
+            false => self.issued = self.issued.wrapping_sub(1),
+        }
+    }
 }
 
 /// The waiting side of a slot.

@@ -55,6 +55,25 @@ pub(crate) struct Turn {
 }
 
 impl Turn {
+    /// One that the engine itself will [`reach`](Self::reach).
+    pub(crate) fn later() -> Self {
+        Self { point: Some(Arc::default()), stall: None }
+    }
+
+    /// One that will never come.
+    pub(crate) fn failed(why: Error) -> Self {
+        let point = Point { reached: Err(why).into(), ..Point::default() };
+        Self { point: Some(Arc::new(point)), stall: None }
+    }
+
+    pub(crate) fn reach(&self, engine: &mut Engine, outcome: Result<()>) {
+        self.point.iter().for_each(|point| point.reach(engine, outcome.clone()));
+    }
+
+    pub(crate) fn is(&self, other: &Self) -> bool {
+        self.point.as_ref().map(Arc::as_ptr) == other.point.as_ref().map(Arc::as_ptr)
+    }
+
     /// Whether an operation need neither wait nor tell of its end.
     #[inline]
     pub(crate) fn is_free(&self) -> bool {

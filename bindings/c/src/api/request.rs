@@ -49,8 +49,8 @@ pub extern "C" fn fl_request_wait(
     guard(|| advance(required!(request), Some(duration(timeout_ns))))
 }
 
-/// Waits for each of them, within one time-out. It stops at the first that fails or is late, and
-/// leaves those that have not ended for another call.
+/// Waits for each of them, within one time-out. It stops at the first that fails, and leaves those
+/// that have not ended for another call.
 #[no_mangle]
 pub unsafe extern "C" fn fl_request_wait_all(
     requests: *mut Option<Box<fl_request>>,
@@ -61,10 +61,16 @@ pub unsafe extern "C" fn fl_request_wait_all(
         let started = (timeout_ns > 0).then(Instant::now);
         // SAFETY: the caller lends the array, whose items are null or its own requests.
         let requests = unsafe { array_mut(named!(requests), count) }?;
-        requests.iter_mut().filter(|request| request.is_some()).try_for_each(|request| {
+        let mut late = Ok(());
+        for request in requests.iter_mut().filter(|request| request.is_some()) {
             let spent = started.map_or(Duration::ZERO, |started| started.elapsed());
-            advance(request, Some(duration(timeout_ns).saturating_sub(spent)))
-        })
+            match advance(request, Some(duration(timeout_ns).saturating_sub(spent))) {
+                // The wait times out on each of the rest too, so that freeing them loses nothing.
+                timed_out if request.is_some() => late = late.and(timed_out),
+                ended => ended?,
+            }
+        }
+        late
     })
 }
 
@@ -79,8 +85,9 @@ pub extern "C" fn fl_request_cancel(request: Option<&mut Option<Box<fl_request>>
     })
 }
 
-/// The operation goes on, but stores no result. A message or a connection that it waited for is
-/// kept for the next call.
+/// The operation goes on, but stores no result. A notification, an active message or a connection
+/// that it waited for is kept for the next call. So is a tagged message or a signal, if a wait for
+/// this request has timed out and it holds no stream.
 #[no_mangle]
 pub extern "C" fn fl_request_free(request: Option<Box<fl_request>>) {
     free(request);

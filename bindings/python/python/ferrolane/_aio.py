@@ -54,7 +54,7 @@ def result_of(request: Request[T]) -> Generator[Any, None, T]:
                 return request.wait()
             yield from rung.__await__()
         except asyncio.CancelledError:
-            request.cancel()
+            request._give_up()
             raise
         finally:
             del watcher.futures[token]

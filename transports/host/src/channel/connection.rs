@@ -168,6 +168,11 @@ impl Channel for RingChannel {
         Ok(unsafe { self.reader.read(port, into) })
     }
 
+    /// The peer's mapping keeps the ring.
+    fn has_delivered(&mut self) -> bool {
+        true
+    }
+
     fn shared_words(&self) -> Option<SharedWords<'_>> {
         let (words, side) = (&self.connection.file().words, self.connection.side);
         Some(SharedWords { ours: &words[side], theirs: &words[side ^ 1] })

@@ -41,15 +41,24 @@ impl Links {
         if at == END { self } else { &mut nodes[at as usize].links[which] }
     }
 
+    /// Keeps the list in the order of `turn`. A node that is not the latest is rare, and is mostly
+    /// among the earliest.
     #[inline]
     pub(super) fn insert<T, const N: usize>(
         &mut self,
         nodes: &mut Nodes<T, N>,
         which: usize,
         node: u32,
-        in_front: bool,
+        turn: impl Fn(&T) -> i64,
     ) {
-        let (previous, next) = if in_front { (END, self.next) } else { (self.previous, END) };
+        let turn = |at: u32| turn(&nodes[at as usize].value);
+        let (mut previous, mut next) = (self.previous, END);
+        if previous != END && turn(previous) > turn(node) {
+            (previous, next) = (END, self.next);
+            while turn(next) <= turn(node) {
+                (previous, next) = (next, nodes[next as usize].links[which].next);
+            }
+        }
         *self.of(nodes, which, node) = Self { next, previous };
         self.of(nodes, which, previous).next = node;
         self.of(nodes, which, next).previous = node;

@@ -32,6 +32,7 @@ proptest! {
         let mut matcher = Matcher::default();
         let mut receives: Vec<(Pattern, usize, PostedId)> = Vec::new();
         let mut messages: Vec<(u64, PeerId, usize)> = Vec::new();
+        let mut turns = HashMap::default();
         let backlog = (0..backlog).map(|_| Step::Arrive(3, PeerId(1), false));
         for (serial, step) in backlog.chain(steps).enumerate() {
             match step {
@@ -42,19 +43,23 @@ proptest! {
                         receives.push((pattern, serial, matcher.post(pattern, serial)));
                     }
                 }
-                Step::Arrive(tag, peer, oldest) => {
+                Step::Arrive(tag, peer, is_put_back) => {
                     let at = receives.iter().position(|(pattern, ..)| pattern.matches(tag, peer));
-                    prop_assert_eq!(matcher.take_receive(tag, peer), at.map(|at| receives.remove(at).1));
+                    prop_assert_eq!(matcher.take_receive(tag, peer).map(|it| it.1), at.map(|at| receives.remove(at).1));
                     if at.is_none() {
-                        matcher.keep(tag, peer, serial, oldest);
-                        messages.insert(if oldest { 0 } else { messages.len() }, (tag, peer, serial));
+                        // One that is put back goes between the others.
+                        let turn = if is_put_back { serial as i64 } else { 2 * serial as i64 };
+                        matcher.keep(tag, peer, serial, turn * 1000 + serial as i64);
+                        turns.insert(serial, turn);
+                        let at = messages.partition_point(|it| turns[&it.2] <= turn);
+                        messages.insert(at, (tag, peer, serial));
                     }
                 }
                 Step::Leave(peer) => {
                     let naming = receives.extract_if(.., |it| it.0.peer == Some(peer));
                     prop_assert_eq!(matcher.withdraw_naming(peer), Vec::from_iter(naming.map(|it| it.1)));
                     let odd = messages.extract_if(.., |it| it.1 == peer && it.2 % 2 == 1);
-                    let extracted = matcher.extract_messages(peer, |serial| serial % 2 == 1);
+                    let extracted = matcher.extract_messages(peer, |serial| *serial % 2 == 1);
                     prop_assert_eq!(extracted, Vec::from_iter(odd.map(|it| it.2)));
                 }
                 Step::Withdraw(_) if receives.is_empty() => {}
@@ -73,7 +78,7 @@ const MANY: u64 = 2000;
 fn with_backlog(tags_differ: bool) -> Matcher<(), u64> {
     let mut matcher = Matcher::default();
     for n in 0..MANY {
-        matcher.keep(if tags_differ { n << 8 } else { 0 }, PeerId(n), n, false);
+        matcher.keep(if tags_differ { n << 8 } else { 0 }, PeerId(n), n, n as i64);
     }
     matcher
 }
@@ -109,14 +114,14 @@ fn peers_leave_in_linear_work() {
 fn indexes_are_few_and_last_only_while_they_are_searched() {
     let mut matcher = with_backlog(true);
     let last = (MANY - 1) << 8;
-    assert_eq!(matcher.peek_message(&Pattern::exact(last)), Some(&(MANY - 1)));
+    assert_eq!(matcher.find_message(&Pattern::exact(last)), Some(MANY as u32 - 1));
     assert_eq!(matcher.message_indexes.len(), 0);
     for ignored in 1..100 {
-        assert_eq!(matcher.peek_message(&Pattern::new(last, !ignored)), Some(&(MANY - 1)));
+        assert_eq!(matcher.find_message(&Pattern::new(last, !ignored)), Some(MANY as u32 - 1));
     }
     assert_eq!(matcher.message_indexes.len(), 8);
     for _ in 0..MANY {
-        matcher.keep(1, PeerId(0), 0, false);
+        matcher.keep(1, PeerId(0), 0, i64::MAX - 1);
         assert_eq!(matcher.take_message(&Pattern::exact(1)), Some(0));
     }
     assert_eq!(matcher.message_indexes.len(), 0);

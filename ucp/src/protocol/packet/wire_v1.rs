@@ -35,8 +35,11 @@ fn compose(packet: &Packet<'_>) -> Vec<u8> {
             let (lane, protocol) = path.map_or((0, 0), |(lane, it)| (lane, it as u8 + 1));
             answer(Answer { kind: kind::FINISHED, protocol, lane, id, value: 0 }, error.as_ref())
         }
-        &Packet::Credit(bytes) => {
-            answer(Answer { kind: kind::CREDIT, value: bytes as u64, ..Answer::default() }, None)
+        Packet::Confirm => vec![kind::CONFIRM],
+        Packet::Resume => vec![kind::RESUME],
+        &Packet::Credit { window, bytes } => {
+            let (lane, value) = (window as u16, bytes as u64);
+            answer(Answer { kind: kind::CREDIT, lane, value, ..Answer::default() }, None)
         }
         &Packet::Reply { flight: id, ref result } => {
             let value = result.clone().unwrap_or(0);
@@ -87,7 +90,9 @@ fn packets() {
             => &[b"\x03\x08\x02\0\x03\0\0\0", zero],
         Finished { send: 3, path: None, error: Some(error()) }
             => &[b"\x03\0\0\0\x03\0\0\0", zero, b"\x08Rejected\x02no\0"],
-        Credit(9) => &[b"\x04\0\0\0\0\0\0\0", nine],
+        Credit { window: 2, bytes: 9 } => &[b"\x04\0\x02\0\0\0\0\0", nine],
+        Confirm => &[b"\x0d"],
+        Resume => &[b"\x0e"],
         Put(ask(kind::PUT), pieces(1)) => &[b"\x05", ASK_RECORD, PIECE_RECORD],
         Get(ask(kind::GET), pieces(1)) => &[b"\x06", ASK_RECORD, PIECE_RECORD],
         Copy(ask(kind::COPY), terms, pieces(2))

@@ -1,0 +1,119 @@
+"""Giving up a wait loses nothing, and neither does leaving."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import time
+
+import pytest
+from support import PATIENCE, eventually, python
+
+SIZES = [1, 4 << 20]
+
+
+@pytest.mark.parametrize("size", SIZES)
+@pytest.mark.parametrize("has_started", [False, True])
+def test_a_cancelled_task_leaves_the_message_that_has_landed(pair, size, has_started):
+    async def main():
+        task = asyncio.ensure_future(pair.owner.recv(1, bytearray(size)))
+        if has_started:
+            await asyncio.sleep(0)
+        for value in b"ab":
+            sends.append(pair.endpoint.send(1, bytes([value]) * size))
+        sends[0].wait(PATIENCE)
+        time.sleep(0.05)
+        task.cancel()
+        with contextlib.suppress(asyncio.CancelledError):
+            await task
+
+    sends, inbox = [], bytearray(size)
+    asyncio.run(main())
+    for value in b"ab":
+        pair.owner.recv(1, inbox).wait(PATIENCE)
+        assert inbox == bytes([value]) * size
+
+
+def test_a_cancelled_task_leaves_its_signal(pair):
+    async def main():
+        for timeout in (0, 0.01):
+            with pytest.raises(TimeoutError):
+                await asyncio.wait_for(ours.wait_signal(flag), timeout)
+
+    flag, ours = pair.owner.signal(), pair.owner.accept().wait(PATIENCE)
+    asyncio.run(main())
+    pair.endpoint.raise_signal(pair.endpoint.import_signal(flag.key))
+    ours.wait_signal(flag).wait(PATIENCE)
+    assert not ours.wait_signal(flag).done()
+
+
+@pytest.mark.parametrize("size", SIZES)
+def test_trying_again_with_the_same_array_keeps_the_order(pair, size):
+    inbox = bytearray(size)
+    request = pair.owner.recv(1, inbox)
+    with pytest.raises(TimeoutError):
+        request.wait(0)
+    sends = [pair.endpoint.send(1, bytes([value]) * size) for value in b"ab"]
+    eventually(lambda: pair.owner.probe(1))
+    for value in b"ab":
+        request = pair.owner.recv(1, inbox)
+        request.wait(PATIENCE)
+        assert inbox == bytes([value]) * size
+    assert [send.wait(PATIENCE) for send in sends] == [None, None]
+
+
+def test_a_receive_that_is_let_go_still_runs(pair):
+    inbox = bytearray(1)
+    assert not pair.owner.recv(1, inbox).done()
+    pair.endpoint.send(1, b"x")
+    eventually(lambda: inbox == b"x")
+
+
+RECEIVER = """
+    import ferrolane
+    worker, inbox = ferrolane.Context(tls="tcp").worker(), bytearray(2000)
+    print(worker.address)
+    print(sum(worker.recv(None, inbox).wait(20).tag == tag for tag in range(int(input()))))
+"""
+
+SENDER = """
+    import contextlib, multiprocessing, os, signal, sys, time
+    import ferrolane
+
+    def send():
+        global endpoint
+        endpoint = ferrolane.Context(tls="tcp").worker().connect(sys.argv[1])
+        os.kill(int(sys.argv[2]), signal.SIGSTOP)
+        sent = 0
+        with contextlib.suppress(TimeoutError):
+            while endpoint.send(sent, bytes(2000)).wait(0.3) is None:
+                sent += 1
+        print(sent)
+
+    if sys.argv[3] == "child":
+        multiprocessing.get_context("fork").Process(target=send).start()
+    else:
+        send()
+    if sys.argv[3] == "interrupted":
+        try:
+            del endpoint
+            time.sleep(60)
+        except KeyboardInterrupt:
+            print("interrupted")
+"""
+
+
+@pytest.mark.parametrize("way", ["exit", "child", "interrupted"])
+def test_sends_that_have_succeeded_outlive_their_sender(way):
+    with python(RECEIVER) as receiver:
+        with python(SENDER, receiver.stdout.readline().strip(), receiver.pid, way) as sender:
+            sent = sender.stdout.readline()
+            assert int(sent) > 100
+            time.sleep(2)
+            if way == "interrupted":
+                sender.send_signal(signal.SIGINT)
+                assert sender.stdout.readline() == "interrupted\n"
+                time.sleep(1)
+            os.kill(receiver.pid, signal.SIGCONT)
+            assert sender.wait(PATIENCE) == 0
+        assert receiver.communicate(sent, PATIENCE)[0] == sent

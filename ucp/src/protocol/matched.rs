@@ -1,0 +1,305 @@
+//! A tagged receive that has its message: moving the data into the buffer, and ending.
+
+use super::{
+    Arrival, Carried, Pattern, Posted, Space, Then,
+    arrival::OwnCopy,
+    give_up::Rescue,
+    packet::NO_ID,
+    receive::store,
+    task::{Errand, Operand, Target},
+};
+use crate::{
+    Error, ErrorKind, Piece, Received, Result,
+    engine::{ConnId, Engine, Outcome, RequestId, Subject},
+    select::Purpose,
+    storage::{Held, Storage},
+    stream::Turn,
+    uct::{Layout, Span},
+};
+
+/// What ends a receive whose data is on its way to the buffer.
+#[derive(Clone, Copy)]
+pub(crate) struct Receipt {
+    pub(super) request: RequestId,
+    pub(super) received: Received,
+    pub(super) conn: ConnId,
+    pub(super) send: u32,
+}
+
+pub(super) enum Stage {
+    /// Nothing has touched the buffer.
+    Waiting,
+    Moving,
+    /// The receive has ended, and may still be given up.
+    Ended,
+    /// It was given up while its data was moving. The message has gone back without it.
+    GivenUp(Rescue),
+}
+
+/// Kept while the data cannot be copied at once, and afterwards if the receive may be given up.
+pub(super) struct Matched {
+    pub request: RequestId,
+    pub arrival: Box<Arrival>,
+    pub buffer: Option<(Held, Piece)>,
+    /// `None` for a message that the program has picked itself.
+    pub pattern: Option<Pattern>,
+    /// Its stream's place, if it has one.
+    pub turn: Turn,
+    pub stage: Stage,
+}
+
+impl Matched {
+    pub(super) fn receipt(&self) -> Receipt {
+        let Self { request, ref arrival, .. } = *self;
+        Receipt { request, received: arrival.summary(), conn: arrival.link.id, send: arrival.send }
+    }
+}
+
+pub(super) fn sender_gone() -> Error {
+    Error::new(ErrorKind::PeerFailed, "the message's sender has gone")
+}
+
+impl Engine {
+    /// Moves a message's data into a receive's buffer.
+    #[inline]
+    pub(crate) fn consume(
+        &mut self,
+        mut arrival: Box<Arrival>,
+        Posted { request, buffer }: Posted,
+        pattern: Option<Pattern>,
+    ) {
+        let is_stored = !self.is_recorded(request)
+            && match (arrival.eager_data(), &buffer) {
+                (Some(data), Some((storage, piece))) => {
+                    let fits = storage.is_host() && data.len() <= piece.len;
+                    fits.then(|| store(data, storage, *piece)).is_some()
+                }
+                (data, None) => data == Some(&[]) && self.watches.bookings.is_empty(),
+                (None, _) => false,
+            };
+        if !is_stored {
+            return self.consume_in_steps(arrival, Posted { request, buffer }, pattern);
+        }
+        self.hand_out(&mut arrival);
+        self.let_sender_go(&mut arrival, Ok(()));
+        self.complete(request, Ok(Outcome::Received(arrival.summary())));
+        self.recycle(arrival);
+    }
+
+    fn consume_in_steps(
+        &mut self,
+        arrival: Box<Arrival>,
+        posted: Posted,
+        pattern: Option<Pattern>,
+    ) {
+        let (Posted { request, buffer }, turn) = self.with_booked_buffer(posted);
+        let matched = Matched { request, arrival, buffer, pattern, turn, stage: Stage::Waiting };
+        let key = self.mailboxes.matched.insert(matched);
+        self.set_subject(request, Subject::Matched(key));
+        self.advance_receive(key);
+    }
+
+    /// Waits for the stream, for the data of a message that was put back, and for a transfer that
+    /// was given up to leave the buffer alone.
+    fn advance_receive(&mut self, key: usize) {
+        let matched = &self.mailboxes.matched[key];
+        let copied = matched.arrival.copy.as_ref().map(|copy| &copy.ready);
+        let drained = self.mailboxes.retries.draining(matched.buffer.as_ref());
+        let turns = [Some(&matched.turn), copied, drained];
+        let Some(turn) = turns.into_iter().flatten().find(|turn| !turn.has_come()).cloned() else {
+            return self.fill(key);
+        };
+        let identity = (matched.request, matched.arrival.turn);
+        self.in_turn(&turn, move |engine, outcome| {
+            let is_ours = |it: &Matched| {
+                (it.request, it.arrival.turn) == identity && matches!(it.stage, Stage::Waiting)
+            };
+            match outcome {
+                _ if !engine.mailboxes.matched.get(key).is_some_and(is_ours) => {}
+                Ok(()) => engine.advance_receive(key),
+                Err(error) => engine.fail_unmoved(key, error),
+            }
+        });
+    }
+
+    /// Ends a receive before any data has moved.
+    fn fail_unmoved(&mut self, key: usize, error: Error) {
+        let Matched { request, arrival, buffer, pattern, turn, .. } = self.unmatch(key);
+        let is_lost = self.is_lost(&arrival) && turn.has_come();
+        let turn = arrival.turn;
+        self.decline(arrival, Err(error.clone()));
+        match pattern.filter(|pattern| is_lost && pattern.peer.is_none()) {
+            Some(pattern) => self.post_again(pattern, Posted { request, buffer }, turn),
+            None => self.complete(request, Err(error)),
+        }
+    }
+
+    pub(super) fn unmatch(&mut self, key: usize) -> Matched {
+        let matched = self.mailboxes.matched.remove(key);
+        self.set_subject(matched.request, Subject::Other);
+        matched
+    }
+
+    fn fill(&mut self, key: usize) {
+        let Matched { arrival, buffer, pattern, .. } = &self.mailboxes.matched[key];
+        let (len, room) = (arrival.summary().len, buffer.as_ref().map_or(0, |it| it.1.len));
+        if self.is_lost(arrival)
+            && (pattern.is_some_and(|it| it.peer.is_none()) || arrival.link.end.get().is_some())
+        {
+            return self
+                .fail_unmoved(key, arrival.link.end.get().cloned().unwrap_or_else(sender_gone));
+        }
+        let mut matched = self.mailboxes.matched.remove(key);
+        self.hand_out(&mut matched.arrival);
+        if len > room {
+            return self.truncate(matched, room);
+        }
+        let (receipt, arrival) = (matched.receipt(), &mut matched.arrival);
+        let buffer = matched.buffer.clone().filter(|_| len > 0);
+        if buffer.as_ref().is_some_and(|it| !it.0.is_host()) && arrival.eager_data().is_some() {
+            let header = arrival.header().to_vec();
+            let bytes = std::mem::replace(&mut arrival.bytes, header);
+            let storage = Storage::adopt(&self.domains, bytes).into();
+            let piece = Piece::new(arrival.header_len.into(), len);
+            arrival.copy = Some(Box::new(OwnCopy { storage, piece, ready: Turn::default() }));
+        }
+        let (offer, copy) = (arrival.offer, arrival.copy.as_deref().cloned());
+        if let (Some(data), Some((storage, piece))) = (arrival.eager_data(), &buffer) {
+            store(data, storage, *piece);
+        }
+        self.rematch(Matched { stage: Stage::Moving, ..matched });
+        match (buffer, offer, copy) {
+            (Some((storage, piece)), Some(offer), _) => {
+                let span = Span { local: piece.offset, remote: offer.piece.offset, len };
+                let lease = self.borrow(receipt.conn, offer.loan);
+                self.fetch(lease, (&storage, span), receipt);
+            }
+            (Some((storage, piece)), _, Some(copy)) if !storage.is_host() => {
+                self.copy_own(&copy, (storage, piece), Purpose::Put, Then::Receipt(receipt));
+            }
+            (Some((storage, piece)), _, Some(copy)) => {
+                let from = copy.storage.host_span(copy.piece.offset, len).address as *const u8;
+                // SAFETY: the copy is the engine's own, and nothing writes it once it is ready.
+                store(unsafe { std::slice::from_raw_parts(from, len) }, &storage, piece);
+                self.end_receive(receipt, Ok(None));
+            }
+            _ => self.end_receive(receipt, Ok(None)),
+        }
+    }
+
+    pub(super) fn rematch(&mut self, matched: Matched) {
+        let (request, key) = (matched.request, self.mailboxes.matched.insert(matched));
+        self.set_subject(request, Subject::Matched(key));
+    }
+
+    /// Starts a copy to or from a buffer on a device.
+    pub(super) fn copy_own(
+        &mut self,
+        copy: &OwnCopy,
+        (device, piece): (Held, Piece),
+        purpose: Purpose,
+        then: Then,
+    ) {
+        let Piece { offset: local, len } = copy.piece;
+        let layout = Layout::Range(Span { local, remote: piece.offset, len });
+        let operand = Operand::Move { local: &copy.storage, layout, bytes: len };
+        self.spawn(Errand::new(Target::Device(device), purpose), operand, then);
+    }
+
+    fn truncate(&mut self, mut matched: Matched, room: usize) {
+        let (request, len) = (matched.request, matched.arrival.summary().len);
+        let message = format!("a message of {len} bytes does not fit its receive buffer of {room}");
+        let error = Error::new(ErrorKind::Truncated, message);
+        self.let_sender_go(&mut matched.arrival, Ok(()));
+        if matched.arrival.offer.take().is_some() {
+            // Its data was never fetched. If it is put back, the next receive gets this error.
+            let storage = Storage::adopt(&self.domains, Vec::new()).into();
+            let (piece, ready) = (Piece::new(0, len), Turn::failed(error.clone()));
+            matched.arrival.copy = Some(Box::new(OwnCopy { storage, piece, ready }));
+        }
+        self.retire(matched);
+        self.complete(request, Err(error));
+    }
+
+    /// Keeps what it takes to put the message back, if that may be asked for.
+    fn retire(&mut self, mut matched: Matched) {
+        self.set_subject(matched.request, Subject::Other);
+        matched.arrival.send = NO_ID;
+        match self.is_recorded(matched.request) && matched.turn.stall.is_none() {
+            true => self.rematch(Matched { stage: Stage::Ended, ..matched }),
+            false => self.recycle(matched.arrival),
+        }
+    }
+
+    /// The data of a [`Matched`] receive has stopped moving.
+    pub(super) fn end_receive(&mut self, receipt: Receipt, result: Result<Option<Carried>>) {
+        let Subject::Matched(key) = *self.subject(receipt.request) else {
+            unreachable!("a receive stays matched while its data moves")
+        };
+        let matched = self.unmatch(key);
+        match (&matched.stage, &result) {
+            (Stage::GivenUp(_), _) => self.end_given_up(matched, receipt, result),
+            (_, Ok(_)) => {
+                self.retire(matched);
+                self.complete_receive(receipt, result);
+            }
+            (_, Err(error)) => {
+                let Matched { request, arrival, buffer, pattern, .. } = matched;
+                self.answer_sender(receipt, &result);
+                self.fail_moving((pattern, Posted { request, buffer }), &arrival, error.clone());
+            }
+        }
+    }
+
+    /// A receive from any peer outlives the sender of its message, unless no other peer is there.
+    pub(super) fn fail_moving(
+        &mut self,
+        (pattern, posted): (Option<Pattern>, Posted),
+        arrival: &Arrival,
+        error: Error,
+    ) {
+        let goes_on = error.kind() == ErrorKind::PeerFailed
+            && self.connections.reach_other_than(arrival.link.peer);
+        self.set_subject(posted.request, Subject::Other);
+        match pattern.filter(|pattern| goes_on && pattern.peer.is_none()) {
+            Some(pattern) => self.post_again(pattern, posted, arrival.turn),
+            None => self.complete(posted.request, Err(error)),
+        }
+    }
+
+    /// A payload that went from the channel straight into its buffer has ended.
+    #[inline]
+    pub(super) fn end_landing(
+        &mut self,
+        (receipt, pattern): (Receipt, Pattern),
+        buffer: (Held, Piece),
+        result: Result<()>,
+    ) {
+        let Receipt { request, received, conn, .. } = receipt;
+        self.set_subject(request, Subject::Other);
+        if result.is_err() || self.is_recorded(request) {
+            let (link, turn) = (self.connections[conn].link.clone(), self.mailboxes.next_turn());
+            let arrival = Box::new(Arrival::new(link, (Space::Tagged, received.tag), &[], turn));
+            let (pattern, buffer) = (Some(pattern), Some(buffer));
+            if let Err(error) = result {
+                return self.fail_moving((pattern, Posted { request, buffer }), &arrival, error);
+            }
+            let (Posted { buffer, .. }, turn) = self.with_booked_buffer(Posted { request, buffer });
+            self.retire(Matched { request, arrival, buffer, pattern, turn, stage: Stage::Moving });
+        }
+        self.complete_receive(receipt, Ok(None));
+    }
+
+    #[inline(always)]
+    pub(super) fn answer_sender(&mut self, receipt: Receipt, result: &Result<Option<Carried>>) {
+        if receipt.send != NO_ID {
+            self.send_finished(receipt.conn, receipt.send, result);
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn complete_receive(&mut self, receipt: Receipt, result: Result<Option<Carried>>) {
+        self.answer_sender(receipt, &result);
+        self.complete(receipt.request, result.map(|_| Outcome::Received(receipt.received)));
+    }
+}

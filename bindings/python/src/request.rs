@@ -260,6 +260,7 @@ impl Request {
     /// Sleeps until it has ended or `timeout` has passed since `started`.
     fn sleep(&self, py: Python<'_>, started: Instant, timeout: Duration) -> PyResult<()> {
         thread_local!(static WAKER: Waker = Arc::new(Unpark(thread::current())).into());
+        crate::interpreter::check_signals(py)?;
         while !self.watch(py, WAKER.with(Waker::clone)) {
             let left = timeout.saturating_sub(started.elapsed());
             if left.is_zero() {

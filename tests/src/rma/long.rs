@@ -52,6 +52,12 @@ fn calls_return(mut pair: Pair) -> Outcome {
         (local.blocks(stride)?, remote.blocks(stride)?, Vec::from_iter(0..256));
     assert_returns_early("list", || Ok(endpoint.put_blocks(&ours, &all, &theirs, &all)?))?;
 
+    assert_returns_early("batch", || {
+        let batch = endpoint.for_batch(LEN);
+        let put = |n: &[u32]| batch.put_blocks(&ours, n, &theirs, n);
+        Ok(Request::all(all.chunks(8).map(put).collect::<Result<Vec<_>, _>>()?)?)
+    })?;
+
     // These are short, but become due all at once.
     assert_returns_early("fenced queue", || {
         let first = endpoint.put(local.slice(0, 32 * MIB), &remote)?;

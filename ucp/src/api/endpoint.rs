@@ -19,6 +19,8 @@ use crate::{
 pub struct Endpoint {
     pub(super) shared: Arc<Shared>,
     pub(super) link: Arc<Link>,
+    /// Its lists in host memory take turns, like the slices of one copy.
+    pub(super) is_paced: bool,
     _owner: Option<Arc<Owner>>,
 }
 
@@ -45,7 +47,7 @@ impl Endpoint {
     }
 
     pub(super) fn borrowing(shared: &Arc<Shared>, link: Arc<Link>) -> Self {
-        Self { shared: shared.clone(), link, _owner: None }
+        Self { shared: shared.clone(), link, is_paced: false, _owner: None }
     }
 
     /// The context of its worker.

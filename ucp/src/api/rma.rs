@@ -1,8 +1,11 @@
 //! Put, get, flush and fence.
 
-use std::sync::{
-    Arc,
-    atomic::{Ordering, fence},
+use std::{
+    borrow::Cow,
+    sync::{
+        Arc,
+        atomic::{Ordering, fence},
+    },
 };
 
 use super::{
@@ -14,7 +17,7 @@ use crate::{
     RemoteSlice, Request, Result, Slice,
     bounds::{check_counts, check_pairs, check_pieces, check_range, check_total},
     overlap::check_apart,
-    protocol::{Operand, Started},
+    protocol::{Operand, Started, is_long_batch},
     select::Purpose,
     storage::Storage,
     uct::{Layout, Span},
@@ -81,7 +84,7 @@ impl Endpoint {
         remote: &RemoteRegion,
         to: &[Piece],
     ) -> Result<Request> {
-        self.start_unordered(self.pieces(Purpose::Put, (local, from), (remote, to))?)
+        self.start_list(self.pieces(Purpose::Put, (local, from), (remote, to))?)
     }
 
     /// Fills each local piece from the remote piece at the same place in its list.
@@ -92,7 +95,7 @@ impl Endpoint {
         remote: &RemoteRegion,
         from: &[Piece],
     ) -> Result<Request> {
-        self.start_unordered(self.pieces(Purpose::Get, (local, to), (remote, from))?)
+        self.start_list(self.pieces(Purpose::Get, (local, to), (remote, from))?)
     }
 
     /// Copies local block `from[n]` to remote block `to[n]`, for each `n`. This is the fastest form
@@ -104,7 +107,7 @@ impl Endpoint {
         remote: &RemoteBlocks,
         to: &[u32],
     ) -> Result<Request> {
-        self.start_unordered(self.blocks(Purpose::Put, (local, from), (remote, to))?)
+        self.start_list(self.blocks(Purpose::Put, (local, from), (remote, to))?)
     }
 
     /// Fills local block `to[n]` from remote block `from[n]`, for each `n`.
@@ -115,7 +118,7 @@ impl Endpoint {
         remote: &RemoteBlocks,
         from: &[u32],
     ) -> Result<Request> {
-        self.start_unordered(self.blocks(Purpose::Get, (local, to), (remote, from))?)
+        self.start_list(self.blocks(Purpose::Get, (local, to), (remote, from))?)
     }
 
     /// Ends when all earlier puts, gets and atomics have.
@@ -133,6 +136,37 @@ impl Endpoint {
         fence(Ordering::SeqCst);
         self.shared
             .tidy(|engine| engine.connections.get_mut(self.link.id).map(|conn| conn.order.fence()));
+    }
+
+    /// The handle with which to post, in one go, lists of this many bytes in all. If that is much,
+    /// it leaves most of the CPU's copying to later polls, so that the caller can answer Ctrl-C.
+    #[doc(hidden)]
+    pub fn for_batch(&self, bytes: usize) -> Cow<'_, Self> {
+        let mut handle = Cow::Borrowed(self);
+        if is_long_batch(bytes) {
+            handle.to_mut().is_paced = true;
+        }
+        handle
+    }
+
+    fn start_list(&self, transfer: Move<'_>) -> Result<Request> {
+        if self.is_paced
+            && let Move { purpose, region, operand: Some(operand @ Operand::Move { local, .. }) } =
+                transfer
+            && local.is_host()
+            && region.memory_type().is_host()
+        {
+            self.check_region(purpose, region)?;
+            local.require_allocated()?;
+            let mut engine = self.shared.lock()?;
+            engine.leases[region.lease()].require_live()?;
+            engine.connections.open(&self.link)?;
+            // Or the service thread would take a turn between any two posts.
+            engine.take_back();
+            let id = engine.start_as_task(region.lease(), purpose, operand);
+            return Ok(Request::new(&self.shared, &mut engine, id, UNIT));
+        }
+        self.start_unordered(transfer)
     }
 
     fn move_range(

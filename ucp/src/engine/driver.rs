@@ -157,7 +157,7 @@ impl Engine {
     }
 
     #[cold]
-    fn take_back(&mut self) {
+    pub(crate) fn take_back(&mut self) {
         self.switch_to(Mode::Caller);
         self.driver.push_takeover();
     }

@@ -63,6 +63,7 @@ pub(crate) use receive::Posted;
 pub(crate) use send::{Outgoing, Sending};
 pub(crate) use serve::Duties;
 pub(crate) use shape::Spares;
+pub(crate) use slices::is_long_batch;
 pub(crate) use task::{Operand, TaskId, Tasks};
 pub(crate) use two_sided::Flights;
 

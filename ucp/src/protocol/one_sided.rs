@@ -172,8 +172,9 @@ impl Engine {
         Ok(Started::Pending(self.start_as_task(id, purpose, operand)))
     }
 
+    /// Its lease is live, and its connection open.
     #[inline(never)]
-    fn start_as_task(
+    pub(crate) fn start_as_task(
         &mut self,
         lease: LeaseId,
         purpose: Purpose,

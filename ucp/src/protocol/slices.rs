@@ -22,22 +22,39 @@ use crate::{
     uct::{Operation, Posted},
 };
 
-/// This takes about 10 ms if each page must be faulted in, and is enough for a copy to bypass the
-/// cache. A poll that has copied this much starts no other task's copy.
+/// This takes a few milliseconds. A poll that has copied it starts no other task's copy.
 pub(super) const SLICE_BYTES: usize = 16 << 20;
-/// A slice has as many pieces as its transport moves in this time, but may always have that many.
+/// Beside those bytes, a slice has the pieces that its transport moves in this time, or that many.
 const PIECES_NS: f64 = 5e6;
 const LEAST_PIECES: usize = 8 << 10;
 /// No slice starts after this much of a turn.
 const TURN: Duration = Duration::from_millis(2);
-/// Copy threads wait for each other at the end of a slice, so quick ones grow up to this many times.
-const MOST_GROWTH: usize = 4;
+
+/// The bytes of a task's next slice. Copy threads wait for each other at the end of each, so quick
+/// ones grow. Pages that must be faulted in make them shrink.
+#[derive(Clone, Copy)]
+pub(super) struct Pace(usize);
+
+impl Pace {
+    /// Just enough for a copy to bypass the cache.
+    pub(super) const FIRST: Self = Self(SLICE_BYTES / 2);
+
+    fn after(self, took: Duration) -> Self {
+        let scaled = |time: Duration| self.0 as f64 * time.div_duration_f64(took);
+        Self(match took {
+            _ if took < TURN / 2 => (2 * self.0).min(4 * SLICE_BYTES),
+            _ if took < TURN && self.0 < Self::FIRST.0 => (2 * self.0).min(Self::FIRST.0),
+            _ if took > 2 * TURN => (scaled(TURN) as usize).next_multiple_of(1 << 20).max(1 << 20),
+            _ => self.0,
+        })
+    }
+}
 
 /// The bytes and the pieces of a slice.
-fn limits(domains: &Domains, reach: &Reach) -> (usize, usize) {
+fn limits(domains: &Domains, reach: &Reach, bytes: usize) -> (usize, usize) {
     let link = domains.lanes[reach.lane].caps.link(Operation::Put, Host, Host);
     let pieces = link.map_or(0, |link| (PIECES_NS / link.cost.piece_ns) as usize);
-    (SLICE_BYTES, pieces.clamp(LEAST_PIECES, SLICE_BYTES))
+    (bytes, pieces.clamp(LEAST_PIECES, SLICE_BYTES) * bytes / SLICE_BYTES)
 }
 
 /// The last slice may be half as long again, so that none is short.
@@ -57,7 +74,12 @@ pub(super) fn is_long(domains: &Domains, operand: Operand<'_>, reach: &Reach) ->
     let size = operand.size();
     !is_last(size, (SLICE_BYTES, LEAST_PIECES))
         && is_within_host(operand, reach)
-        && !is_last(size, limits(domains, reach))
+        && !is_last(size, limits(domains, reach, SLICE_BYTES))
+}
+
+/// Whether transfers of this many bytes in all would keep the call that posts them for long.
+pub(crate) fn is_long_batch(bytes: usize) -> bool {
+    !is_last((bytes, 0), (SLICE_BYTES, 0))
 }
 
 impl Engine {
@@ -79,7 +101,6 @@ impl Engine {
     ) -> Result<()> {
         let Operand::Move { local, layout, bytes: total } = operand else { return Ok(()) };
         let (purpose, token) = (self.tasks.all[id].errand.purpose, Issuer::Task(id).into());
-        let ((bytes, pieces), mut growth) = (limits(&self.domains, reach), 1);
         let turn = Instant::now();
         self.stir();
         while let (mut cursor, started) = (self.tasks.all[id].cursor, Instant::now())
@@ -90,7 +111,7 @@ impl Engine {
                 break;
             }
             let left = (total - cursor.bytes, cursor.spans_left(layout));
-            let most = (growth * bytes, growth * pieces);
+            let most = limits(&self.domains, reach, self.tasks.all[id].pace.0);
             let (layout, bytes) =
                 cursor.slice(layout, if is_last(left, most) { left } else { most });
             let slice = Operand::Move { local, layout, bytes };
@@ -106,10 +127,8 @@ impl Engine {
                     break;
                 }
             }
-            self.tasks.all[id].cursor = cursor;
-            if started.elapsed() < TURN / 2 {
-                growth = MOST_GROWTH.min(2 * growth);
-            }
+            let task = &mut self.tasks.all[id];
+            (task.cursor, task.pace) = (cursor, task.pace.after(started.elapsed()));
         }
         Ok(())
     }

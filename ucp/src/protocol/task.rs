@@ -14,7 +14,7 @@ use super::{
     handover::Claim,
     packet::NO_ID,
     shape::{Cursor, KeptLayout},
-    slices::{SLICE_BYTES, is_within_host},
+    slices::{Pace, SLICE_BYTES, is_within_host},
     staged::Fragment,
 };
 use crate::{
@@ -111,6 +111,7 @@ pub(super) struct Task {
     pub gate: u64,
     pub chosen: Option<(Route, Carried)>,
     pub cursor: Cursor,
+    pub pace: Pace,
     /// Its posts, requests and fragments that have not ended.
     pub in_flight: u32,
     pub value: u64,
@@ -136,6 +137,7 @@ impl Task {
             gate,
             chosen,
             cursor,
+            pace: Pace::FIRST,
             in_flight,
             value,
             error,

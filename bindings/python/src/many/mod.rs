@@ -77,7 +77,9 @@ impl Endpoint {
         let lists = remote.0.lists(&local.entries, |run| local.runs[run].piece.offset)?;
         let Runs { runs, producers, .. } = local;
         let order = Order::new(py, stream, &producers)?;
-        let request = in_order!(py, order, usize::MAX, *self.inner, |via| {
+        let bytes = lists.iter().flat_map(|list| &list.ours).map(|piece| piece.len).sum();
+        let endpoint = self.inner.for_batch(bytes);
+        let request = in_order!(py, order, usize::MAX, *endpoint, |via| {
             let start = |List { run, region, ours, theirs }: &List<'_>| {
                 let buffer = &runs[*run].buffer;
                 match direction {

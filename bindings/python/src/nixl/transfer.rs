@@ -73,14 +73,15 @@ impl Transfer {
         if !self.note.is_empty() {
             self.peer.unsent.lock().require_room(&self.peer.name)?;
         }
-        let post = |part: &Part| {
+        let post = |part: &Part, endpoint: &ferrolane::Endpoint| {
             let posted = part.post(&self.peer, endpoint, self.is_write)?;
             Ok(posted.map_err(|error| self.peer.blame(error))?)
         };
         let request = match &self.plan.parts[..] {
-            [only] => post(only)?,
+            [only] => post(only, endpoint)?,
             parts => {
-                let posted = parts.iter().map(post);
+                let endpoint = endpoint.for_batch(self.plan.bytes);
+                let posted = parts.iter().map(|part| post(part, &endpoint));
                 Request::all(posted.map_while(|it| it.map_err(|why| failure = Some(why)).ok()))?
             }
         };

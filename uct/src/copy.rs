@@ -12,6 +12,7 @@ use crate::HostSpan;
 /// # Safety
 /// The `len` bytes at `from` are readable, and those at `to` writable.
 #[inline(always)]
+#[expect(clippy::pointers_in_nomem_asm_block, reason = "it does not follow the pointer")]
 pub unsafe fn copy_bytes(from: *const u8, to: *mut u8, len: usize) {
     let mut memmove: unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c_void =
         nix::libc::memmove;

@@ -19,6 +19,8 @@ use crate::{
 
 pub(crate) struct Engine {
     gpu: Option<Gpu>,
+    /// Some rank has worked on a GPU.
+    uses_gpus: bool,
     plans: Plans,
     plans_made: u64,
     /// The automatic workspaces of host and of GPU memory, each as long as on all other ranks.
@@ -38,6 +40,7 @@ impl Engine {
     pub(crate) fn new(mesh: Mesh) -> Self {
         Self {
             gpu: None,
+            uses_gpus: false,
             plans: Plans::default(),
             plans_made: 0,
             workspaces: [None, None],
@@ -135,6 +138,7 @@ impl Engine {
         call: &Vote,
     ) -> Result<Arc<Plan>, Stop> {
         if call.on_gpu.is_some() {
+            self.uses_gpus = true;
             let mut vote = Vote::default();
             // A rank that has had no GPU work may have got its workspace on another GPU.
             vote.lacks_workspace =
@@ -204,6 +208,13 @@ impl Engine {
 
     pub(crate) fn workspace_len(&self, memory: MemoryType) -> usize {
         self.workspaces[usize::from(!memory.is_host())].as_ref().map_or(0, Buffer::len)
+    }
+
+    /// Tells the others that no stream of theirs can miss this rank. It makes no CUDA call.
+    pub(crate) fn bid_farewell(&self) {
+        if self.uses_gpus && self.mesh.check_whole().is_ok() && self.gpu.iter().all(Gpu::is_idle) {
+            self.mesh.bid_farewell();
+        }
     }
 
     pub(crate) fn finish(&mut self) -> Result<(), Stop> {

@@ -12,6 +12,7 @@ use crate::{
     engine::Engine,
     error::invalid,
     exchange::Exchange,
+    farewell,
     job::Arguments,
     mesh::{Mesh, Stop},
 };
@@ -71,7 +72,10 @@ impl Group {
     }
 
     fn new(mesh: Mesh) -> Self {
-        Self { rank: mesh.rank, size: mesh.size(), engine: Arc::new(Mutex::new(Engine::new(mesh))) }
+        let (rank, size) = (mesh.rank, mesh.size());
+        let engine = Arc::new(Mutex::new(Engine::new(mesh)));
+        farewell::bid_at_exit(&engine);
+        Self { engine, rank, size }
     }
 
     /// This process's number, from 0.

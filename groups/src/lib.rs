@@ -29,6 +29,7 @@ mod bootstrap;
 mod engine;
 mod error;
 mod exchange;
+mod farewell;
 mod geometry;
 mod gpu;
 mod grid;

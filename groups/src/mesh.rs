@@ -18,6 +18,7 @@ use crate::{
 const CONTROL: u64 = 0;
 const DATA: u64 = 1;
 const ALARM: u64 = 2;
+const FAREWELL: u64 = 3;
 /// The longest control message.
 const INBOX_LEN: usize = 64 << 10;
 /// How long the ranks that are waiting too get to answer an alarm.
@@ -121,6 +122,17 @@ impl Mesh {
         let (sends, receives) = (all_started(sends)?, all_started(receives)?);
         sends.into_iter().try_for_each(|(peer, send)| self.wait(peer, Ok(send)))?;
         receives.into_iter().try_for_each(|(peer, receive)| self.wait(peer, Ok(receive)).map(drop))
+    }
+
+    pub(crate) fn bid_farewell(&self) {
+        // A rank that cannot be told has gone already.
+        self.links().for_each(|(_, link)| drop(link.endpoint.send(FAREWELL, Slice::EMPTY)));
+    }
+
+    /// Whether a rank has gone after finishing its work.
+    pub(crate) fn has_left_in_order(&self, peer: usize, end: &Error) -> bool {
+        let farewell = Match::tag(FAREWELL).source(&self.link(peer).endpoint);
+        end.kind() == ErrorKind::Closed || self.worker.probe(farewell).is_some()
     }
 
     /// Fails if another rank has raised the alarm.

@@ -177,7 +177,7 @@ impl Gpu {
                 self.tidy()?;
                 // A peer that has gone after doing its part has done no harm.
                 let unanswered = self.own_boards.iter().filter(|(_, board)| board.is_unanswered());
-                check_peers(mesh, unanswered.map(|(&peer, _)| peer), |_| true)?;
+                check_peers(mesh, unanswered.map(|(&peer, _)| peer), |_, _| true)?;
                 self.check_answered()
             }
             Some(_) => detour.map_or(Ok(()), |caller| caller.wait(&program.end).on_gpu()),
@@ -194,6 +194,11 @@ impl Gpu {
         fault.on_gpu()
     }
 
+    /// Whether all that it has enqueued outside graphs is known to have finished.
+    pub(crate) fn is_idle(&self) -> bool {
+        self.flights.iter().all(|flight| flight.graph.is_some())
+    }
+
     /// Waits for all that is enqueued, and fails if a peer may have left its part undone.
     pub(crate) fn finish(&mut self, mesh: &Mesh) -> Result<()> {
         let mut enqueued = self.flights.iter().filter(|flight| flight.graph.is_none());
@@ -201,7 +206,9 @@ impl Gpu {
         self.tidy()?;
         // Any death may have spoiled what a peer has passed on, but a rank that leaves in good
         // order finishes its work first.
-        check_peers(mesh, mesh.links().map(|(peer, _)| peer), |kind| kind != ErrorKind::Closed)?;
+        check_peers(mesh, mesh.links().map(|(peer, _)| peer), |peer, end| {
+            !mesh.has_left_in_order(peer, end)
+        })?;
         self.check_answered()
     }
 
@@ -242,11 +249,11 @@ impl Gpu {
 fn check_peers(
     mesh: &Mesh,
     peers: impl Iterator<Item = usize>,
-    matters: fn(ErrorKind) -> bool,
+    matters: impl Fn(usize, &ferrolane::Error) -> bool,
 ) -> Result<()> {
-    let mut gone =
-        peers.filter_map(|peer| Some(blame(peer, mesh.link(peer).endpoint.status().err()?)));
-    gone.find(|error| matters(error.kind())).map_or_else(|| mesh.check_quiet(), Err)
+    let mut gone = peers.filter_map(|peer| Some((peer, mesh.link(peer).endpoint.status().err()?)));
+    let at_fault = gone.find(|(peer, end)| matters(*peer, end));
+    at_fault.map_or_else(|| mesh.check_quiet(), |(peer, end)| Err(blame(peer, end)))
 }
 
 /// A token that lives as long as the graph that `stream` is capturing.

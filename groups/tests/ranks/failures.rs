@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use ferrolane::{ErrorKind, Result};
+use ferrolane::{ErrorKind, MemoryType, Result};
 use ferrolane_groups::{Workspace, interruptible};
 use ferrolane_harness::{Kind, Launch, Outcome, Suite, assert_error, cases, eventually};
 use ferrolane_sim_cuda::Simulator;
@@ -20,6 +20,18 @@ pub(crate) fn add(suite: &mut Suite) {
     suite.case("a_death_ends_a_loop_on_gpu_memory", || death_in_a_loop(Kind::Cuda, "all")).gpu();
     cases!(suite, [a_rank_that_has_left_is_named, an_interruption_reaches_all]);
     cases!(suite, [a_broken_group_keeps_no_buffer]);
+    cases!(suite, [an_exit_with_work_on_a_stream_is_a_death].simulated(1));
+    suite.case("an_exit_after_the_last_call_fails_nobody", || exit_at_once(Kind::Heap, "all"));
+    suite
+        .case("an_exit_after_the_last_call_fails_nobody_over_tcp", || {
+            exit_at_once(Kind::Heap, "tcp")
+        })
+        .set("net_devices", "lo");
+    suite
+        .case("an_exit_after_the_last_call_fails_nobody_on_a_gpu", || {
+            exit_at_once(Kind::Cuda, "all")
+        })
+        .gpu();
     cases!(suite, [a_rank_that_stays_away_is_named_by_all].set("group_timeout", "500ms"));
     cases!(suite, [a_death_releases_the_streams_that_wait, a_death_fails_a_call_that_waits].gpu());
     cases!(suite, [a_rank_that_leaves_its_part_undone_is_named].simulated(1));
@@ -58,6 +70,38 @@ fn a_rank_that_has_left_is_named() -> Outcome {
     let mut ranks = Ranks::new(4)?;
     drop(ranks.0.remove(1));
     assert_all_fail(ranks.each((), barrier)?, ErrorKind::Closed, &["rank 1 has left"]);
+    Ok(())
+}
+
+/// The ranks drop nothing, and one that fails exits with a status that fails the case.
+fn exit_at_once(kind: Kind, transports: &str) -> Outcome {
+    for last_is_barrier in [false, true] {
+        let mut ranks = Ranks::launched(&vec![Launch::new().set("tls", transports); 4], &socket())?;
+        let exits =
+            ranks.start((kind, last_is_barrier), |rank, (kind, last_is_barrier)| -> Outcome {
+                let last_calls = || -> Outcome {
+                    let job = Box::leak(Box::new(Job::new(rank, kind, [32, 32, 32])?));
+                    job.run_and_check()?;
+                    let lane = (kind == Kind::Cuda).then(Lane::new).transpose()?;
+                    job.run_on(&job.output, Workspace::Auto, lane.as_ref().and_then(Lane::handle))?;
+                    if last_is_barrier {
+                        rank.group().barrier()?;
+                    }
+                    if rank.number() == 0 {
+                        for peer in 1..4 {
+                            let has_gone =
+                                || Ok(rank.group().explain(peer, MemoryType::Host).is_err());
+                            eventually("the others have exited", has_gone)?;
+                        }
+                    }
+                    Ok(rank.group().synchronize()?)
+                };
+                std::process::exit(
+                    last_calls().inspect_err(|why| println!("{why:?}")).is_err().into(),
+                )
+            })?;
+        assert!(exits.into_iter().all(|exit| exit.wait().is_err()));
+    }
     Ok(())
 }
 
@@ -123,6 +167,15 @@ fn a_death_releases_the_streams_that_wait() -> Outcome {
         Ok(rank.group().synchronize())
     })?;
     assert_all_fail(results, ErrorKind::PeerFailed, &["rank 1 has died"]);
+    Ok(())
+}
+
+fn an_exit_with_work_on_a_stream_is_a_death() -> Outcome {
+    let mut ranks = Ranks::new(2)?;
+    ranks.all((), enqueue_behind_rank_1)?;
+    assert!(ranks.0[1].call((), |_, ()| -> Outcome { std::process::exit(0) }).is_err());
+    let result = ranks.0[0].call((), |rank, ()| Ok(rank.group().synchronize()))?;
+    assert_error(result, ErrorKind::PeerFailed, &["rank 1 has died"]);
     Ok(())
 }
 

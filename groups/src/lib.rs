@@ -44,7 +44,7 @@ mod planning;
 mod route;
 mod sharing;
 #[cfg(test)]
-mod wire_v1;
+mod wire_format;
 
 pub use bootstrap::{Launcher, LauncherKind};
 pub use exchange::all_to_all_workspace_len;

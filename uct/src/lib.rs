@@ -47,7 +47,7 @@ mod settings;
 mod stream;
 mod threads;
 #[cfg(test)]
-mod wire_v1;
+mod wire_format;
 
 pub use caps::{Caps, Cost, Link, MessageCaps, Nic, Operation};
 pub use channel::{

@@ -38,6 +38,22 @@ void tagged(pair *p) {
     OK(fl_request_wait(&send, FL_FOREVER));
     ASSERT(holds(p->theirs, 20, "irst"));
 
+    // Both are freed after a time-out, when their messages have landed.
+    for (size_t n = 0; n < 2; n++) {
+        OK(fl_recv(p->owner, NULL, 9, FL_EXACT_TAG, p->theirs, 100 + n, 1, NULL, NULL, &both[n]));
+    }
+    FAILS(fl_request_wait_all(both, 2, 0), TIMEOUT, "no matching message");
+    for (size_t n = 0; n < 2; n++) {
+        DONE(fl_send_sync(p->endpoint, 9, p->ours, n, 1, NULL, &request));
+    }
+    fl_request_free(both[0]);
+    fl_request_free(both[1]);
+    for (size_t n = 0; n < 2; n++) {
+        DONE(fl_recv(p->owner, NULL, 9, FL_EXACT_TAG, p->theirs, 200 + n, 1, NULL, NULL, &request));
+    }
+    ASSERT(holds(p->theirs, 200, "fi"));
+    fl_prepare_exit();
+
     OK(fl_send(p->endpoint, 8, p->ours, 0, 5, NULL, NULL));
     FAILS(finish(fl_recv(p->owner, NULL, 0, 0, NULL, 0, 0, NULL, NULL, &request)), TRUNCATED, "");
     ASSERT(!request);

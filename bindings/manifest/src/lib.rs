@@ -174,7 +174,7 @@ impl Imported {
 }
 
 #[cfg(test)]
-mod wire_v1 {
+mod wire_format {
     use super::*;
 
     #[test]

@@ -21,6 +21,7 @@ pub(crate) fn build(
 ) -> Result<ferrolane::Context> {
     Courier::start(py)?;
     logging::install();
+    crate::exit::watch_child_process(py)?;
     Ok(py.detach(|| builder.build())?)
 }
 

@@ -50,13 +50,19 @@ impl Drop for AtExit {
 }
 
 /// A child of `multiprocessing` may end by `os._exit`, before which it only joins its threads.
-#[pyfunction]
-fn leave_child_process(py: Python<'_>) -> PyResult<()> {
-    let modules = py.import("sys")?.getattr("modules")?;
-    if let Ok(module) = modules.get_item("multiprocessing")
-        && !module.call_method0("parent_process")?.is_none()
-    {
+pub(crate) fn watch_child_process(py: Python<'_>) -> PyResult<()> {
+    #[pyfunction]
+    fn before_join(py: Python<'_>) {
         py.detach(ferrolane::prepare_exit);
+    }
+    static IS_WATCHED: AtomicBool = AtomicBool::new(false);
+    if let Ok(module) = py.import("sys")?.getattr("modules")?.get_item("multiprocessing")
+        && !module.call_method0("parent_process")?.is_none()
+        && !IS_WATCHED.swap(true, Relaxed)
+    {
+        let before_join = wrap_pyfunction!(before_join, py)?;
+        // It fails only once the threads are being joined.
+        let _ = py.import("threading")?.call_method1("_register_atexit", (before_join,));
     }
     Ok(())
 }
@@ -79,9 +85,6 @@ fn wait_interruptibly(wait: &mut (dyn FnMut() + Send)) -> bool {
 
 pub(crate) fn register(py: Python<'_>) -> PyResult<()> {
     ferrolane::set_wait_hook(wait_interruptibly);
-    let before_join = wrap_pyfunction!(leave_child_process, py)?;
-    // It fails only once the threads have been joined.
-    let _ = py.import("threading")?.call_method1("_register_atexit", (before_join,));
     py.import("atexit")?.call_method1("register", (AtExit::default(),)).map(drop)
 }
 

@@ -97,7 +97,8 @@ SENDER = """
     if sys.argv[3] == "interrupted":
         try:
             del endpoint
-            time.sleep(60)
+            while True:
+                time.sleep(0.01)
         except KeyboardInterrupt:
             print("interrupted")
 """

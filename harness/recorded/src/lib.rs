@@ -1,4 +1,4 @@
-//! For the `wire_v1` modules, which pin version 1 of the wire format by recorded bytes.
+//! For the `wire_format` modules, which pin the wire format by recorded bytes.
 //!
 //! A record is a list of byte strings, one for each field or group of fields.
 

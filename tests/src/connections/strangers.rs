@@ -122,10 +122,10 @@ fn wrong_handshakes_are_dropped_and_counted() -> Outcome {
         ("a web browser", b"GET / HTTP/1.1\r\n\r\n".to_vec()),
         ("much noise", [vec![0], pattern(4 << 20)].concat()),
         ("half of nothing", Vec::new()),
-        ("half a proof", proof(1, 20)),
-        ("a wrong proof", proof(1, 48)),
-        ("an oversized proof", proof(1, 4 << 20)),
-        ("another version", proof(2, 48)),
+        ("half a proof", proof(2, 20)),
+        ("a wrong proof", proof(2, 48)),
+        ("an oversized proof", proof(2, 4 << 20)),
+        ("another version", proof(1, 48)),
     ];
     Door::open("1h")?.drops_each(Door::knock, &inputs)
 }

@@ -20,7 +20,7 @@ mod signals;
 mod spec;
 mod wire;
 #[cfg(test)]
-mod wire_v1;
+mod wire_format;
 
 use std::path::Path;
 

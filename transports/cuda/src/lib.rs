@@ -31,7 +31,7 @@ mod queue;
 mod settings;
 mod streams;
 #[cfg(test)]
-mod wire_v1;
+mod wire_format;
 
 pub use copy::CudaCopy;
 pub use ipc::CudaIpc;

@@ -23,7 +23,7 @@ mod same_process;
 mod shm;
 mod ticket;
 #[cfg(test)]
-mod wire_v1;
+mod wire_format;
 
 pub use cma::Cma;
 pub use same_process::SelfTransport;

@@ -25,7 +25,7 @@ pub(crate) fn decode(prefix: [u8; PREFIX_LEN]) -> Result<Envelope> {
 }
 
 #[cfg(test)]
-mod wire_v1 {
+mod wire_format {
     use super::*;
 
     #[test]

@@ -10,7 +10,7 @@ use super::users;
 use crate::{Error, ErrorKind, Result, uct::Uuid};
 
 const MAGIC: [u8; 8] = *b"FERROLAN";
-const VERSION: u16 = 1;
+const VERSION: u16 = 2;
 
 /// What each side opens with. Its layout and the proofs are the same in every version.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout)]
@@ -67,7 +67,7 @@ impl Greeting {
             [oldest, newest] if (oldest..=newest).contains(&VERSION) => Ok(()),
             [oldest, newest] => wrong(format!(
                 "the other end speaks protocol versions {oldest} to {newest}, and we speak only \
-                 {VERSION}; upgrade Ferrolane on this side"
+                 {VERSION}; use one release of Ferrolane on both sides"
             )),
         }
     }
@@ -137,27 +137,27 @@ mod tests {
         proof.mac = mac(b"", b"dial", &ours, &theirs).finalize().into_bytes().into();
         assert!(ours.welcome(b"", &proof).is_ok());
         // Nobody in between can talk the two sides down to an older one.
-        proof.greeting.versions[1] = 1.into();
+        proof.greeting.versions[1] = 2.into();
         assert!(ours.welcome(b"", &proof).is_err());
 
-        let error = later(2).answer(b"").err().unwrap();
-        assert!(error.to_string().contains("versions 2 to 7"), "{error}");
+        let error = later(3).answer(b"").err().unwrap();
+        assert!(error.to_string().contains("versions 3 to 7"), "{error}");
     }
 
     /// The proofs were computed with Python's `hmac`.
     #[test]
-    fn the_handshake_of_wire_v1() {
+    fn the_handshakes_wire_format() {
         let greeting = |nonce| Greeting { nonce, ..Greeting::new().unwrap() };
         let (listener, dialer) = (greeting(*b"listener's nonce"), greeting(*b"a dialer's nonce"));
-        assert_eq!(listener.as_bytes(), b"FERROLAN\x01\0\x01\0listener's nonce");
-        let proof = b"FERROLAN\x01\0\x01\0a dialer's nonce\
-            \xc6\x73\xe7\x88\xfd\x12\x4d\x46\x7e\x69\xd0\x8d\x53\x73\xd2\x68\
-            \xa1\x12\x82\x63\x36\xd1\xf7\xdf\x0a\xdf\x3f\x48\xdf\xab\x94\x03";
+        assert_eq!(listener.as_bytes(), b"FERROLAN\x02\0\x02\0listener's nonce");
+        let proof = b"FERROLAN\x02\0\x02\0a dialer's nonce\
+            \x25\x56\x2d\x05\x93\x4e\xa8\x2c\xc8\xa2\xe8\x30\x88\xcc\xf6\x64\
+            \x41\xd4\xa2\xb3\x59\x18\x32\x96\xae\x4d\x1d\xc5\xe3\x85\x58\xfb";
         let proof = Proof::read_from_bytes(proof).unwrap();
         assert_eq!(proof.greeting.as_bytes(), dialer.as_bytes());
         let welcome = listener.welcome(b"secret", &proof).unwrap();
-        let recorded = b"\xae\xc0\x34\x45\x5e\xb8\x6c\x81\x14\x47\xa1\x39\x61\xaa\x64\x92\
-            \x98\x65\x5f\x21\x29\x65\xff\x79\x9e\xfd\x39\x51\x4b\x09\xea\x13";
+        let recorded = b"\xc7\xe7\xa2\x95\xb5\xe6\xb4\xc6\x20\x9a\x5e\x35\xc5\x10\xd8\x6a\
+            \x61\xe3\xbb\x19\x28\x09\x9e\x34\xc7\xb1\x0d\x28\xe6\x9a\x77\x31";
         assert_eq!(welcome.as_bytes(), recorded);
         assert_eq!(Welcome::REFUSED.as_bytes(), [0; 32]);
         assert_eq!(Welcome::OTHER_USER.as_bytes(), [0xff; 32]);

@@ -17,4 +17,4 @@ pub(crate) mod sockets;
 mod tcp_table;
 pub(crate) mod users;
 #[cfg(test)]
-mod wire_v1;
+mod wire_format;

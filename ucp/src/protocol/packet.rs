@@ -269,4 +269,4 @@ impl Answer {
 }
 
 #[cfg(test)]
-mod wire_v1;
+mod wire_format;

@@ -12,7 +12,7 @@ mod line;
 mod packet;
 mod station;
 #[cfg(test)]
-mod wire_v1;
+mod wire_format;
 
 use std::{
     collections::VecDeque,

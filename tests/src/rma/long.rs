@@ -74,7 +74,8 @@ fn calls_return(mut pair: Pair) -> Outcome {
         Ok(())
     })?;
     assert_returns_early("receive", || {
-        puppet.call((), |node, ()| Ok(drop(node.endpoints[0].send(1, &node.buffers[&0])?)))?;
+        puppet
+            .call((), |node, ()| Ok(node.endpoints[0].send(1, &node.buffers[&0]).map(drop)?))?;
         eventually("the message is here", || Ok(worker.probe(1).is_some()))?;
         Ok(worker.recv(1, &local)?)
     })?;

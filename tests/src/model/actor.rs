@@ -1,18 +1,28 @@
 //! One of the model's processes. It runs each task of a round on a thread of its own.
 
-use std::{collections::HashMap, thread, time::Duration};
+use std::{
+    collections::HashMap, os::unix::process::CommandExt, process::Command, thread, time::Duration,
+};
 
 use fastrand::Rng;
 use ferrolane::{
-    Access, Address, AtomicOp, Buffer, Context, Endpoint, ErrorKind, Key, Match, Region,
-    RemoteRegion, Request, Result, Stride, Worker, uct::Direction,
+    Access, Address, AtomicOp, Buffer, Context, Endpoint, Key, Match, Region, RemoteRegion, Result,
+    Signal, Slice, Worker,
 };
-use ferrolane_harness::{BlockList, ByteBuf, Faults, Faulty, Kind, Outcome, Shape, pattern};
+use ferrolane_harness::{ByteBuf, Faults, Faulty, Fd, Kind, Outcome, pattern_of};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use super::script::{self, Barrier, Operation};
+use super::{
+    access,
+    child::{Child, Children},
+    script,
+    talk::{Habit, Talk},
+};
 use crate::support::Finish;
+
+/// What an actor turns into by `exec`. It lives until it is killed.
+pub(super) const SUCCESSOR: &str = "sleep";
 
 const FAULTS: Faults = Faults {
     errors: 0.01,
@@ -24,24 +34,36 @@ const FAULTS: Faults = Faults {
     breaks: 0.0,
 };
 
-/// One side of a job, between our buffer `slot` and one of the actor `peer`.
+/// One side of a job, between our buffer `slot` and the buffer `peer.1` of the actor `peer.0`.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub(super) struct Task {
     pub role: Role,
     pub slot: usize,
-    pub peer: usize,
+    pub peer: (usize, usize),
+    /// That of the peer's buffer.
+    pub key: Key,
     pub seed: u64,
     pub lens: (usize, usize),
 }
 
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub(super) enum Role {
-    /// Runs [`script::batches`] on the peer's buffer with this slot and key.
-    Access(usize, Key),
-    Send,
-    Receive,
+    /// Runs [`script::batches`] on the peer's buffer.
+    Access,
     /// Revokes the buffer while the peer is accessing it.
     Revoke,
+    Send(Habit),
+    Receive(Habit),
+    /// Puts with the signal that has this key.
+    Raise(Key),
+    AwaitSignals,
+    /// Sends what it can just before it exits.
+    SendLast,
+    /// Receives this many of those messages.
+    ReceiveLast(usize),
+    /// Forks while it has the peer's buffer mapped, and tells the peer.
+    Fork(Child),
+    RevokeAfterFork,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -50,32 +72,15 @@ pub(super) struct Report {
     pub results: Vec<Result<u64>>,
     /// What the buffer held when its revocation had ended.
     pub revoked: Option<ByteBuf>,
+    /// What each span held as soon as its signal had been consumed.
+    pub signalled: Vec<ByteBuf>,
+    /// How many requests were dropped after a wait for them.
+    pub given_up: u64,
 }
 
-enum Pending {
-    Unit(Request),
-    Word32(Request<u32>),
-    Word64(Request<u64>),
-}
-
-/// Does the same with a [`Pending`] of any type.
-macro_rules! with_request {
-    ($pending:expr, $request:ident => $body:expr) => {
-        match $pending {
-            Pending::Unit($request) => $body,
-            Pending::Word32($request) => $body,
-            Pending::Word64($request) => $body,
-        }
-    };
-}
-
-impl Pending {
-    fn finish(self) -> Result<u64> {
-        match self {
-            Self::Unit(request) => request.finish().map(|()| 0),
-            Self::Word32(request) => request.finish().map(u64::from),
-            Self::Word64(request) => request.finish(),
-        }
+impl From<Vec<Result<u64>>> for Report {
+    fn from(results: Vec<Result<u64>>) -> Self {
+        Self { results, ..Self::default() }
     }
 }
 
@@ -84,17 +89,28 @@ pub(super) struct Actor {
     pub worker: Worker,
     pub buffers: HashMap<usize, Buffer>,
     regions: Mutex<HashMap<usize, Region>>,
-    pub endpoints: HashMap<usize, Endpoint>,
+    signals: HashMap<usize, Signal>,
+    endpoints: HashMap<usize, Endpoint>,
     /// By actor and slot.
     imports: HashMap<(usize, usize), (Key, Result<RemoteRegion>)>,
+    children: Children,
 }
 
 impl Actor {
-    pub(super) fn new(faulty: bool) -> Outcome<Self> {
+    pub(super) fn new((faulty, lifeline): (bool, Fd)) -> Outcome<Self> {
         let builder = if faulty { Faulty::new(FAULTS).builder() } else { Context::builder() };
-        let context = builder.build()?;
-        let (buffers, regions, endpoints, imports) = Default::default();
-        Ok(Self { worker: context.worker()?, context, buffers, regions, endpoints, imports })
+        let (context, children) = (builder.build()?, Children::new(lifeline));
+        let (buffers, regions, signals, endpoints, imports) = Default::default();
+        Ok(Self {
+            worker: context.worker()?,
+            context,
+            buffers,
+            regions,
+            signals,
+            endpoints,
+            imports,
+            children,
+        })
     }
 
     pub(super) fn connect(&mut self, (peer, address): (usize, Address)) -> Outcome {
@@ -129,28 +145,41 @@ impl Actor {
         Ok(key)
     }
 
-    /// Replaces a buffer, and returns the new one's key and bytes.
+    /// Replaces a buffer by one that holds the seed's pattern, and returns its key.
     pub(super) fn allocate(
         &mut self,
-        (slot, kind, len): (usize, Kind, usize),
-    ) -> Outcome<(Key, ByteBuf)> {
+        (slot, kind, len, seed): (usize, Kind, usize, u64),
+    ) -> Outcome<Key> {
         self.buffers.remove(&slot);
-        let (buffer, bytes) = (kind.allocate(&self.context, len)?, pattern(len));
-        buffer.write(0, &bytes)?;
+        let buffer = kind.allocate(&self.context, len)?;
+        buffer.write(0, &pattern_of(seed, len))?;
         self.buffers.insert(slot, buffer);
-        Ok((self.expose(slot)?, bytes.into()))
+        self.expose(slot)
     }
 
-    pub(super) fn play(&mut self, tasks: Vec<Task>) -> Outcome<Vec<Report>> {
+    /// Gives a slot a signal that nobody has raised yet.
+    pub(super) fn new_signal(&mut self, slot: usize) -> Outcome<Key> {
+        Ok(self.signals.entry(slot).insert_entry(self.worker.signal()?).get().key())
+    }
+
+    /// With a time, it calls `exec` that long after the tasks have started.
+    pub(super) fn play(
+        &mut self,
+        (tasks, exec): (Vec<Task>, Option<Duration>),
+    ) -> Outcome<Vec<Report>> {
         for task in &tasks {
-            if let Role::Access(slot, key) = task.role {
-                self.import(task.peer, slot, key);
+            if matches!(task.role, Role::Access | Role::Raise(_) | Role::Fork(_)) {
+                self.import(task.peer.0, task.peer.1, task.key);
             }
         }
         let actor = &*self;
         thread::scope(|scope| {
             let threads =
                 Vec::from_iter(tasks.iter().map(|&it| scope.spawn(move || actor.run(it))));
+            if let Some(delay) = exec {
+                thread::sleep(delay);
+                return Err(Command::new(SUCCESSOR).arg("infinity").exec().into());
+            }
             threads.into_iter().map(|thread| thread.join().expect("a task panicked")).collect()
         })
     }
@@ -169,98 +198,37 @@ impl Actor {
     }
 
     fn run(&self, task: Task) -> Outcome<Report> {
-        let (buffer, endpoint) = (&self.buffers[&task.slot], &self.endpoints[&task.peer]);
-        let mut rng = Rng::with_seed(task.seed ^ task.slot as u64);
-        thread::sleep(Duration::from_micros(script::size(&mut rng, 2000) as u64));
-        let messages = || script::messages(task.seed, task.lens).into_iter();
-        let results = match task.role {
-            Role::Access(slot, _) => self.access(task, &self.imports[&(task.peer, slot)].1),
-            Role::Send => {
-                let sends = Vec::from_iter(messages().map(|span| {
-                    let send = if rng.u8(..4) == 0 { Endpoint::send_sync } else { Endpoint::send };
-                    send(endpoint, task.seed, buffer.slice(span.local, span.len))
-                }));
-                sends.into_iter().map(|send| send.finish().map(|()| 0)).collect()
+        let Task { role, slot, peer, seed, lens, .. } = task;
+        let (buffer, endpoint) = (&self.buffers[&slot], &self.endpoints[&peer.0]);
+        let rng = Rng::with_seed(seed ^ slot as u64);
+        let mut talk = Talk { worker: &self.worker, endpoint, buffer, tag: seed, rng };
+        talk.dawdle();
+        let (messages, region) = (|| script::messages(seed, lens), || &self.imports[&peer].1);
+        Ok(match role {
+            Role::Access => {
+                access::run(endpoint, buffer, region(), script::batches(seed, lens)).into()
             }
-            Role::Receive => {
-                let which = Match::tag(task.seed).source(endpoint);
-                let receives = Vec::from_iter(
-                    messages()
-                        .map(|span| self.worker.recv(which, buffer.slice(span.remote, span.len))),
-                );
-                receives.into_iter().map(|it| it.finish().map(|got| got.len as u64)).collect()
+            Role::Revoke => self.revoke(slot)?,
+            Role::Send(habit) => talk.send(&messages(), habit).into(),
+            Role::Receive(habit) => talk.receive(&messages(), habit)?,
+            Role::Raise(key) => talk.raise(&messages(), region(), &key).into(),
+            Role::AwaitSignals => talk.await_signals(&messages(), &self.signals[&slot])?,
+            Role::SendLast => talk.send_last(&script::last_messages(seed, lens)).into(),
+            Role::ReceiveLast(count) => {
+                talk.receive_last(&script::last_messages(seed, lens)[..count]).into()
             }
-            Role::Revoke => {
-                let region = self.regions.lock().remove(&task.slot).expect("it is exposed");
-                region.revoke().finish()?;
-                return Ok(Report { revoked: Some(buffer.to_vec()?.into()), ..Report::default() });
+            Role::Fork(child) => self.children.fork(child, &talk, region())?.into(),
+            Role::RevokeAfterFork => {
+                let told =
+                    self.worker.recv(Match::tag(seed).source(endpoint), Slice::EMPTY).finish();
+                Report { results: vec![told.map(|_| 0)], ..self.revoke(slot)? }
             }
-        };
-        Ok(Report { results, revoked: None })
+        })
     }
 
-    fn access(&self, task: Task, region: &Result<RemoteRegion>) -> Vec<Result<u64>> {
-        let (buffer, endpoint) = (&self.buffers[&task.slot], &self.endpoints[&task.peer]);
-        let mut posted = Vec::new();
-        for batch in script::batches(task.seed, task.lens) {
-            let first = posted.len();
-            for (operation, _) in &batch.operations {
-                posted.push(region.clone().and_then(|it| post(endpoint, buffer, &it, operation)));
-            }
-            for (pending, (_, cancelled)) in posted[first..].iter().zip(&batch.operations) {
-                if let (Ok(pending), true) = (pending, cancelled) {
-                    with_request!(pending, request => request.cancel());
-                }
-            }
-            match batch.barrier {
-                Barrier::Fence => endpoint.fence(),
-                Barrier::Flush => {
-                    // Its other errors repeat those of operations, ours or another thread's.
-                    let error = endpoint.flush().finish().err();
-                    assert!(
-                        error.as_ref().is_none_or(|it| it.kind() != ErrorKind::Timeout),
-                        "{error:?}"
-                    );
-                    let done = |it: &Pending| with_request!(it, request => request.is_done());
-                    assert!(posted.iter().flatten().all(done), "a flush left something in flight");
-                }
-            }
-        }
-        posted.into_iter().map(|pending| pending?.finish()).collect()
+    fn revoke(&self, slot: usize) -> Outcome<Report> {
+        let region = self.regions.lock().remove(&slot).expect("it is exposed");
+        region.revoke().finish()?;
+        Ok(Report { revoked: Some(self.buffers[&slot].to_vec()?.into()), ..Report::default() })
     }
-}
-
-fn post(
-    endpoint: &Endpoint,
-    buffer: &Buffer,
-    region: &RemoteRegion,
-    operation: &Operation,
-) -> Result<Pending> {
-    let (put, shape) = match *operation {
-        Operation::Atomic32(at, op) => {
-            return endpoint.atomic(region.at(at), op).map(Pending::Word32);
-        }
-        Operation::Atomic64(at, op) => {
-            return endpoint.atomic(region.at(at), op).map(Pending::Word64);
-        }
-        Operation::Transfer(direction, ref shape) => (direction == Direction::Put, shape),
-    };
-    let request = match shape {
-        Shape::Range(span) => {
-            let (here, there) = (buffer.slice(span.local, span.len), region.at(span.remote));
-            if put { endpoint.put(here, there) } else { endpoint.get(here, there) }
-        }
-        Shape::Pieces(here, there) => {
-            let post = if put { Endpoint::put_list } else { Endpoint::get_list };
-            post(endpoint, buffer, here, region, there)
-        }
-        Shape::Blocks(size, here, there) => {
-            let stride =
-                |it: &BlockList| Stride::new(*size, it.count).base(it.base).stride(it.stride);
-            let (ours, theirs) = (buffer.blocks(stride(here))?, region.blocks(stride(there))?);
-            let post = if put { Endpoint::put_blocks } else { Endpoint::get_blocks };
-            post(endpoint, &ours, &here.indices, &theirs, &there.indices)
-        }
-    };
-    request.map(Pending::Unit)
 }

@@ -1,62 +1,87 @@
-//! Random operations, revocations and kills among four processes, against a plain reference.
+//! Four processes do random operations on each other, and give up waits, revoke, fork, stop, exit,
+//! `exec` and are killed meanwhile. A plain reference says what must come of it.
 //!
 //! The seed fixes what is done, but not how the processes' work interleaves.
 
+mod access;
 mod actor;
+mod cast;
+mod child;
+mod judge;
 mod reference;
 mod script;
+mod talk;
 mod world;
 
 use std::{
-    env,
+    env, iter,
     time::{Duration, Instant},
 };
 
+use cast::Setup;
 use ferrolane_harness::{
     Kind::{self, Cuda, Heap, Host, Managed, Pinned, UserCuda, UserManaged},
-    Outcome, Suite, fail, seed,
+    Outcome, Suite, fail, rng, seed,
 };
-use world::World;
+use world::{Fate, World};
 
 const SECONDS: &str = "FERROLANE_TEST_MODEL_SECONDS";
-const ROUNDS_PER_KILL: u64 = 8;
+const KILLS: &str = "FERROLANE_TEST_MODEL_KILLS";
 
 const HOST: &[Kind] = &[Host, Heap];
 const ALL: &[Kind] = &[Host, Heap, Pinned, Cuda, Cuda, UserCuda, UserCuda, Managed, UserManaged];
 
 pub(crate) fn add(suite: &mut Suite) {
-    let watchdog = duration().unwrap_or_default() + Duration::from_secs(180);
+    let (duration, kills) = goals().unwrap_or_default();
+    let watchdog = duration + Duration::from_secs(180 + u64::from(kills));
+    let all = Setup { kinds: ALL, faulty: false, default_settings: false };
     for (group, faulty) in [("sound", false), ("faulty", true)] {
+        let all = Setup { faulty, ..all };
         suite.group(group, |suite| {
-            suite.case("host", move || run(HOST, faulty)).timeout(watchdog);
+            suite.case("host", move || run(Setup { kinds: HOST, ..all })).timeout(watchdog);
             for (name, mover) in [("all_memory", "auto"), ("all_memory_handed_over", "peer")] {
-                suite
-                    .case(name, move || run(ALL, faulty))
-                    .timeout(watchdog)
-                    .gpu()
-                    .set("shared_gpu", mover);
+                suite.case(name, move || run(all)).timeout(watchdog).gpu().set("shared_gpu", mover);
             }
         });
     }
+    let defaults = Setup { default_settings: true, ..all };
+    suite.case("default_settings", move || run(defaults)).timeout(watchdog).gpu();
 }
 
-fn duration() -> Outcome<Duration> {
-    let text = env::var(SECONDS).unwrap_or_else(|_| "2".into());
-    match text.trim().parse::<u32>() {
-        Ok(seconds) => Ok(Duration::from_secs(seconds.into())),
-        Err(_) => fail(format!("{SECONDS} is `{text}`, but must be a whole number")),
-    }
+/// A case runs for at least this long, and to at least this many kills.
+fn goals() -> Outcome<(Duration, u32)> {
+    let number = |name: &str, default: u32| match env::var(name) {
+        Err(_) => Ok(default),
+        Ok(text) => match text.trim().parse() {
+            Ok(number) => Ok(number),
+            Err(_) => fail(format!("{name} is `{text}`, but must be a whole number")),
+        },
+    };
+    Ok((Duration::from_secs(number(SECONDS, 2)?.into()), number(KILLS, 0)?))
 }
 
-fn run(kinds: &'static [Kind], faulty: bool) -> Outcome {
-    let duration = duration()?;
-    let (mut world, start, mut round) = (World::new(kinds, faulty)?, Instant::now(), 0);
-    // However slow the machine is, a restarted actor gets to play.
-    while round <= ROUNDS_PER_KILL || start.elapsed() < duration {
-        round += 1;
-        println!("round {round}");
-        world.play_round(round % ROUNDS_PER_KILL == 0)?;
+/// The fates of some rounds. However slow the machine is, a case plays all of them once.
+fn deck(kills: usize, calm: usize) -> Vec<Option<Fate>> {
+    let fates =
+        iter::repeat_n(Fate::Kill, kills).chain([Fate::Exec, Fate::Exit, Fate::DropAndExit]);
+    let mut deck = Vec::from_iter(fates.map(Some).chain(iter::repeat_n(None, calm)));
+    rng().shuffle(&mut deck);
+    // The last successor gets to play too.
+    deck.push(None);
+    deck
+}
+
+fn run(setup: Setup) -> Outcome {
+    let (duration, least_kills) = goals()?;
+    let (mut world, start, mut rounds, mut kills) = (World::new(setup)?, Instant::now(), 0, 0);
+    while rounds == 0 || kills < least_kills || start.elapsed() < duration {
+        for fate in if kills < least_kills { deck(20, 1) } else { deck(2, 6) } {
+            rounds += 1;
+            println!("round {rounds}");
+            world.play_round(fate)?;
+            kills += u32::from(fate == Some(Fate::Kill));
+        }
     }
-    eprintln!("seed {}: {round} rounds in {:.0?}: {:?}", seed(), start.elapsed(), world.tally);
+    eprintln!("seed {}: {rounds} rounds in {:.0?}: {:#?}", seed(), start.elapsed(), world.tally.0);
     Ok(())
 }

@@ -14,17 +14,27 @@ use super::script::Operation;
 #[derive(Default)]
 pub(super) struct Image {
     bytes: Vec<u8>,
-    /// The bytes that a failed operation may or may not have written.
-    doubtful: Vec<bool>,
+    /// 1 for each byte that a failed operation may or may not have written. Unlike `bool`s, bytes
+    /// are filled and searched quickly in a build that is not optimised.
+    doubtful: Vec<u8>,
 }
 
 impl Image {
     pub(super) fn new(bytes: Vec<u8>) -> Self {
-        Self { doubtful: vec![false; bytes.len()], bytes }
+        Self { doubtful: vec![0; bytes.len()], bytes }
     }
 
     pub(super) fn len(&self) -> usize {
         self.bytes.len()
+    }
+
+    /// Lets a part of it hold anything.
+    pub(super) fn doubt(&mut self, at: usize, len: usize) {
+        self.doubtful[at..at + len].fill(1);
+    }
+
+    pub(super) fn part(&self, at: usize, len: usize) -> &[u8] {
+        &self.bytes[at..at + len]
     }
 
     /// `span.local` is in `source`.
@@ -34,7 +44,7 @@ impl Image {
             self.bytes[to.clone()].copy_from_slice(&source.bytes[from.clone()]);
             self.doubtful[to].copy_from_slice(&source.doubtful[from]);
         } else {
-            self.doubtful[to].fill(true);
+            self.doubtful[to].fill(1);
         }
     }
 
@@ -45,8 +55,8 @@ impl Image {
         old: Option<u64>,
     ) {
         let word: Range<usize> = at..at + size_of::<W>();
-        let Some(old) = old else { return self.doubtful[word].fill(true) };
-        if !self.doubtful[word.clone()].contains(&true) {
+        let Some(old) = old else { return self.doubtful[word].fill(1) };
+        if !self.doubtful[word.clone()].contains(&1) {
             let returned = &old.to_le_bytes()[..word.len()];
             assert_eq!(returned, &self.bytes[word.clone()], "the old value of {op:?} at {at}");
         }
@@ -60,20 +70,28 @@ impl Image {
             _ => old,
         };
         self.bytes[word.clone()].copy_from_slice(&new.to_le_bytes()[..word.len()]);
-        self.doubtful[word].fill(false);
+        self.doubtful[word].fill(0);
     }
 
     /// Compares every byte that is certain, and learns the others.
     pub(super) fn check(&mut self, what: &str, actual: &[u8]) -> Outcome {
-        if self.bytes != actual {
-            let bytes = self.bytes.iter_mut().zip(actual).zip(&self.doubtful);
-            bytes
-                .filter(|(_, doubtful)| **doubtful)
-                .for_each(|((byte, actual), _)| *byte = *actual);
-        }
-        self.doubtful.fill(false);
+        learn(&mut self.bytes, &self.doubtful, actual);
+        self.doubtful.fill(0);
         check_bytes(what, actual, &self.bytes)
     }
+}
+
+/// Takes over the doubtful bytes of `actual`. Halving finds their runs without a step per byte.
+fn learn(bytes: &mut [u8], doubtful: &[u8], actual: &[u8]) {
+    if bytes == actual || !doubtful.contains(&1) {
+        return;
+    }
+    if !doubtful.contains(&0) {
+        return bytes.copy_from_slice(actual);
+    }
+    let half = bytes.len() / 2;
+    learn(&mut bytes[..half], &doubtful[..half], &actual[..half]);
+    learn(&mut bytes[half..], &doubtful[half..], &actual[half..]);
 }
 
 /// Does what an operation with this result did, and checks an atomic's old value.

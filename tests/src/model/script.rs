@@ -63,7 +63,9 @@ fn spans(rng: &mut Rng, local: Piece, remote: Piece, count: usize) -> Vec<Span> 
 
 fn shape(rng: &mut Rng, local: Piece, remote: Piece) -> Shape {
     let room = local.len.min(remote.len);
-    let count = size(rng, room.min(1500)).max(1);
+    // Lists that must be cut up are few, since each costs as much as a whole round.
+    let most = if rng.u8(..16) == 0 { 1500 } else { 40 };
+    let count = size(rng, room.min(most)).max(1);
     match rng.u8(..4) {
         0 => {
             let pieces = spans(rng, local, remote, count).into_iter();
@@ -128,4 +130,18 @@ pub(super) fn messages(seed: u64, lens: (usize, usize)) -> Vec<Span> {
     let rng = &mut Rng::with_seed(seed);
     let count = size(rng, 16).max(1);
     spans(rng, Piece::new(0, lens.0), Piece::new(0, lens.1), count)
+}
+
+/// Messages that are received one at a time. Most are small enough to be sent before that, and
+/// together they may be more than a stopped peer's socket takes.
+pub(super) fn last_messages(seed: u64, lens: (usize, usize)) -> Vec<Span> {
+    let rng = &mut Rng::with_seed(seed);
+    let most = [100, 4 << 10, 16 << 10, 16 << 10, 256 << 10][rng.usize(..5)];
+    let (most, count) = (most.min(lens.0).min(lens.1), rng.usize(1..300));
+    let span = |_| {
+        let len = size(rng, most);
+        let [local, remote] = [lens.0, lens.1].map(|room| place(rng, Piece::new(0, room), len));
+        Span { local, remote, len }
+    };
+    (0..count).map(span).collect()
 }

@@ -1,246 +1,273 @@
-//! Deals each round's jobs to the actors, and judges what they report.
+//! Deals each round's jobs to the actors, and stops or ends one of them meanwhile.
 //!
 //! A buffer takes part in one job of a round, so the jobs run at once and yet have one right result.
 
-use std::{collections::BTreeMap, mem::take, thread, time::Duration};
+use std::{
+    collections::BTreeMap,
+    fs, process, thread,
+    time::{Duration, Instant},
+};
 
 use fastrand::Rng;
-use ferrolane::{Error, ErrorKind, Key, Result};
-use ferrolane_harness::{
-    ByteBuf, Faulty, Kind, Launch, Outcome, Peer, check_bytes, fail, rng, warnings,
-};
+use ferrolane_harness::{Outcome, Reply, eventually, rng, warnings};
 
 use super::{
-    actor::{Actor, Report, Role, Task},
-    reference::{self, Image},
-    script,
+    actor::{Actor, Report, Role, SUCCESSOR, Task},
+    cast::{ACTORS, Cast, Place, Setup, pick},
+    child::Child,
+    judge::{Judge, Tally},
+    talk::Habit,
 };
-use crate::support::MIB;
 
-const ACTORS: usize = 4;
-const SLOTS: usize = 4;
+/// The first two actors are seldom the victim, so that some connections grow old.
+const VICTIMS: [usize; 16] = [0, 1, 1, 2, 2, 2, 2, 2, 2, 3, 3, 3, 3, 3, 3, 3];
+/// How long a receiver stays stopped once in a while: past any short grace at a sender's exit.
+const LONG_STOP: Duration = Duration::from_millis(1500);
 
-/// Each has `tcp`, so any two can connect.
-const TRANSPORTS: [&str; 6] =
-    ["all", "all", "^cma", "^cuda_ipc", r"cma,\shm:aux,tcp,cuda", "tcp,cuda_copy"];
-const PROTOCOLS: [&str; 8] =
-    ["auto", "auto", "auto", "auto", "peer_copy", "staged", "rndv_put", "rndv_staged"];
-
-/// An actor and one of its slots.
-type Place = (usize, usize);
+/// How a round's victim ends.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(super) enum Fate {
+    Kill,
+    Exec,
+    /// It calls `exit` with its worker alive.
+    Exit,
+    DropAndExit,
+}
 
 #[derive(Debug, Clone, Copy, PartialEq)]
-enum Plot {
+pub(super) enum Plot {
     Access,
     AccessWhileRevoked,
-    Messages,
+    Messages(Habit),
+    Signals,
+    Fork(Child),
+    /// The sender exits, and only then does the receiver look for its messages.
+    LastMessages,
 }
 
 #[derive(Debug)]
-struct Job {
-    plot: Plot,
-    from: Place,
-    to: Place,
-    seed: u64,
-    lens: (usize, usize),
+pub(super) struct Job {
+    pub plot: Plot,
+    pub from: Place,
+    pub to: Place,
+    pub seed: u64,
+    pub lens: (usize, usize),
+}
+
+type Tasks = [Vec<Task>; ACTORS];
+type Reports = BTreeMap<Place, Report>;
+
+/// The tasks that one actor is at.
+struct Playing {
+    places: Vec<Place>,
+    reply: Reply<Vec<Report>>,
+}
+
+fn collect(playing: impl IntoIterator<Item = Playing>, reports: &mut Reports) -> Outcome {
+    for Playing { places, reply } in playing {
+        reports.extend(places.into_iter().zip(reply.wait()?));
+    }
+    Ok(())
 }
 
 pub(super) struct World {
     rng: Rng,
-    kinds: &'static [Kind],
-    faulty: bool,
-    actors: BTreeMap<usize, Peer<Actor>>,
-    keys: BTreeMap<Place, Key>,
-    images: BTreeMap<Place, Image>,
-    /// How often each thing has happened.
-    pub tally: BTreeMap<String, u64>,
+    cast: Cast,
+    /// About how long the tasks of a round take, so that a victim ends amid them on any machine.
+    pace: Duration,
+    pub tally: Tally,
 }
 
 impl World {
-    pub(super) fn new(kinds: &'static [Kind], faulty: bool) -> Outcome<Self> {
+    pub(super) fn new(setup: Setup) -> Outcome<Self> {
         warnings::allow("falls back to");
-        let (actors, keys, images, tally) = Default::default();
-        let mut world = Self { rng: rng(), kinds, faulty, actors, keys, images, tally };
-        (0..ACTORS).try_for_each(|actor| world.start(actor))?;
-        Ok(world)
+        let (cast, pace) = (Cast::new(setup)?, Duration::from_millis(10));
+        Ok(Self { rng: rng(), cast, pace, tally: Tally::default() })
     }
 
-    fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
-        choices[self.rng.usize(..choices.len())]
-    }
-
-    fn actor(&mut self, actor: usize) -> &mut Peer<Actor> {
-        self.actors.get_mut(&actor).expect("it has been started")
-    }
-
-    fn count(&mut self, what: impl Into<String>) {
-        *self.tally.entry(what.into()).or_default() += 1;
-    }
-
-    fn start(&mut self, new: usize) -> Outcome {
-        let settings = [
-            ("tls", self.pick(&TRANSPORTS)),
-            ("proto", self.pick(&PROTOCOLS)),
-            ("spin", self.pick(&["0", "20us", "200us"])),
-            ("message_window", self.pick(&["64k", "32M"])),
-            ("cuda_copy_mode", self.pick(&["kernel", "kernel", "calls"])),
-        ];
-        println!("actor {new} starts with {settings:?}");
-        let launch = settings.iter().fold(Launch::new(), |it, (name, value)| it.set(name, value));
-        self.actors.insert(new, launch.spawn(self.faulty, Actor::new)?);
-        for other in Vec::from_iter(self.actors.keys().copied()) {
-            let address = self.actor(other).call((), |actor, ()| Ok(actor.worker.address()))?;
-            self.actor(new).call((other, address), Actor::connect)?;
-            if other != new {
-                self.actor(other).call(new, Actor::accept)?;
-            }
-        }
-        (0..SLOTS).try_for_each(|slot| self.allocate((new, slot)))
-    }
-
-    fn allocate(&mut self, place: Place) -> Outcome {
-        let (kind, most) = (self.pick(self.kinds), self.pick(&[MIB / 16, MIB / 2, 3 * MIB]));
-        let len = self.rng.usize(4096..most);
-        println!("{place:?} is {len} bytes of {kind} memory");
-        let (key, bytes) = self.actor(place.0).call((place.1, kind, len), Actor::allocate)?;
-        self.keys.insert(place, key);
-        self.images.insert(place, Image::new(bytes.into_vec()));
-        Ok(())
-    }
-
-    fn deal(&mut self) -> Vec<Job> {
-        let mut places = Vec::from_iter(self.keys.keys().copied());
-        self.rng.shuffle(&mut places);
-        let job = |&[from, to]: &[Place; 2]| {
-            let plot = match self.rng.u8(..10) {
-                0 => Plot::AccessWhileRevoked,
-                1..4 => Plot::Messages,
-                _ => Plot::Access,
-            };
-            let lens = (self.images[&from].len(), self.images[&to].len());
-            Job { plot, from, to, seed: self.rng.u64(..), lens }
-        };
-        places.as_chunks().0.iter().map(job).collect()
-    }
-
-    /// With `kill`, one actor dies in the middle of the round, and is replaced afterwards.
-    pub(super) fn play_round(&mut self, kill: bool) -> Outcome {
-        let (jobs, victim) = (self.deal(), kill.then(|| self.rng.usize(..ACTORS)));
+    /// With a fate, one actor meets it during the round, and is replaced afterwards.
+    pub(super) fn play_round(&mut self, fate: Option<Fate>) -> Outcome {
+        let victim = fate.map(|fate| (pick(&mut self.rng, &VICTIMS), fate));
         println!("the victim is {victim:?}");
-        let mut tasks: [Vec<Task>; ACTORS] = Default::default();
-        for job @ &Job { plot, from, to, seed, lens } in &jobs {
-            println!("{job:?}");
-            let mut add = |(actor, slot): Place, peer: Place, role| {
-                tasks[actor].push(Task { role, slot, peer: peer.0, seed, lens });
-            };
-            if plot == Plot::Messages {
-                add(from, to, Role::Send);
-                add(to, from, Role::Receive);
-            } else {
-                add(from, to, Role::Access(to.1, self.keys[&to]));
+        let (jobs, mut reports) = match victim {
+            Some((leaver, fate @ (Fate::Exit | Fate::DropAndExit))) => {
+                self.see_off(leaver, fate)?
             }
-            if plot == Plot::AccessWhileRevoked {
-                add(to, from, Role::Revoke);
-            }
-        }
-
-        let starts = self.actors.values_mut().zip(&tasks);
-        let replies = starts.map(|(actor, tasks)| actor.start(tasks.clone(), Actor::play));
-        let replies = replies.collect::<Outcome<Vec<_>>>()?;
-        if let Some(victim) = victim {
-            thread::sleep(Duration::from_micros(self.rng.u64(..10_000)));
-            self.actor(victim).kill()?;
-            self.count("kills");
-        }
-        let mut reports = BTreeMap::new();
-        for (actor, reply) in replies.into_iter().enumerate().filter(|it| Some(it.0) != victim) {
-            let places = tasks[actor].iter().map(|task| (actor, task.slot));
-            reports.extend(places.zip(reply.wait()?));
-        }
-
-        for job in &jobs {
-            let [from, to] = [job.from, job.to].map(|place| reports.remove(&place));
-            self.judge(job, victim, from, to.unwrap_or_default())?;
-        }
-        victim.map_or(Ok(()), |victim| self.start(victim))
-    }
-
-    /// `from` is missing if its actor died.
-    fn judge(
-        &mut self,
-        job: &Job,
-        victim: Option<usize>,
-        from: Option<Report>,
-        to: Report,
-    ) -> Outcome {
-        let bereaved = [job.from.0, job.to.0].map(Some).contains(&victim);
-        let [mut here, mut there] = [job.from, job.to]
-            .map(|place| self.images.get_mut(&place).map(take).unwrap_or_default());
-        let lost = || std::iter::repeat(Err(Error::new(ErrorKind::PeerFailed, "it was killed")));
-        let results = from.unwrap_or_default().results.into_iter().chain(lost());
-        if job.plot == Plot::Messages {
-            let results = results.zip(to.results.into_iter().chain(lost()));
-            for (span, (sent, received)) in
-                script::messages(job.seed, job.lens).into_iter().zip(results)
-            {
-                self.admit(job, &sent, bereaved, false)?;
-                self.admit(job, &received, bereaved, false)?;
-                assert!(
-                    received.iter().all(|&len| len == span.len as u64),
-                    "{job:?} is out of order"
-                );
-                there.copy(&here, span, received.is_ok());
-            }
-        } else {
-            let batches = script::batches(job.seed, job.lens).into_iter();
-            for ((operation, cancelled), result) in
-                batches.flat_map(|it| it.operations).zip(results)
-            {
-                self.admit(job, &result, bereaved, cancelled)?;
-                reference::apply(&operation, &result, (&mut here, &mut there));
-            }
-        }
-
-        for (place, mut image, revoked) in [(job.from, here, None), (job.to, there, to.revoked)] {
-            if Some(place.0) == victim {
-                continue;
-            }
-            if bereaved {
-                let key = self.actor(place.0).call(place.1, Actor::expose)?;
-                self.keys.insert(place, key);
-            }
-            let actual = self
-                .actor(place.0)
-                .call(place.1, |actor, slot| Ok(ByteBuf::from(actor.buffers[&slot].to_vec()?)))?;
-            image.check(&format!("after {job:?}, {place:?}"), &actual)?;
-            self.images.insert(place, image);
-            if let Some(revoked) = revoked {
-                check_bytes(&format!("since its revocation, {place:?}"), &actual, &revoked)?;
-                self.count("revocations");
-                self.allocate(place)?;
-            }
-        }
-        Ok(())
-    }
-
-    /// Counts a result, which may be an error only for a cause that the model gave.
-    fn admit(
-        &mut self,
-        job: &Job,
-        result: &Result<u64>,
-        bereaved: bool,
-        cancelled: bool,
-    ) -> Outcome {
-        self.count("operations");
-        let Err(error) = result else { return Ok(()) };
-        let caused = match error.kind() {
-            _ if self.faulty && error.to_string().contains(Faulty::MARK) => true,
-            ErrorKind::PeerFailed => bereaved,
-            ErrorKind::Cancelled => cancelled,
-            ErrorKind::StaleKey => job.plot == Plot::AccessWhileRevoked,
-            _ => false,
+            _ => self.play(victim)?,
         };
-        self.count(format!("{:?} errors", error.kind()));
-        if caused { Ok(()) } else { fail(format!("{job:?} met {error:?}")) }
+        let mut judge = Judge { cast: &mut self.cast, tally: &mut self.tally, victim };
+        judge.round(&jobs, &mut reports)?;
+        let Some((actor, fate)) = victim else { return Ok(()) };
+        if fate == Fate::Exec {
+            // Not before, since the revocations must end while its process lives.
+            self.cast.actor(actor).kill()?;
+        }
+        self.cast.start(actor)
+    }
+
+    fn plot(&mut self, within_one_actor: bool) -> Plot {
+        // An injected error in a request that nobody reads would leave the outcome open.
+        let sound = !self.cast.setup.faulty;
+        match self.rng.u8(..32) {
+            0..3 => Plot::AccessWhileRevoked,
+            3..8 => Plot::Messages(Habit::Patient),
+            8..11 if sound => Plot::Messages(Habit::Impatient),
+            11 if sound => Plot::Messages(Habit::Forgetful),
+            12..14 if sound => Plot::Signals,
+            14..16 if !within_one_actor => Plot::Fork(pick(
+                &mut self.rng,
+                &[Child::LivesOn, Child::Writes, Child::Writes, Child::Exits],
+            )),
+            _ => Plot::Access,
+        }
+    }
+
+    /// A `leaver` gets no task that waits for a peer.
+    fn deal(&mut self, leaver: Option<usize>) -> Vec<Job> {
+        let mut places = Vec::from_iter(self.cast.keys.keys().copied());
+        self.rng.shuffle(&mut places);
+        let job = |&[mut from, mut to]: &[Place; 2]| {
+            if Some(to.0) == leaver && self.rng.bool() {
+                (from, to) = (to, from);
+            }
+            let plot = match [from.0, to.0].map(|actor| Some(actor) == leaver) {
+                [true, true] => return None,
+                [true, false] => Plot::LastMessages,
+                [false, true] => Plot::Access,
+                [false, false] => self.plot(from.0 == to.0),
+            };
+            let lens = (self.cast.images[&from].len(), self.cast.images[&to].len());
+            Some(Job { plot, from, to, seed: self.rng.u64(..), lens })
+        };
+        places.as_chunks().0.iter().filter_map(job).inspect(|job| println!("{job:?}")).collect()
+    }
+
+    fn assign(&self, tasks: &mut Tasks, job: &Job, (own, peer): (Place, Place), role: Role) {
+        let (key, &Job { seed, lens, .. }) = (self.cast.keys[&peer], job);
+        tasks[own.0].push(Task { role, slot: own.1, peer, key, seed, lens });
+    }
+
+    fn tasks(&mut self, jobs: &[Job]) -> Outcome<Tasks> {
+        let mut tasks = Tasks::default();
+        for job @ &Job { plot, from, to, .. } in jobs {
+            let (first, second) = match plot {
+                Plot::Access => (Role::Access, None),
+                Plot::AccessWhileRevoked => (Role::Access, Some(Role::Revoke)),
+                Plot::Messages(habit) => (Role::Send(habit), Some(Role::Receive(habit))),
+                Plot::Signals => {
+                    let key = self.cast.actor(to.0).call(to.1, Actor::new_signal)?;
+                    (Role::Raise(key), Some(Role::AwaitSignals))
+                }
+                Plot::Fork(child) => (Role::Fork(child), Some(Role::RevokeAfterFork)),
+                Plot::LastMessages => (Role::SendLast, None),
+            };
+            self.assign(&mut tasks, job, (from, to), first);
+            second.into_iter().for_each(|role| self.assign(&mut tasks, job, (to, from), role));
+        }
+        Ok(tasks)
+    }
+
+    /// `exec` names an actor that is to call that, and when.
+    fn start(
+        &mut self,
+        mut tasks: Tasks,
+        exec: Option<(usize, Duration)>,
+    ) -> Outcome<BTreeMap<usize, Playing>> {
+        let mut playing = BTreeMap::new();
+        for (&actor, peer) in &mut self.cast.actors {
+            let tasks = std::mem::take(&mut tasks[actor]);
+            let places = tasks.iter().map(|task| (actor, task.slot)).collect();
+            let exec = exec.filter(|it| it.0 == actor).map(|it| it.1);
+            playing
+                .insert(actor, Playing { places, reply: peer.start((tasks, exec), Actor::play)? });
+        }
+        Ok(playing)
+    }
+
+    /// A random part of the time that tasks take.
+    fn a_while(&mut self) -> Duration {
+        self.pace.mul_f64(self.rng.f64().powi(2))
+    }
+
+    fn stop(&mut self, actor: usize) -> Outcome {
+        println!("actor {actor} is stopped");
+        self.tally.add("stops", 1);
+        self.cast.actor(actor).stop()
+    }
+
+    fn play(&mut self, victim: Option<(usize, Fate)>) -> Outcome<(Vec<Job>, Reports)> {
+        let (jobs, delay) = (self.deal(None), self.a_while());
+        let (tasks, started) = (self.tasks(&jobs)?, Instant::now());
+        let exec = victim.filter(|it| it.1 == Fate::Exec).map(|it| (it.0, delay));
+        let playing = self.start(tasks, exec)?;
+
+        let spared = |actor: &usize| victim.is_none_or(|it| it.0 != *actor);
+        let sleeper = Some(self.rng.usize(..5 * ACTORS)).filter(|it| *it < ACTORS).filter(spared);
+        if let Some(sleeper) = sleeper {
+            thread::sleep(delay / 2);
+            self.stop(sleeper)?;
+        }
+        if let Some((actor, Fate::Kill)) = victim {
+            thread::sleep(delay.saturating_sub(started.elapsed()));
+            self.cast.actor(actor).kill()?;
+        }
+        if let Some(sleeper) = sleeper {
+            thread::sleep(self.a_while());
+            self.cast.actor(sleeper).resume()?;
+        }
+        if let Some((actor, _)) = exec {
+            let name = format!("/proc/{}/comm", self.cast.actor(actor).pid());
+            eventually(
+                "it has called exec",
+                || Ok(fs::read_to_string(&name)?.trim() == SUCCESSOR),
+            )?;
+        }
+
+        let mut reports = Reports::new();
+        collect(playing.into_iter().filter(|it| spared(&it.0)).map(|it| it.1), &mut reports)?;
+        if victim.is_none() && sleeper.is_none() {
+            self.pace = (3 * self.pace + started.elapsed()) / 4;
+        }
+        Ok((jobs, reports))
+    }
+
+    /// A round in which one actor sends its last messages and ends normally, while the others use
+    /// its memory. One of its receivers may be stopped until it is on its way out.
+    fn see_off(&mut self, leaver: usize, fate: Fate) -> Outcome<(Vec<Job>, Reports)> {
+        let jobs = self.deal(Some(leaver));
+        let farewells = || jobs.iter().filter(|job| job.plot == Plot::LastMessages);
+        let tasks = self.tasks(&jobs)?;
+        let sleeper = farewells().next().map(|job| job.to.0).filter(|_| self.rng.bool());
+        sleeper.map_or(Ok(()), |sleeper| self.stop(sleeper))?;
+        let mut playing = self.start(tasks, None)?;
+        let mut reports = Reports::new();
+        collect(playing.remove(&leaver), &mut reports)?;
+
+        let (mut receives, mut all_sent) = (Tasks::default(), true);
+        for job in farewells() {
+            let sends = &reports[&job.from].results;
+            self.assign(&mut receives, job, (job.to, job.from), Role::ReceiveLast(sends.len()));
+            all_sent &= sends.iter().all(Result::is_ok);
+        }
+        let mut peer = self.cast.actors.remove(&leaver).expect("it has been started");
+        if fate == Fate::Exit {
+            let _unanswered: Reply<()> = peer.start((), |_, ()| process::exit(0))?;
+        }
+        thread::scope(|scope| {
+            // This lets it drop its state if it still runs, and waits for a clean exit.
+            let leaving = scope.spawn(|| drop(peer));
+            let stay = if self.rng.u8(..64) == 0 { LONG_STOP } else { self.a_while() };
+            if let Some(sleeper) = sleeper {
+                thread::sleep(stay);
+                self.cast.actor(sleeper).resume()?;
+            }
+            // A send that is still open may keep it until that is received.
+            if self.rng.bool() && all_sent {
+                leaving.join().expect("dropping a peer does not panic");
+            }
+            collect(playing.into_values(), &mut reports)?;
+            collect(self.start(receives, None)?.into_values(), &mut reports)
+        })?;
+        Ok((jobs, reports))
     }
 }

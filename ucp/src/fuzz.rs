@@ -216,7 +216,7 @@ mod tests {
         }
 
         #[test]
-        fn no_record_passes_for_a_proof(data in prefixed(&[b"", b"FERROLAN", b"FERROLAN\x01\0\x01\0"])) {
+        fn no_record_passes_for_a_proof(data in prefixed(&[b"", b"FERROLAN", b"FERROLAN\x01\0\xff\0"])) {
             handshake(&data);
         }
 

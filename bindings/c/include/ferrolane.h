@@ -16,9 +16,9 @@
 //           A `const char *` that a handle gives lives as long as the handle. A `char *`, such as
 //           JSON, is yours, for `fl_string_free`.
 // Unwinding No exception and no `longjmp` may leave a callback.
-// Growth    Nothing here ever changes or moves. Later versions add functions and constants, and
-//           members at the end of the structs that start with `struct_size`, where zero means what
-//           held before. Pass each such struct through FL_INIT first, also one that a call fills.
+// Growth    Later versions add functions and constants, and members at the end of the structs that
+//           start with `struct_size`, where zero means what held before. Pass each such struct
+//           through FL_INIT first, also one that a call fills. The changelog lists any other change.
 
 #pragma once
 
@@ -544,8 +544,8 @@ fl_status fl_request_test(fl_request **request);
 // ever.
 fl_status fl_request_wait(fl_request **request, int64_t timeout_ns);
 
-// Waits for each of them, within one time-out. It stops at the first that fails or is late, and
-// leaves those that have not ended for another call.
+// Waits for each of them, within one time-out. It stops at the first that fails, and leaves those
+// that have not ended for another call.
 fl_status fl_request_wait_all(fl_request **requests, size_t count, int64_t timeout_ns);
 
 // Asks it to end early, with `FL_ERROR_CANCELLED`. Wait for it still: once it has ended, no more
@@ -553,8 +553,9 @@ fl_status fl_request_wait_all(fl_request **requests, size_t count, int64_t timeo
 // a get or an atomic.
 fl_status fl_request_cancel(fl_request **request);
 
-// The operation goes on, but stores no result. A message or a connection that it waited for is
-// kept for the next call.
+// The operation goes on, but stores no result. A notification, an active message or a connection
+// that it waited for is kept for the next call. So is a tagged message or a signal, if a wait for
+// this request has timed out and it holds no stream.
 void fl_request_free(fl_request *request);
 
 // Makes a worker. Its operations advance while a thread polls or waits, and otherwise on the
@@ -606,6 +607,10 @@ fl_status fl_listener_address(const fl_listener *listener, const char **address)
 fl_status fl_listener_accept(const fl_listener *listener,
                              fl_endpoint **endpoint,
                              fl_request **request);
+
+// Waits until the peers have every message whose send has succeeded, and files their writes.
+// `exit` does this by itself. Call it before `_exit` or `exec`.
+void fl_prepare_exit(void);
 
 // Connects to the worker with this `fl_worker_address`, which need not do anything about it. It
 // blocks for the handshake.

@@ -41,7 +41,7 @@ impl Drop for AtExit {
         if *self.is_exiting.get_mut() {
             Python::attach(|py| {
                 let agents = nixl::finish_agents(py);
-                py.detach(ferrolane::prepare_exit);
+                prepare_exit(py);
                 let calls = finish_calls(py);
                 agents.and(calls).unwrap_or_else(|error| error.write_unraisable(py, None));
             });
@@ -49,18 +49,22 @@ impl Drop for AtExit {
     }
 }
 
+/// Waits until the peers have every message whose send has succeeded, and files their writes.
+///
+/// A normal exit does this by itself. Call it before `os._exit` or `os.exec*`.
+#[pyfunction]
+pub(crate) fn prepare_exit(py: Python<'_>) {
+    py.detach(ferrolane::prepare_exit);
+}
+
 /// A child of `multiprocessing` may end by `os._exit`, before which it only joins its threads.
 pub(crate) fn watch_child_process(py: Python<'_>) -> PyResult<()> {
-    #[pyfunction]
-    fn before_join(py: Python<'_>) {
-        py.detach(ferrolane::prepare_exit);
-    }
     static IS_WATCHED: AtomicBool = AtomicBool::new(false);
     if let Ok(module) = py.import("sys")?.getattr("modules")?.get_item("multiprocessing")
         && !module.call_method0("parent_process")?.is_none()
         && !IS_WATCHED.swap(true, Relaxed)
     {
-        let before_join = wrap_pyfunction!(before_join, py)?;
+        let before_join = wrap_pyfunction!(prepare_exit, py)?;
         // It fails only once the threads are being joined.
         let _ = py.import("threading")?.call_method1("_register_atexit", (before_join,));
     }

@@ -66,6 +66,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     exit::register(module.py())?;
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add("MAX_HEADER", ferrolane::MAX_HEADER)?;
+    module.add_function(wrap_pyfunction!(exit::prepare_exit, module)?)?;
     module.add_class::<buffer::Buffer>()?;
     module.add_class::<context::Context>()?;
     module.add_class::<endpoint::Endpoint>()?;

@@ -94,6 +94,9 @@ SENDER = """
         multiprocessing.get_context("fork").Process(target=send).start()
     else:
         send()
+    if sys.argv[3] == "prepared":
+        ferrolane.prepare_exit()
+        os._exit(0)
     if sys.argv[3] == "interrupted":
         try:
             del endpoint
@@ -104,7 +107,7 @@ SENDER = """
 """
 
 
-@pytest.mark.parametrize("way", ["exit", "child", "interrupted"])
+@pytest.mark.parametrize("way", ["exit", "child", "prepared", "interrupted"])
 def test_sends_that_have_succeeded_outlive_their_sender(way):
     with python(RECEIVER) as receiver:
         with python(SENDER, receiver.stdout.readline().strip(), receiver.pid, way) as sender:

@@ -176,3 +176,13 @@ pub unsafe extern "C" fn fl_listener_accept(
     // SAFETY: the caller keeps a result's place for as long as its request.
     unsafe { start_for_handle(request, named!(endpoint), || Ok(required!(listener).0.accept())) }
 }
+
+/// Waits until the peers have every message whose send has succeeded, and files their writes.
+/// `exit` does this by itself. Call it before `_exit` or `exec`.
+#[no_mangle]
+pub extern "C" fn fl_prepare_exit() {
+    guard(|| {
+        ferrolane::prepare_exit();
+        Ok(())
+    });
+}

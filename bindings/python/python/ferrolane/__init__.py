@@ -53,6 +53,7 @@ from ._native import (
     Worker,
     WorkScope,
     __version__,
+    prepare_exit,
 )
 
 __all__ = [
@@ -90,4 +91,5 @@ __all__ = [
     "WorkScope",
     "Worker",
     "__version__",
+    "prepare_exit",
 ]

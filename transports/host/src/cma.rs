@@ -98,23 +98,40 @@ struct CmaIface {
     crew: Arc<Crew>,
 }
 
+/// A process, and the cookie that tells whether it runs the peer's program.
+struct Target {
+    pid: libc::pid_t,
+    place: usize,
+    cookie: Cookie,
+}
+
+impl Target {
+    fn is_the_peer(&self) -> nix::Result<bool> {
+        let mut found = Cookie::default();
+        let mut local = [HostSpan { address: found.as_mut_ptr() as usize, len: found.len() }];
+        let mut remote = [HostSpan { address: self.place, len: found.len() }];
+        // SAFETY: `local` is `found`, and the kernel checks the remote range.
+        let result = copy_all(&mut local, &mut remote, |local, remote| unsafe {
+            system_call(self.pid, Direction::Get, local, remote)
+        });
+        match result {
+            Err(Errno::EFAULT) => Ok(false),
+            result => result.map(|()| found == self.cookie),
+        }
+    }
+}
+
 impl CmaIface {
-    /// The peer's pid, once the probe has proved it.
-    fn probe(&self, peer: &Peer) -> Result<libc::pid_t, Refusal> {
+    /// The peer's process, once the probe has proved it.
+    fn probe(&self, peer: &Peer) -> Result<Target, Refusal> {
         peer.require_host(&self.identity)?;
         let pid = peer.pid.ok_or_else(|| unknown_pid(peer))? as libc::pid_t;
         let (place, cookie) = parse_address(&peer.address)
             .ok_or_else(|| Refusal::new(Reason::Failed, "the peer's address is damaged"))?;
-        let mut found = Cookie::default();
-        let mut local = [HostSpan { address: found.as_mut_ptr() as usize, len: found.len() }];
-        let mut remote = [HostSpan { address: place, len: found.len() }];
-        // SAFETY: `local` is `found`, and the kernel checks the remote range.
-        let result = copy_all(&mut local, &mut remote, |local, remote| unsafe {
-            system_call(pid, Direction::Get, local, remote)
-        });
-        match result {
-            Ok(()) if found == cookie => Ok(pid),
-            Ok(()) | Err(Errno::EFAULT) => {
+        let target = Target { pid, place, cookie };
+        match target.is_the_peer() {
+            Ok(true) => Ok(target),
+            Ok(false) => {
                 Err(Refusal::new(Reason::Failed, format!("process {pid} is not the peer")))
             }
             Err(cause) => Err(failure(pid, cause).into()),
@@ -143,12 +160,16 @@ impl Iface for CmaIface {
     }
 
     fn connect(&mut self, peer: &Peer) -> Result<Box<dyn Endpoint>, Refusal> {
-        Ok(Box::new(CmaEndpoint { pid: self.probe(peer)?, exited: false, crew: self.crew.clone() }))
+        Ok(Box::new(CmaEndpoint {
+            target: self.probe(peer)?,
+            exited: false,
+            crew: self.crew.clone(),
+        }))
     }
 }
 
 struct CmaEndpoint {
-    pid: libc::pid_t,
+    target: Target,
     /// From then on the pid may name a stranger.
     exited: bool,
     crew: Arc<Crew>,
@@ -162,8 +183,9 @@ impl Endpoint for CmaEndpoint {
 
 impl Rma for CmaEndpoint {
     unsafe fn post(&mut self, transfer: &Transfer<'_>) -> Result<Posted> {
+        let pid = self.target.pid;
         if self.exited {
-            return Err(failure(self.pid, Errno::ESRCH));
+            return Err(failure(pid, Errno::ESRCH));
         }
         let part_bytes = match transfer.layout {
             Layout::Range(_) => PART,
@@ -172,11 +194,16 @@ impl Rma for CmaEndpoint {
         let result = self.crew.share(transfer.layout, part_bytes, |layout| {
             // SAFETY: the caller keeps every span inside the local range.
             copy_batches(&Transfer { layout, ..*transfer }, |local, remote| unsafe {
-                system_call(self.pid, transfer.direction, local, remote)
+                system_call(pid, transfer.direction, local, remote)
             })
         });
+        let result = result.map_err(|cause| match cause {
+            // After an `exec` the pid lives on, with another program's memory.
+            Errno::EFAULT if self.target.is_the_peer() != Ok(true) => Errno::ESRCH,
+            cause => cause,
+        });
         self.exited = result == Err(Errno::ESRCH);
-        result.map(Posted::Done).map_err(|cause| failure(self.pid, cause))
+        result.map(Posted::Done).map_err(|cause| failure(pid, cause))
     }
 }
 
@@ -261,7 +288,9 @@ fn failure(pid: libc::pid_t, cause: Errno) -> Error {
                 )
                 .into()
         }
-        Errno::ESRCH => Error::new(ErrorKind::PeerFailed, format!("process {pid} has exited")),
+        Errno::ESRCH => {
+            Error::new(ErrorKind::PeerFailed, format!("process {pid} has exited, or called exec"))
+        }
         _ => Error::os(format!("copy to or from the memory of process {pid}"), cause),
     }
 }

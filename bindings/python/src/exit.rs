@@ -57,16 +57,12 @@ pub(crate) fn prepare_exit(py: Python<'_>) {
     py.detach(ferrolane::prepare_exit);
 }
 
-/// A child of `multiprocessing` may end by `os._exit`, before which it only joins its threads.
+/// Has a child of `multiprocessing` prepare its exit.
 pub(crate) fn watch_child_process(py: Python<'_>) -> PyResult<()> {
-    static IS_WATCHED: AtomicBool = AtomicBool::new(false);
     if let Ok(module) = py.import("sys")?.getattr("modules")?.get_item("multiprocessing")
         && !module.call_method0("parent_process")?.is_none()
-        && !IS_WATCHED.swap(true, Relaxed)
     {
-        let before_join = wrap_pyfunction!(prepare_exit, py)?;
-        // It fails only once the threads are being joined.
-        let _ = py.import("threading")?.call_method1("_register_atexit", (before_join,));
+        py.import("ferrolane._children")?;
     }
     Ok(())
 }

@@ -42,6 +42,7 @@ pub(crate) trait Operation: Send + 'static {
     fn cancel(&self);
     /// Not needed where `cancel` and dropping both put back what it has taken.
     fn give_up(&mut self) {}
+    fn note_awaited(&self) {}
 }
 
 impl<T: Send + 'static> Operation for ferrolane::Request<T> {
@@ -74,6 +75,10 @@ impl<T: Send + 'static> Operation for ferrolane::Request<T> {
     fn give_up(&mut self) {
         self.give_up();
     }
+
+    fn note_awaited(&self) {
+        self.note_awaited();
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -95,6 +100,7 @@ trait Steps: Send {
     fn step(&mut self, py: Python<'_>, step: Step<'_>) -> PyResult<Progress>;
     fn cancel(&self);
     fn give_up(&mut self);
+    fn note_awaited(&self);
 }
 
 struct Converted<O, F>(O, F);
@@ -138,6 +144,10 @@ where
     fn give_up(&mut self) {
         self.0.give_up();
     }
+
+    fn note_awaited(&self) {
+        self.0.note_awaited();
+    }
 }
 
 /// Every thread and task that sleeps on one request.
@@ -166,8 +176,6 @@ struct State {
     operation: Option<Box<dyn Steps>>,
     /// It was cancelled meanwhile.
     cancel: bool,
-    /// asyncio has been handed it.
-    is_awaited: bool,
     sleepers: Option<Arc<Sleepers>>,
 }
 
@@ -281,13 +289,6 @@ impl Request {
     }
 }
 
-impl Drop for Request {
-    fn drop(&mut self) {
-        let State { operation, is_awaited, .. } = self.state.get_mut();
-        operation.iter_mut().filter(|_| *is_awaited).for_each(|operation| operation.give_up());
-    }
-}
-
 /// A time-out in seconds, where `None` is for ever.
 pub(crate) fn duration(seconds: Option<f64>) -> Result<Duration> {
     match seconds {
@@ -354,17 +355,39 @@ impl Request {
         self.cancel();
     }
 
-    /// `asyncio.isfuture` reads this before a task is made of the request. That task may be
-    /// cancelled before it has run, as by `wait_for` with no time left, and then only drops it.
+    /// `asyncio.isfuture` reads this before a task is made of the request.
     #[getter]
     fn _asyncio_future_blocking(&self) -> Option<bool> {
-        self.state.lock().is_awaited = true;
+        let operation = self.state.lock().operation.take()?;
+        operation.note_awaited();
+        self.put_back(Some(operation), false);
         None
     }
 
     fn __await__<'py>(this: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
         static RESULT_OF: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
         RESULT_OF.import(this.py(), "ferrolane._aio", "result_of")?.call1((this,))
+    }
+
+    /// With `throw` and `close` this makes it a coroutine. A task then runs it with no wrapper, which
+    /// would hide a cancellation that comes before the first step.
+    #[pyo3(signature = (value, /))]
+    fn send<'py>(
+        this: &Bound<'py, Self>,
+        value: &Bound<'py, PyAny>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        static STEP: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+        STEP.import(this.py(), "ferrolane._aio", "step")?.call1((this, value))
+    }
+
+    #[pyo3(signature = (error, /))]
+    fn throw(&self, error: Bound<'_, PyAny>) -> PyResult<()> {
+        self._give_up();
+        Err(PyErr::from_value(error))
+    }
+
+    fn close(&self) {
+        self._give_up();
     }
 
     /// Lets annotations name the value's type, as in `Request[int]`.

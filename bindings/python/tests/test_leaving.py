@@ -34,6 +34,34 @@ def test_a_cancelled_task_leaves_the_message_that_has_landed(pair, size, has_sta
         assert inbox == bytes([value]) * size
 
 
+@pytest.mark.parametrize("size", SIZES)
+def test_a_receive_right_after_a_cancellation_gets_the_older_message(pair, size):
+    async def main():
+        task = asyncio.ensure_future(pair.owner.recv(1, inbox))
+        await asyncio.wait([task], timeout=0.01)
+        sends = [pair.endpoint.send(1, bytes([value]) * size) for value in b"ab"]
+        eventually(lambda: sends[0].done() and pair.owner.probe(1))
+        task.cancel()
+        for value in b"ab":
+            await pair.owner.recv(1, inbox)
+            assert inbox == bytes([value]) * size
+
+    inbox = bytearray(size)
+    asyncio.run(main())
+
+
+def test_a_task_that_never_ran_takes_no_message_while_it_is_kept(pair):
+    async def main():
+        task = asyncio.ensure_future(request)
+        task.cancel()
+        await asyncio.wait([task])
+        pair.endpoint.send(1, b"x")
+        assert (await asyncio.wait_for(pair.owner.recv(1, bytearray(1)), PATIENCE)).nbytes == 1
+
+    request = pair.owner.recv(1, bytearray(1))
+    asyncio.run(main())
+
+
 def test_a_cancelled_task_leaves_its_signal(pair):
     async def main():
         for timeout in (0, 0.01):
@@ -77,7 +105,7 @@ RECEIVER = """
 """
 
 SENDER = """
-    import contextlib, multiprocessing, os, signal, sys, time
+    import contextlib, multiprocessing, os, signal, sys, threading, time
     import ferrolane
 
     def send():
@@ -91,7 +119,8 @@ SENDER = """
         print(sent)
 
     if sys.argv[3] == "child":
-        multiprocessing.get_context("fork").Process(target=send).start()
+        # It sends after its main thread has ended.
+        multiprocessing.get_context("fork").Process(target=threading.Timer(0.2, send).start).start()
     else:
         send()
     if sys.argv[3] == "prepared":

@@ -60,10 +60,10 @@ fn a_mapping_that_outlives_its_worker_holds_a_revocation() -> Outcome {
     let buffer = Kind::Host.allocate(&owner.context, LEN)?;
     let region = owner.worker.expose(&buffer, Access::ReadWrite)?;
     let mut importer = mapper(&owner.worker, &region)?;
-    importer.call((), |(node, _), ()| Ok(drop(node.take())))?;
+    importer.call((), |(node, _), ()| Ok(node.take().is_some()))?;
     let mut revocation = region.revoke();
     assert_error(revocation.wait_timeout(Duration::from_secs(2)), ErrorKind::Timeout, &["held"]);
-    importer.call((), |(_, mapped), ()| Ok(drop(mapped.take())))?;
+    importer.call((), |(_, mapped), ()| Ok(mapped.take().is_some()))?;
     Ok(revocation.finish()?)
 }
 
@@ -89,7 +89,7 @@ fn a_dropped_worker_frees_its_memory_when_the_importer_lets_go() -> Outcome {
         assert_eq!(mapping_at(address)?, mapping);
         match is_killed {
             true => importer.kill()?,
-            false => importer.call((), |(_, mapped), ()| Ok(drop(mapped.take())))?,
+            false => _ = importer.call((), |(_, mapped), ()| Ok(mapped.take().is_some()))?,
         }
         eventually("it is freed", || Ok(mapping_at(address)? != mapping))?;
     }

@@ -2,7 +2,7 @@
 
 use std::{thread, time::Duration};
 
-use ferrolane::{Context, ErrorKind, Match};
+use ferrolane::{Context, ErrorKind, Match, Slice};
 use ferrolane_harness::{
     Kind, Node, Outcome, Puppet, Suite, TransportSet, assert_error, check_bytes, warnings,
 };
@@ -120,7 +120,8 @@ fn leftovers_are_bounded_and_kept() -> Outcome {
         endpoint.close().finish()?;
         ours.closed().finish()?;
     };
-    warnings::expect("unread messages")?;
+    warnings::expect("unread notifications")?;
+    late.0.send(1, Slice::EMPTY).finish()?;
     assert_error(waiting.wait_timeout(Duration::ZERO), ErrorKind::Timeout, &[]);
     for number in 0..sent {
         check_bytes("a notification", worker.notification().finish()?.header(), &bytes(number))?;

@@ -16,12 +16,13 @@ use crate::support::{Finish, MIB};
 
 const LENGTHS: [usize; 5] = [0, SMALL, MEDIUM, 100_000, LARGE];
 
-const BEHAVIOURS: [super::Behaviour; 7] = [
+const BEHAVIOURS: [super::Behaviour; 8] = [
     ("before_its_message_comes", before_its_message_comes),
     ("after_its_message_has_landed", after_its_message_has_landed),
     ("several_keep_their_order", several_keep_their_order),
     ("one_that_was_never_waited_for_runs", one_that_was_never_waited_for_runs),
     ("by_trying_again_with_its_buffer", by_trying_again_with_its_buffer),
+    ("after_the_next_has_been_posted", after_the_next_has_been_posted),
     ("one_that_is_too_short", one_that_is_too_short),
     ("at_any_moment", at_any_moment),
 ];
@@ -130,6 +131,24 @@ fn by_trying_again_with_its_buffer(talk: &mut Talk) -> Outcome {
     assert_error(old.finish(), ErrorKind::Cancelled, &[]);
     talk.recv(4, LARGE)?.gets(4, LARGE - 1)?;
     sends.succeed()
+}
+
+/// The same with any buffer, and with an old request that was awaited.
+fn after_the_next_has_been_posted(talk: &mut Talk) -> Outcome {
+    for len in [SMALL, 100_000, 9 * MIB] {
+        for is_same_buffer in [false, true] {
+            let Receive { request: old, into } = awaited(talk, Match::tag(6), len)?;
+            let sends = talk.send(&[(6, len), (6, len - 1)])?;
+            eventually("it has landed", || Ok(old.is_done()))?;
+            let into = if is_same_buffer { into } else { talk.pair.local(talk.kind, len)? };
+            let new = Receive { request: talk.pair.worker.recv(6, into.range())?, into };
+            drop(old);
+            new.gets(6, len)?;
+            talk.recv(6, len)?.gets(6, len - 1)?;
+            sends.succeed()?;
+        }
+    }
+    Ok(())
 }
 
 fn one_that_is_too_short(talk: &mut Talk) -> Outcome {

@@ -43,17 +43,25 @@ pub fn set_wait_hook(hook: WaitHook) {
     WAIT_HOOK.get_or_init(|| hook);
 }
 
+/// Says whether the program has been interrupted.
+pub(super) fn through_wait_hook(wait: &mut (dyn FnMut() + Send)) -> bool {
+    let Some(hook) = WAIT_HOOK.get() else {
+        wait();
+        return false;
+    };
+    hook(wait)
+}
+
 struct Interrupted;
 
 /// Waits whose limits count from one moment.
 struct Patience {
     since: Instant,
-    hook: Option<WaitHook>,
 }
 
 impl Patience {
-    fn interruptible() -> Self {
-        Self { since: Instant::now(), hook: WAIT_HOOK.get().copied() }
+    fn new() -> Self {
+        Self { since: Instant::now() }
     }
 
     /// Says whether `is_over` came true before the limit.
@@ -68,10 +76,8 @@ impl Patience {
             let mut wait = || {
                 has_ended = core.block_until(LOOK_AGAIN, |it| is_over(it).then_some(())).is_some();
             };
-            match self.hook {
-                Some(hook) if hook(&mut wait) => return Err(Interrupted),
-                Some(_) => {}
-                None => wait(),
+            if through_wait_hook(&mut wait) {
+                return Err(Interrupted);
             }
         }
         Ok(has_ended)
@@ -137,7 +143,7 @@ impl Departure {
         let this = ManuallyDrop::new(self);
         let _ = start_thread("ferrolane-leave", move || {
             let this = ManuallyDrop::into_inner(this);
-            let _ = this.disconnect(&Patience { since, hook: None });
+            let _ = this.disconnect(&Patience { since });
             this.break_off(Duration::MAX);
             this.shut_down();
         });
@@ -153,7 +159,7 @@ impl Drop for Shared {
         drop(handlers);
         self.core.lock().close_all();
         let departure = Departure { core: self.core.clone(), context: self.context.clone() };
-        let patience = Patience::interruptible();
+        let patience = Patience::new();
         let disconnected = departure.disconnect(&patience);
         self.finish_files();
         if disconnected.is_ok() && departure.break_off(LOOK_AGAIN) {
@@ -193,8 +199,7 @@ extern "C" fn at_exit() {
     // `exit` may have been called by a signal handler, on a thread that holds a worker's lock. So
     // another thread takes the locks, and is waited for only once it has had them all.
     let (locked, progress) = crossbeam_channel::bounded(1);
-    let patience = Patience { since: Instant::now(), hook: None };
-    let finish = move || finish_workers(&patience, || _ = locked.send(()));
+    let finish = move || finish_workers(|| _ = locked.send(()));
     if start_thread("ferrolane-exit", finish).is_ok() && progress.recv_timeout(2 * LINGER).is_ok() {
         let _ = progress.recv();
     }
@@ -219,7 +224,8 @@ pub(crate) fn exit_before_the_driver() {
     register_at_exit(&REGISTERED);
 }
 
-fn finish_workers(patience: &Patience, on_locked: impl FnOnce()) {
+fn finish_workers(on_locked: impl FnOnce()) {
+    let patience = Patience::new();
     let cores = Vec::from_iter(workers().cores.lock().iter().filter_map(Weak::upgrade));
     cores.iter().for_each(|core| core.lock().ask_confirmations());
     on_locked();
@@ -237,5 +243,5 @@ fn finish_workers(patience: &Patience, on_locked: impl FnOnce()) {
 /// A process that ends normally does this by itself. Call it before `_exit` or `exec`, which skip
 /// that. Workers stay usable.
 pub fn prepare_exit() {
-    finish_workers(&Patience::interruptible(), || ());
+    finish_workers(|| ());
 }

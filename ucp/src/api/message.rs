@@ -104,7 +104,7 @@ pub(super) fn receive(
     drop(engine);
     // A loop whose time-out is shorter than this copy would otherwise give it up for ever.
     if is_refilling && !request.is_done() {
-        shared.await_own_copy(|engine| engine.is_complete(id));
+        shared.await_own_copy(&|engine| engine.is_complete(id));
     }
     request
 }

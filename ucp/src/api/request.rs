@@ -12,7 +12,7 @@ use std::{
 use super::{endpoint::of_another_worker, shared::Shared, signal};
 use crate::{
     Error, ErrorKind, Result,
-    engine::{Engine, Outcome, RequestId, Waited, cancelled},
+    engine::{Engine, Outcome, RequestId, cancelled},
 };
 
 /// Makes a request's value of the engine's outcome. A value that needs the worker inherits the
@@ -161,6 +161,14 @@ impl<T> Request<T> {
         }
     }
 
+    /// Has a drop give it up, as after a wait.
+    #[doc(hidden)]
+    pub fn note_awaited(&self) {
+        if let State::Pending(Pending { shared, id, .. }) = &self.0 {
+            shared.tidy(|engine| engine.note_wait(*id, false));
+        }
+    }
+
     /// The result that is here, or else the one that `fetch` gets from the engine.
     #[inline(always)]
     fn resolve(
@@ -239,7 +247,7 @@ fn time_out(shared: &Shared, id: RequestId) -> Option<Result<Outcome>> {
     let mut engine = shared.lock().ok()?;
     let result = engine.take_result(id);
     if result.is_none() {
-        engine.note_time_out(id);
+        engine.note_wait(id, true);
     }
     result
 }
@@ -250,7 +258,7 @@ fn give_up(shared: &Shared, id: RequestId) {
     let (read, signal_waits) = (engine.give_up(id), engine.take_signal_waits(id));
     drop(engine);
     // The program may write to the buffer as soon as this returns.
-    read.inspect(|read| shared.await_own_copy(|_| read.has_come() || read.failure().is_some()));
+    read.inspect(|read| shared.await_own_copy(&|_| read.has_come() || read.failure().is_some()));
     signal_waits.iter().for_each(|wait| signal::give_back(shared, wait));
     if !signal_waits.is_empty() {
         shared.tidy(|engine| engine.cancel_success(id));
@@ -275,7 +283,7 @@ impl<T> Future for Request<T> {
                     engine.hand_over();
                     match engine.take_result(id) {
                         None => {
-                            engine.set_waited(id, Waited::Awaited);
+                            engine.note_wait(id, false);
                             (engine.wake_when_complete(id, Some(context.waker())), None)
                         }
                         result => (None, result),
@@ -310,10 +318,10 @@ fn abandon(shared: &Shared, id: RequestId) {
     let Ok(mut engine) = shared.lock() else { return };
     let waker = engine.wake_when_complete(id, None);
     if engine.is_given_up_on_drop(id) {
-        engine.set_waited(id, Waited::Recorded);
         drop((engine, waker));
         give_up(shared, id);
-        return abandon(shared, id);
+        shared.tidy(|engine| engine.abandon(id, None));
+        return;
     }
     engine.abandon(id, None);
     drop((engine, waker));

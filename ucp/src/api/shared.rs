@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::departure;
+use super::departure::{self, through_wait_hook};
 use crate::{
     Context, PeerId, Result,
     domains::Domains,
@@ -17,7 +17,6 @@ use crate::{
 /// A wait that has polled for this long lets other threads run in between.
 const YIELD_AFTER: Duration = Duration::from_micros(50);
 const POLLS_PER_CLOCK_READ: u32 = 32;
-const LONGEST_OWN_COPY: Duration = Duration::from_secs(1);
 
 /// The worker shuts down when the last handle lets go of this.
 pub(crate) struct Shared {
@@ -107,15 +106,17 @@ impl Shared {
         }
     }
 
-    /// Waits for a copy between the engine's memory and a device. The limit is for a device that
+    /// Waits for a copy between a buffer and the engine's memory. The limit is for a device that
     /// is held up by a stream which waits for this thread.
-    pub(super) fn await_own_copy(&self, mut has_ended: impl FnMut(&mut Engine) -> bool) {
+    pub(super) fn await_own_copy(&self, has_ended: &(dyn Fn(&mut Engine) -> bool + Sync)) {
         let started = Instant::now();
-        while started.elapsed() < LONGEST_OWN_COPY
-            && let Ok(None) = self.test(|engine| has_ended(engine).then_some(()))
-        {
-            thread::yield_now();
-        }
+        through_wait_hook(&mut || {
+            while started.elapsed() < self.domains().config.timeout
+                && let Ok(None) = self.test(|engine| has_ended(engine).then_some(()))
+            {
+                thread::yield_now();
+            }
+        });
     }
 
     /// Waits for what a control frame or a chore brings about, once [`Self::lock`] has succeeded.

@@ -8,6 +8,7 @@ use crate::{
     Access, Error, MemoryType, PeerId, Reason, Refusal,
     config::tls::Usage,
     overlap::Origin,
+    protocol::WINDOWS,
     select::mem_type::Copiers,
     uct::{Identity, MemoryTypes, Ticket, Uuid},
 };
@@ -62,8 +63,8 @@ pub(crate) struct Hello {
     /// For messages only: it may be of another pid namespace.
     pub pid: u32,
     pub message_window: usize,
-    /// Until it sends `RESUME`, a send to it succeeds only when it has been received.
-    pub is_congested: bool,
+    /// By window. Until it sends `RESUME`, such a send succeeds only when it has been received.
+    pub is_congested: [bool; WINDOWS],
     pub description: Description,
     /// The listener's: what a second socket joins with.
     pub cookie: Uuid,

@@ -109,7 +109,7 @@ fn hello() -> Box<Hello> {
         worker: WORKER,
         pid: 7,
         message_window: 4096,
-        is_congested: true,
+        is_congested: [true, false, true],
         description: description(),
         cookie: SECRET,
         local_name: Some(9),
@@ -133,7 +133,7 @@ fn frames() {
     let stale = Error::new(ErrorKind::StaleKey, "old");
     each_variant!(pin, Frame {
         Hello(hello()) => &[
-            b"\0the host's  uuidthe process uuid\xac\x02\x07\x80\x20\x01",
+            b"\0the host's  uuidthe process uuid\xac\x02\x07\x80\x20\x01\0\x01",
             &description_record(),
             b"a secret of 16 B\x01\x09",
         ],

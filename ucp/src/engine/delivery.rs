@@ -15,7 +15,8 @@ impl Engine {
     pub(super) fn ask_confirmation(&mut self, id: ConnId) {
         let conn = &self.connections[id];
         // No message follows a bye, and one was asked for then.
-        if !conn.closing.bye_sent && !(conn.outbox.is_empty() && self.has_delivered(id)) {
+        let is_settled = conn.closing.bye_sent || conn.outbox.is_empty() && self.has_delivered(id);
+        if !is_settled {
             self.connections[id].closing.unconfirmed += 1;
             self.send_confirm(id);
         }

@@ -85,7 +85,7 @@ impl Engine {
             worker: self.id,
             pid: std::process::id(),
             message_window: self.domains.config.message_window,
-            is_congested: self.mailboxes.leftovers.is_congested(),
+            is_congested: self.mailboxes.leftovers.is_congested,
             description: self.description(),
             cookie,
             local_name,

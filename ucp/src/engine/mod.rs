@@ -301,6 +301,20 @@ impl Engine {
         self.wakers.append(&mut self.onlookers);
     }
 
+    /// Does `work` on a new thread, and then what follows under the lock.
+    pub(crate) fn on_own_thread(&mut self, work: impl FnOnce() + Send + 'static, then: Then) {
+        let (core, (sender, receiver)) = (self.this.clone(), crossbeam_channel::bounded(1));
+        let run = move || {
+            work();
+            let finish = |engine: &mut Self, then| engine.finish(then, Ok(Done::default()));
+            receiver.iter().for_each(|then| Core::visit(&core, |engine| finish(engine, then)));
+        };
+        match crate::uct::start_thread("ferrolane-copy", run) {
+            Ok(_) => _ = sender.send(then),
+            Err(cause) => self.finish(then, Err(Error::os("start a thread", cause))),
+        }
+    }
+
     /// Does `work` on the chores thread, and then `apply` under the lock.
     fn in_background<T>(
         &self,

@@ -62,8 +62,8 @@ pub(crate) enum Waited {
     Recorded,
     /// A wait for it has ended without it. Dropping it gives it up.
     Awaited,
-    /// The same, for a receive into this address whose last wait timed out.
-    TimedOut(usize),
+    /// The same, for a receive with a buffer. It has that buffer's address if the wait timed out.
+    Receive(Option<usize>),
 }
 
 /// Requests that end as one.
@@ -144,14 +144,19 @@ impl Engine {
         !matches!(self.requests.states[id].waited, Waited::Never)
     }
 
+    #[inline]
+    pub(crate) fn waited(&self, id: RequestId) -> Waited {
+        self.requests.states[id].waited
+    }
+
     pub(crate) fn is_given_up_on_drop(&self, id: RequestId) -> bool {
-        matches!(self.requests.states[id].waited, Waited::Awaited | Waited::TimedOut(_))
+        matches!(self.requests.states[id].waited, Waited::Awaited | Waited::Receive(_))
     }
 
     pub(crate) fn set_waited(&mut self, id: RequestId, waited: Waited) {
         let before = std::mem::replace(&mut self.requests.states[id].waited, waited);
-        if let Waited::TimedOut(address) = before {
-            self.mailboxes.retries.forget_time_out(address, id);
+        if matches!((before, waited), (Waited::Receive(_), _) | (_, Waited::Receive(_))) {
+            self.mailboxes.retries.note_change(id, before, waited);
         }
     }
 
@@ -181,24 +186,22 @@ impl Engine {
         }
     }
 
-    /// Has one that has ended end as cancelled instead, and gives the result that it had.
-    pub(crate) fn cancel_result(&mut self, id: RequestId) -> Option<Result<Outcome>> {
-        let result = self.requests.states[id].result.as_mut()?;
-        Some(std::mem::replace(result, Err(cancelled())))
+    /// Takes back a result that nobody has read. The request must be ended again.
+    pub(crate) fn reopen_request(&mut self, id: RequestId) {
+        self.requests.states[id].result = None;
     }
 
-    /// The same, but an error stays.
-    pub(crate) fn cancel_success(&mut self, id: RequestId) {
-        if let Some(Ok(_)) = self.requests.states[id].result {
-            self.cancel_result(id);
-        }
+    /// Has one that has ended well end as cancelled instead, and gives what it had ended with.
+    pub(crate) fn cancel_success(&mut self, id: RequestId) -> Option<Outcome> {
+        let result = self.requests.states[id].result.as_mut().filter(|result| result.is_ok())?;
+        std::mem::replace(result, Err(cancelled())).ok()
     }
 
     /// If it has ended with a message or a connection, the next request gets that.
     pub(crate) fn put_back_outcome(&mut self, id: RequestId) {
         if let Some(Ok(Outcome::Message(_) | Outcome::Accepted(..))) =
             self.requests.states[id].result
-            && let Some(Ok(outcome)) = self.cancel_result(id)
+            && let Some(outcome) = self.cancel_success(id)
         {
             self.put_back(outcome);
         }

@@ -38,13 +38,15 @@ pub(crate) struct Arrival {
     pub(super) copy: Option<Box<OwnCopy>>,
 }
 
-/// A message's data in host memory of the engine's, which copies to and from a device can use.
+/// A message's data in host memory of the engine's, which a long copy or one to a device can use.
 #[derive(Clone)]
 pub(super) struct OwnCopy {
     pub storage: Held,
     pub piece: Piece,
     /// When the data is there, or why it never will be.
     pub ready: Turn,
+    /// A receive was given up while this was being copied to its buffer.
+    pub was_cut_short: bool,
 }
 
 impl Arrival {

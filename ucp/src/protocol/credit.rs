@@ -19,7 +19,7 @@ use crate::{
 const OVERHEAD: usize = 192;
 /// Credit goes back in parts of this fraction of the window.
 const RETURNS_PER_WINDOW: usize = 8;
-pub(super) const WINDOWS: usize = 3;
+pub(crate) const WINDOWS: usize = 3;
 /// How far all ids together may overdraw: 256 by the longest header, or 11,000 by none.
 pub(super) const OVERDRAFT: usize = 256 * (OVERHEAD + MAX_HEADER);
 

@@ -67,7 +67,7 @@ impl Engine {
 #[cfg(test)]
 mod tests {
     use crate::{
-        Buffer, Context, Endpoint, Error, ErrorKind, MemoryType, Message, Request, Worker,
+        Buffer, Context, Endpoint, Error, ErrorKind, Match, MemoryType, Message, Request, Worker,
         protocol::Pattern,
     };
 
@@ -115,7 +115,8 @@ mod tests {
     #[test]
     fn a_later_offer_is_not_taken_up_once_its_connection_has_failed() {
         let talk = Talk::new();
-        let received = talk.receiver.recv(0, &talk.target).unwrap();
+        let sender = talk.receiver.accept().wait().unwrap();
+        let received = talk.receiver.recv(Match::tag(0).source(&sender), &talk.target).unwrap();
         let mut engine = talk.receiver.shared.lock().unwrap();
         let _sent = talk.send(2);
         let id = engine.connections.at(0).unwrap();

@@ -163,7 +163,7 @@ impl Engine {
             Packet::Lend(grant) => self.on_lend(id, *grant, Vec::new())?,
             Packet::Bye => self.on_bye(id),
             Packet::Confirm => self.send_control(id, &Frame::Confirmed, &[]),
-            Packet::Resume => self.connections[id].sending.resume(),
+            Packet::Resume { window } => self.connections[id].sending.resume(window),
         }
         Ok(())
     }

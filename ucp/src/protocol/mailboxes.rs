@@ -4,11 +4,11 @@ use slab::Slab;
 
 use super::{
     Arrival, Pattern, Posted, Space,
-    give_up::Retries,
     handlers::Handlers,
     leftovers::Leftovers,
     matched::Matched,
     matcher::{Matcher, PostedId},
+    retries::Retries,
 };
 use crate::storage::Held;
 

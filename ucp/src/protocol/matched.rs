@@ -14,8 +14,11 @@ use crate::{
     select::Purpose,
     storage::{Held, Storage},
     stream::Turn,
-    uct::{Layout, Span},
+    uct::{Layout, Span, copy_bytes},
 };
+
+/// A copy on the host of this much would hold the engine for too long.
+pub(super) const LONG_COPY: usize = 8 << 20;
 
 /// What ends a receive whose data is on its way to the buffer.
 #[derive(Clone, Copy)]
@@ -29,11 +32,12 @@ pub(crate) struct Receipt {
 pub(super) enum Stage {
     /// Nothing has touched the buffer.
     Waiting,
-    Moving,
-    /// The receive has ended, and may still be given up.
-    Ended,
-    /// It was given up while its data was moving. The message has gone back without it.
-    GivenUp(Rescue),
+    /// With the turn that comes at its end, if another receive waits for the buffer.
+    Moving(Option<Turn>),
+    /// It may still be given up. The message lacks that many bytes, which are in the buffer.
+    Ended { only_in_buffer: usize },
+    /// Its message was taken from it while the data was moving.
+    Rescuing(Box<Rescue>),
 }
 
 /// Kept while the data cannot be copied at once, and afterwards if the receive may be given up.
@@ -49,6 +53,14 @@ pub(super) struct Matched {
 }
 
 impl Matched {
+    pub(super) fn relies_on_its_buffer(&self) -> bool {
+        match self.stage {
+            Stage::Moving(_) => self.arrival.offer.is_some(),
+            Stage::Ended { only_in_buffer } => only_in_buffer > 0,
+            Stage::Waiting | Stage::Rescuing(_) => false,
+        }
+    }
+
     pub(super) fn receipt(&self) -> Receipt {
         let Self { request, ref arrival, .. } = *self;
         Receipt { request, received: arrival.summary(), conn: arrival.link.id, send: arrival.send }
@@ -99,17 +111,17 @@ impl Engine {
         self.advance_receive(key);
     }
 
-    /// Waits for the stream, for the data of a message that was put back, and for a transfer that
-    /// was given up to leave the buffer alone.
+    /// Waits for the stream, for the data of a message that was put back, and for earlier receives
+    /// to leave the buffer.
     fn advance_receive(&mut self, key: usize) {
         let matched = &self.mailboxes.matched[key];
         let copied = matched.arrival.copy.as_ref().map(|copy| &copy.ready);
-        let drained = self.mailboxes.retries.draining(matched.buffer.as_ref());
-        let turns = [Some(&matched.turn), copied, drained];
-        let Some(turn) = turns.into_iter().flatten().find(|turn| !turn.has_come()).cloned() else {
+        let turn = [&matched.turn].into_iter().chain(copied).find(|it| !it.has_come()).cloned();
+        let identity = (matched.request, matched.arrival.turn);
+        let is_guarded = self.mailboxes.retries.guards_any();
+        let Some(turn) = turn.or_else(|| is_guarded.then(|| self.clear_buffer(key))?) else {
             return self.fill(key);
         };
-        let identity = (matched.request, matched.arrival.turn);
         self.in_turn(&turn, move |engine, outcome| {
             let is_ours = |it: &Matched| {
                 (it.request, it.arrival.turn) == identity && matches!(it.stage, Stage::Waiting)
@@ -156,25 +168,32 @@ impl Engine {
         }
         let (receipt, arrival) = (matched.receipt(), &mut matched.arrival);
         let buffer = matched.buffer.clone().filter(|_| len > 0);
-        if buffer.as_ref().is_some_and(|it| !it.0.is_host()) && arrival.eager_data().is_some() {
+        let is_slow = buffer.as_ref().is_some_and(|it| !it.0.is_host() || len >= LONG_COPY);
+        if is_slow && arrival.eager_data().is_some() {
             let header = arrival.header().to_vec();
             let bytes = std::mem::replace(&mut arrival.bytes, header);
             let storage = Storage::adopt(&self.domains, bytes).into();
             let piece = Piece::new(arrival.header_len.into(), len);
-            arrival.copy = Some(Box::new(OwnCopy { storage, piece, ready: Turn::default() }));
+            arrival.copy = Some(Box::new(OwnCopy {
+                storage,
+                piece,
+                ready: Turn::default(),
+                was_cut_short: false,
+            }));
         }
         let (offer, copy) = (arrival.offer, arrival.copy.as_deref().cloned());
         if let (Some(data), Some((storage, piece))) = (arrival.eager_data(), &buffer) {
             store(data, storage, *piece);
         }
-        self.rematch(Matched { stage: Stage::Moving, ..matched });
+        let key = self.rematch(Matched { stage: Stage::Moving(None), ..matched });
+        self.occupy(key);
         match (buffer, offer, copy) {
             (Some((storage, piece)), Some(offer), _) => {
                 let span = Span { local: piece.offset, remote: offer.piece.offset, len };
                 let lease = self.borrow(receipt.conn, offer.loan);
                 self.fetch(lease, (&storage, span), receipt);
             }
-            (Some((storage, piece)), _, Some(copy)) if !storage.is_host() => {
+            (Some((storage, piece)), _, Some(copy)) if is_slow => {
                 self.copy_own(&copy, (storage, piece), Purpose::Put, Then::Receipt(receipt));
             }
             (Some((storage, piece)), _, Some(copy)) => {
@@ -187,23 +206,41 @@ impl Engine {
         }
     }
 
-    pub(super) fn rematch(&mut self, matched: Matched) {
+    pub(super) fn rematch(&mut self, matched: Matched) -> usize {
         let (request, key) = (matched.request, self.mailboxes.matched.insert(matched));
         self.set_subject(request, Subject::Matched(key));
+        key
     }
 
-    /// Starts a copy to or from a buffer on a device.
+    /// Starts a copy to or from a receive's buffer.
     pub(super) fn copy_own(
         &mut self,
         copy: &OwnCopy,
-        (device, piece): (Held, Piece),
+        (buffer, piece): (Held, Piece),
         purpose: Purpose,
         then: Then,
     ) {
         let Piece { offset: local, len } = copy.piece;
+        if buffer.is_host() {
+            let mut ends = [(copy.storage.clone(), local), (buffer, piece.offset)];
+            if purpose == Purpose::Get {
+                ends.reverse();
+            }
+            return self.copy_in_background(ends, len, then);
+        }
         let layout = Layout::Range(Span { local, remote: piece.offset, len });
         let operand = Operand::Move { local: &copy.storage, layout, bytes: len };
-        self.spawn(Errand::new(Target::Device(device), purpose), operand, then);
+        self.spawn(Errand::new(Target::Device(buffer), purpose), operand, then);
+    }
+
+    /// From the first offset to the second. The chores thread would not do: a stream can hold it up.
+    fn copy_in_background(&mut self, ends: [(Held, usize); 2], len: usize, then: Then) {
+        let copy = move || {
+            let [from, to] = ends.each_ref().map(|it| it.0.host_span(it.1, len).address);
+            // SAFETY: both are checked ranges of storage that `ends` keeps, and one is our own.
+            unsafe { copy_bytes(from as *const u8, to as *mut u8, len) };
+        };
+        self.on_own_thread(copy, then);
     }
 
     fn truncate(&mut self, mut matched: Matched, room: usize) {
@@ -215,18 +252,19 @@ impl Engine {
             // Its data was never fetched. If it is put back, the next receive gets this error.
             let storage = Storage::adopt(&self.domains, Vec::new()).into();
             let (piece, ready) = (Piece::new(0, len), Turn::failed(error.clone()));
-            matched.arrival.copy = Some(Box::new(OwnCopy { storage, piece, ready }));
+            matched.arrival.copy =
+                Some(Box::new(OwnCopy { storage, piece, ready, was_cut_short: false }));
         }
-        self.retire(matched);
+        self.retire(matched, 0);
         self.complete(request, Err(error));
     }
 
     /// Keeps what it takes to put the message back, if that may be asked for.
-    fn retire(&mut self, mut matched: Matched) {
+    fn retire(&mut self, mut matched: Matched, only_in_buffer: usize) {
         self.set_subject(matched.request, Subject::Other);
         matched.arrival.send = NO_ID;
         match self.is_recorded(matched.request) && matched.turn.stall.is_none() {
-            true => self.rematch(Matched { stage: Stage::Ended, ..matched }),
+            true => _ = self.rematch(Matched { stage: Stage::Ended { only_in_buffer }, ..matched }),
             false => self.recycle(matched.arrival),
         }
     }
@@ -236,19 +274,22 @@ impl Engine {
         let Subject::Matched(key) = *self.subject(receipt.request) else {
             unreachable!("a receive stays matched while its data moves")
         };
-        let matched = self.unmatch(key);
-        match (&matched.stage, &result) {
-            (Stage::GivenUp(_), _) => self.end_given_up(matched, receipt, result),
-            (_, Ok(_)) => {
-                self.retire(matched);
-                self.complete_receive(receipt, result);
-            }
-            (_, Err(error)) => {
-                let Matched { request, arrival, buffer, pattern, .. } = matched;
-                self.answer_sender(receipt, &result);
-                self.fail_moving((pattern, Posted { request, buffer }), &arrival, error.clone());
-            }
+        let mut matched = self.unmatch(key);
+        let Stage::Moving(ended) = &mut matched.stage else {
+            return self.advance_rescue(matched, receipt, result);
+        };
+        let ended = ended.take();
+        if let Err(error) = &result {
+            let Matched { request, arrival, buffer, pattern, .. } = matched;
+            self.mailboxes.retries.vacate(request);
+            self.answer_sender(receipt, &result);
+            self.fail_moving((pattern, Posted { request, buffer }), &arrival, error.clone());
+        } else {
+            let only_in_buffer = matched.arrival.offer.map_or(0, |offer| offer.piece.len);
+            self.retire(matched, only_in_buffer);
+            self.complete_receive(receipt, result);
         }
+        ended.inspect(|ended| ended.reach(self, Ok(())));
     }
 
     /// A receive from any peer outlives the sender of its message, unless no other peer is there.
@@ -285,7 +326,11 @@ impl Engine {
                 return self.fail_moving((pattern, Posted { request, buffer }), &arrival, error);
             }
             let (Posted { buffer, .. }, turn) = self.with_booked_buffer(Posted { request, buffer });
-            self.retire(Matched { request, arrival, buffer, pattern, turn, stage: Stage::Moving });
+            let stage = Stage::Moving(None);
+            self.retire(Matched { request, arrival, buffer, pattern, turn, stage }, received.len);
+            if let Subject::Matched(key) = *self.subject(request) {
+                self.occupy(key);
+            }
         }
         self.complete_receive(receipt, Ok(None));
     }

@@ -12,7 +12,8 @@
 //! | `staged` | the pipeline through staging buffers, around any of the above |
 //! | `file_io` | reading, writing and syncing files |
 //! | `send`, `receive` | tagged and active messages |
-//! | `matched`, `give_up` | a receive that has its message, and putting that message back |
+//! | `matched` | a receive that has its message |
+//! | `give_up`, `retries` | putting that message back, and guarding it until then |
 //! | `fetch` | the receiver's get, in which a rendezvous ends |
 //! | `mailboxes`, `matcher`, `arrival` | the receives and messages that wait for each other |
 //! | `held` | any of these, once a stream has come to it |
@@ -38,6 +39,7 @@ mod one_sided;
 mod outbox;
 pub(crate) mod packet;
 mod receive;
+mod retries;
 mod send;
 mod serve;
 mod shape;
@@ -49,7 +51,7 @@ mod token;
 mod two_sided;
 
 pub(crate) use arrival::Arrival;
-pub(crate) use credit::Account;
+pub(crate) use credit::{Account, WINDOWS};
 pub(crate) use file_io::{FileJob, FileTarget, FileWork, Summary};
 pub(crate) use handlers::{Handler, dispatch};
 pub(crate) use handover::{Handovers, MAX_HANDED_PIECES};

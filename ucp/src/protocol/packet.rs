@@ -35,7 +35,7 @@ pub(super) mod kind {
     pub(crate) const PAIRS: u8 = 12;
     /// Asks for a `Confirmed` on the control socket.
     pub(crate) const CONFIRM: u8 = 13;
-    /// The sender is no longer congested.
+    /// The window whose number follows is no longer congested.
     pub(crate) const RESUME: u8 = 14;
 }
 
@@ -136,7 +136,7 @@ pub(crate) enum Packet<'a> {
     Lend(Box<Grant>),
     Bye,
     Confirm,
-    Resume,
+    Resume { window: usize },
 }
 
 /// Pieces as they lie in a header, at any alignment.
@@ -187,7 +187,10 @@ impl<'a> Packet<'a> {
             kind::LEND => postcard::from_bytes(&bytes[1..]).ok().map(Self::Lend),
             kind::BYE => Some(Self::Bye),
             kind::CONFIRM => Some(Self::Confirm),
-            kind::RESUME => Some(Self::Resume),
+            kind::RESUME => {
+                let window = usize::from(*bytes.get(1)?);
+                (window < WINDOWS).then_some(Self::Resume { window })
+            }
             kind::PAIRS => Pieces::parse(&bytes[1..], 2).map(Self::Pairs),
             _ => None,
         }

@@ -105,7 +105,7 @@ impl Engine {
                 if storage.is_host()
                     && len <= piece.len
                     && (!self.is_recorded(request)
-                        || payload_len > 0 && !self.mailboxes.retries.any_draining()) =>
+                        || payload_len > 0 && !self.mailboxes.retries.guards(&storage, piece)) =>
             {
                 self.refund(id, Space::Tagged, charge);
                 let received = Received { peer, tag: label.tag, len };

@@ -74,7 +74,7 @@ pub(crate) struct Sending {
     peer_window: usize,
     /// Half of a window is kept for offers, so that a receiver which wants a later message is not
     /// shut out by the data of earlier ones. It is 0 while the peer is congested.
-    eager_window: usize,
+    eager_window: [usize; WINDOWS],
     /// The credit that the peer has not returned, by window.
     used: [usize; WINDOWS],
     overdrawn: HashSet<u16>,
@@ -90,7 +90,7 @@ impl Sending {
         table: Table,
         topology: &Topology,
         peer_window: usize,
-        is_congested: bool,
+        is_congested: [bool; WINDOWS],
     ) -> Self {
         let unmappable = plans::without_mapping(topology, table.clone());
         let eager = unmappable.ranges().take_while(|it| table.plans()[it.2].route.way.is_eager());
@@ -106,7 +106,7 @@ impl Sending {
             inline_below,
             unmappable_below,
             peer_window,
-            eager_window: if is_congested { 0 } else { peer_window / 2 },
+            eager_window: is_congested.map(|it| if it { 0 } else { peer_window / 2 }),
             used,
             overdrawn,
             backlog,
@@ -124,8 +124,8 @@ impl Sending {
         self.used != [0; WINDOWS]
     }
 
-    pub(super) fn resume(&mut self) {
-        self.eager_window = self.peer_window / 2;
+    pub(super) fn resume(&mut self, window: usize) {
+        self.eager_window[window] = self.peer_window / 2;
     }
 
     #[inline]
@@ -161,7 +161,7 @@ impl Sending {
 
     #[inline]
     fn affords_eager(&self, space: Space, bytes: usize) -> bool {
-        self.used[space.window()] + charge_for(bytes) <= self.eager_window
+        self.used[space.window()] + charge_for(bytes) <= self.eager_window[space.window()]
     }
 
     /// `Inline` or `Copied`, unless the data goes by rendezvous.
@@ -301,8 +301,9 @@ impl Engine {
         else {
             return false;
         };
-        let is_synchronous =
-            message.synchronous || overdraft.is_some() || conn.sending.eager_window == 0;
+        let is_synchronous = message.synchronous
+            || overdraft.is_some()
+            || conn.sending.eager_window[message.space.window()] == 0;
         if let Some(way) = way.filter(|_| message.space != Space::Notifications) {
             let protocol = if way == Way::Inline { Protocol::Inline } else { Protocol::Copied };
             conn.tally

@@ -53,7 +53,7 @@ impl Engine {
     pub(crate) fn poll_for(&mut self, request: RequestId) -> Option<Outcome> {
         let space =
             self.posted_space(request).filter(|_| self.inbox.hot.is_some() && self.is_polled());
-        let space = space.filter(|_| !self.mailboxes.retries.any_draining());
+        let space = space.filter(|_| !self.mailboxes.retries.guards_any());
         let Some(space) = space.filter(|&space| self.mailboxes.of(space).has_only_lone()) else {
             self.poll();
             return None;

@@ -21,9 +21,23 @@ class _Watcher:
 
     def _rung(self) -> None:
         for token in self.bell.take():
-            future = self.futures.get(token)
-            if future is not None and not future.done():
+            future = self.futures.pop(token, None)
+            if future is not None:
                 future.set_result(None)
+
+
+class _News(asyncio.Future[None]):
+    """Is resolved when a request may have ended."""
+
+    def __init__(self, request: Request[Any]) -> None:
+        super().__init__()
+        self.request, self.watcher = request, _watcher(self.get_loop())
+
+    def cancel(self, msg: Any = None) -> bool:
+        """A task calls this at once, but sees its cancellation only after other code has run."""
+        self.watcher.futures.pop(id(self), None)
+        self.request._give_up()
+        return super().cancel(msg)
 
 
 _watchers: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, weakref.ref[_Watcher]]
@@ -39,22 +53,33 @@ def _watcher(loop: asyncio.AbstractEventLoop) -> _Watcher:
     return watcher
 
 
+def _news_of(request: Request[Any]) -> _News | None:
+    """`None` once it has ended."""
+    if request.done():
+        return None
+    news = _News(request)
+    if news.watcher.bell.watch(request, id(news)):
+        return None
+    news.watcher.futures[id(news)] = news
+    return news
+
+
 def result_of(request: Request[T]) -> Generator[Any, None, T]:
     """What `Request.__await__` returns."""
-    if request.done():
-        return request.wait()
-    loop = asyncio.get_running_loop()
-    watcher = _watcher(loop)
-    while True:
-        rung = loop.create_future()
-        token = id(rung)
-        watcher.futures[token] = rung
+    while (news := _news_of(request)) is not None:
         try:
-            if watcher.bell.watch(request, token):
-                return request.wait()
-            yield from rung.__await__()
+            yield from news.__await__()
         except asyncio.CancelledError:
             request._give_up()
             raise
         finally:
-            del watcher.futures[token]
+            news.watcher.futures.pop(id(news), None)
+    return request.wait()
+
+
+def step(request: Request[Any], _: None) -> Any:
+    """What `Request.send` does."""
+    news = _news_of(request)
+    if news is None:
+        raise StopIteration(request.wait())
+    return next(news.__await__())

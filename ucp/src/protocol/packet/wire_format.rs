@@ -36,7 +36,7 @@ fn compose(packet: &Packet<'_>) -> Vec<u8> {
             answer(Answer { kind: kind::FINISHED, protocol, lane, id, value: 0 }, error.as_ref())
         }
         Packet::Confirm => vec![kind::CONFIRM],
-        Packet::Resume => vec![kind::RESUME],
+        &Packet::Resume { window } => vec![kind::RESUME, window as u8],
         &Packet::Credit { window, bytes } => {
             let (lane, value) = (window as u16, bytes as u64);
             answer(Answer { kind: kind::CREDIT, lane, value, ..Answer::default() }, None)
@@ -92,7 +92,7 @@ fn packets() {
             => &[b"\x03\0\0\0\x03\0\0\0", zero, b"\x08Rejected\x02no\0"],
         Credit { window: 2, bytes: 9 } => &[b"\x04\0\x02\0\0\0\0\0", nine],
         Confirm => &[b"\x0d"],
-        Resume => &[b"\x0e"],
+        Resume { window: 1 } => &[b"\x0e\x01"],
         Put(ask(kind::PUT), pieces(1)) => &[b"\x05", ASK_RECORD, PIECE_RECORD],
         Get(ask(kind::GET), pieces(1)) => &[b"\x06", ASK_RECORD, PIECE_RECORD],
         Copy(ask(kind::COPY), terms, pieces(2))

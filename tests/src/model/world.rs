@@ -3,7 +3,7 @@
 //! A buffer takes part in one job of a round, so the jobs run at once and yet have one right result.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     fs, process, thread,
     time::{Duration, Instant},
 };
@@ -21,7 +21,9 @@ use super::{
 
 /// The first two actors are seldom the victim, so that some connections grow old.
 const VICTIMS: [usize; 16] = [0, 1, 1, 2, 2, 2, 2, 2, 2, 3, 3, 3, 3, 3, 3, 3];
-/// How long a receiver stays stopped once in a while: past any short grace at a sender's exit.
+/// How long receivers stay stopped unless their sender has exited by then, as it may refuse to.
+const STOP: Duration = Duration::from_millis(100);
+/// Once in a while they stay so past a worker's grace for its peers.
 const LONG_STOP: Duration = Duration::from_millis(1500);
 
 /// How a round's victim ends.
@@ -232,13 +234,14 @@ impl World {
     }
 
     /// A round in which one actor sends its last messages and ends normally, while the others use
-    /// its memory. One of its receivers may be stopped until it is on its way out.
+    /// its memory. Its receivers may be stopped until it has gone.
     fn see_off(&mut self, leaver: usize, fate: Fate) -> Outcome<(Vec<Job>, Reports)> {
         let jobs = self.deal(Some(leaver));
         let farewells = || jobs.iter().filter(|job| job.plot == Plot::LastMessages);
         let tasks = self.tasks(&jobs)?;
-        let sleeper = farewells().next().map(|job| job.to.0).filter(|_| self.rng.bool());
-        sleeper.map_or(Ok(()), |sleeper| self.stop(sleeper))?;
+        let stops = self.rng.u8(..4) > 0;
+        let sleepers = BTreeSet::from_iter(farewells().map(|job| job.to.0).filter(|_| stops));
+        sleepers.iter().try_for_each(|&sleeper| self.stop(sleeper))?;
         let mut playing = self.start(tasks, None)?;
         let mut reports = Reports::new();
         collect(playing.remove(&leaver), &mut reports)?;
@@ -256,11 +259,11 @@ impl World {
         thread::scope(|scope| {
             // This lets it drop its state if it still runs, and waits for a clean exit.
             let leaving = scope.spawn(|| drop(peer));
-            let stay = if self.rng.u8(..64) == 0 { LONG_STOP } else { self.a_while() };
-            if let Some(sleeper) = sleeper {
-                thread::sleep(stay);
-                self.cast.actor(sleeper).resume()?;
+            let until = Instant::now() + if self.rng.u8(..32) == 0 { LONG_STOP } else { STOP };
+            while stops && !leaving.is_finished() && Instant::now() < until {
+                thread::sleep(Duration::from_millis(1));
             }
+            sleepers.iter().try_for_each(|&sleeper| self.cast.actor(sleeper).resume())?;
             // A send that is still open may keep it until that is received.
             if self.rng.bool() && all_sent {
                 leaving.join().expect("dropping a peer does not panic");

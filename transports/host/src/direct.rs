@@ -3,6 +3,7 @@
 
 use std::{
     convert::Infallible,
+    mem::MaybeUninit,
     os::fd::BorrowedFd,
     sync::{
         Arc,
@@ -154,6 +155,7 @@ impl Atomics for DirectEndpoint {
     }
 }
 
+/// One copy, whose two ranges may overlap.
 #[derive(Clone, Copy)]
 struct Move {
     from: *const u8,
@@ -194,13 +196,17 @@ impl Move {
     #[inline]
     unsafe fn run_ending_with<Word>(self) {
         let body = self.len - size_of::<Word>();
-        // SAFETY: all of it lies in the ranges.
+        let mut saved = MaybeUninit::<Word>::uninit();
+        // SAFETY: all of it lies in the ranges. The word is read before the body can overlap it.
         unsafe {
+            let mut last = self.from.add(body);
             if body > 0 {
+                copy_word(last, saved.as_mut_ptr().cast(), size_of::<Word>());
+                last = saved.as_ptr().cast();
                 copy_bytes(self.from, self.to, body);
                 fence(Ordering::Release);
             }
-            copy_word(self.from.add(body), self.to.add(body), size_of::<Word>());
+            copy_word(last, self.to.add(body), size_of::<Word>());
         }
     }
 }

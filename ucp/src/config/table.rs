@@ -94,7 +94,7 @@ pub(super) const SETTINGS: &[Setting] = &[
         name: "message_window",
         kind: SettingKind::Size,
         default: "32M",
-        help: "The most memory that one connection's unreceived messages may take here; at least \
+        help: "The most memory that one connection's unreceived messages of each kind may take here; at least \
                64k. Beyond it the sender waits.",
     },
     Setting {

@@ -71,16 +71,29 @@ pub unsafe fn copy_word(from: *const u8, to: *mut u8, len: usize) {
 pub unsafe fn copy_short(from: *const u8, to: *mut u8, len: usize) {
     // SAFETY: each word lies within the `len` bytes that the caller vouches for.
     unsafe {
-        let word = |at| copy_word(from.add(at), to.add(at), 8);
+        // The offset goes into the instruction, which saves two for each word.
+        macro_rules! word {
+            ($offset:literal $(+ $len:ident)?) => {
+                #[cfg(target_arch = "x86_64")]
+                asm!(
+                    concat!("mov {word}, [{from} + ", $offset, $(" + {", stringify!($len), "}",)? "]"),
+                    concat!("mov [{to} + ", $offset, $(" + {", stringify!($len), "}",)? "], {word}"),
+                    from = in(reg) from, to = in(reg) to, word = out(reg) _, $($len = in(reg) $len,)?
+                    options(nostack, preserves_flags),
+                );
+                #[cfg(not(target_arch = "x86_64"))]
+                copy_word(from$(.add($len))?.offset($offset), to$(.add($len))?.offset($offset), 8);
+            };
+        }
         if !(8..=32).contains(&len) {
             return copy_bytes(from, to, len);
         }
-        word(0);
+        word!(0);
         if len > 16 {
-            word(8);
-            word(len - 16);
+            word!(8);
+            word!(-16 + len);
         }
-        word(len - 8);
+        word!(-8 + len);
     }
 }
 

@@ -142,7 +142,7 @@ fn a_listener_refuses_another_users_right_proof_on_each_socket() -> Outcome {
 
 fn a_dialer_sends_nothing_to_another_users_listener() -> Outcome {
     fn greet(mut stream: impl Read + Write) -> Outcome<Vec<u8>> {
-        let (mut greeting, mut heard) = (b"FERROLAN\x01\0\x01\0".to_vec(), Vec::new());
+        let (mut greeting, mut heard) = (b"FERROLAN\x02\0\x02\0".to_vec(), Vec::new());
         greeting.resize(GREETING, 0);
         stream.write_all(&greeting)?;
         stream.read_to_end(&mut heard)?;

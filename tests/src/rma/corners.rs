@@ -75,6 +75,7 @@ fn a_flush_reports_the_errors_of_a_connection_that_has_gone() -> Outcome {
 }
 
 fn two_sides_without_credit_can_both_close() -> Outcome {
+    ferrolane_harness::warnings::allow("unread notifications");
     let (_, _workers, endpoints) = connected(&[("message_window", "64k")])?;
     let mut sends = Vec::new();
     for endpoint in endpoints.iter().cycle().take(64) {

@@ -94,7 +94,9 @@ pub(super) fn receive(
     (pattern, from): (Pattern, Option<&Link>),
     buffer: Option<Checked<'_>>,
 ) -> Request<Received> {
-    buffer.inspect(|&buffer| engine.supersede(buffer));
+    if let (Some(buffer), true) = (buffer, engine.mailboxes.retries.is_careful()) {
+        engine.supersede(buffer);
+    }
     let id = match turn.is_free() {
         true => engine.post_receive(Space::Tagged, pattern, from, buffer),
         false => engine.receive_in_turn(turn, (pattern, from), buffer),

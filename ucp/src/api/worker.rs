@@ -194,7 +194,7 @@ impl Worker {
         let (pattern, from) = which.into().resolve(&self.shared)?;
         let buffer = buffer.into().check_for("recv", self.shared.domains(), true)?;
         let mut engine = self.shared.lock()?;
-        if engine.mailboxes.retries.is_careful() || buffer.is_some_and(|it| !it.storage.is_host()) {
+        if engine.mailboxes.retries.is_careful() {
             return Ok(receive(&self.shared, engine, &Turn::default(), (pattern, from), buffer));
         }
         if let Some(Outcome::Received(received)) =

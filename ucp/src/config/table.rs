@@ -94,8 +94,8 @@ pub(super) const SETTINGS: &[Setting] = &[
         name: "message_window",
         kind: SettingKind::Size,
         default: "32M",
-        help: "The most memory that one connection's unreceived messages of each kind may take here; at least \
-               64k. Beyond it the sender waits.",
+        help: "The most memory that one connection's unreceived messages of each kind may take \
+               here; at least 64k. Beyond it the sender waits.",
     },
     Setting {
         name: "group_root",

@@ -81,6 +81,7 @@ impl Arrival {
         (self.offer.is_none() & self.copy.is_none()).then(|| &self.bytes[self.header_len.into()..])
     }
 
+    #[inline]
     pub(crate) fn summary(&self) -> Received {
         let elsewhere = self.offer.map(|it| it.piece).or(self.copy.as_ref().map(|it| it.piece));
         let len = elsewhere.map_or(self.bytes.len() - usize::from(self.header_len), |it| it.len);

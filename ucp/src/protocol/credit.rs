@@ -110,7 +110,8 @@ impl Engine {
         let size = self.domains.config.message_window;
         let balance = &mut self.connections[id].account.windows[window];
         balance.freed = freed;
-        if freed >= size / RETURNS_PER_WINDOW || balance.charged > size {
+        let is_overdrawn = window == Space::Active(0).window() && balance.charged > size;
+        if freed >= size / RETURNS_PER_WINDOW || is_overdrawn {
             self.return_credit(id, window);
         }
     }

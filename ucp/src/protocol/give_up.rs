@@ -19,7 +19,6 @@ use crate::{
     select::Purpose,
     storage::Storage,
     stream::Turn,
-    uct::Span,
 };
 
 /// What is left to do for a receive whose message was taken from it while the data was moving.
@@ -165,6 +164,10 @@ impl Engine {
             Arrival::new(old.link.clone(), (old.space, old.tag), old.header(), old.turn);
         let fetch = old.offer.map(|offer| (offer, self.own_copy(offer.piece.len)));
         let kept = old.copy.clone().map(|copy| OwnCopy { was_cut_short: true, ..*copy });
+        if kept.is_some() {
+            // The program tries again and again, and only the careful path ends such a loop.
+            self.mailboxes.retries.record_all();
+        }
         arrival.copy = fetch.clone().map(|(_, copy)| copy).or(kept).map(Box::new);
         let retries = &mut self.mailboxes.retries;
         retries.vacate(matched.request);
@@ -190,9 +193,7 @@ impl Engine {
         match fetch {
             Some((offer, copy)) if is_unfetched && result.is_ok() && !is_lost => {
                 self.rematch(matched);
-                let span = Span { local: 0, remote: offer.piece.offset, len: offer.piece.len };
-                let lease = self.borrow(receipt.conn, offer.loan);
-                self.fetch(lease, (&copy.storage, span), receipt);
+                self.fetch_offer(offer, (&copy.storage, 0), receipt);
             }
             fetch => {
                 let result = if is_unfetched { result.and(Err(sender_gone())) } else { result };

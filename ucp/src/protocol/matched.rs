@@ -4,7 +4,7 @@ use super::{
     Arrival, Carried, Pattern, Posted, Space, Then,
     arrival::OwnCopy,
     give_up::Rescue,
-    packet::NO_ID,
+    packet::{NO_ID, Offer},
     receive::store,
     task::{Errand, Operand, Target},
 };
@@ -61,6 +61,7 @@ impl Matched {
         }
     }
 
+    #[inline(always)]
     pub(super) fn receipt(&self) -> Receipt {
         let Self { request, ref arrival, .. } = *self;
         Receipt { request, received: arrival.summary(), conn: arrival.link.id, send: arrival.send }
@@ -100,15 +101,42 @@ impl Engine {
 
     fn consume_in_steps(
         &mut self,
-        arrival: Box<Arrival>,
+        mut arrival: Box<Arrival>,
         posted: Posted,
         pattern: Option<Pattern>,
     ) {
         let (Posted { request, buffer }, turn) = self.with_booked_buffer(posted);
-        let matched = Matched { request, arrival, buffer, pattern, turn, stage: Stage::Waiting };
-        let key = self.mailboxes.matched.insert(matched);
-        self.set_subject(request, Subject::Matched(key));
+        let len = arrival.summary().len;
+        let is_plain = turn.point.is_none() && !self.mailboxes.retries.guards_any();
+        // A rendezvous that has nothing to wait for is what latency is measured by.
+        if let (Some(offer), Some((storage, piece))) = (arrival.offer, &buffer)
+            && is_plain
+            && (1..=piece.len).contains(&len)
+            && !self.is_lost(&arrival)
+        {
+            let into = (Held::new(storage), *piece);
+            self.hand_out(&mut arrival);
+            let stage = Stage::Moving(None);
+            let matched = Matched { request, arrival, buffer, pattern, turn, stage };
+            let (receipt, key) = (matched.receipt(), self.rematch(matched));
+            self.occupy(key);
+            return self.fetch_offer(offer, (&into.0, into.1.offset), receipt);
+        }
+        let stage = Stage::Waiting;
+        let key = self.rematch(Matched { request, arrival, buffer, pattern, turn, stage });
         self.advance_receive(key);
+    }
+
+    #[inline(always)]
+    pub(super) fn fetch_offer(
+        &mut self,
+        offer: Offer,
+        (into, local): (&Held, usize),
+        receipt: Receipt,
+    ) {
+        let span = Span { local, remote: offer.piece.offset, len: offer.piece.len };
+        let lease = self.borrow(receipt.conn, offer.loan);
+        self.fetch(lease, (into, span), receipt);
     }
 
     /// Waits for the stream, for the data of a message that was put back, and for earlier receives
@@ -146,6 +174,7 @@ impl Engine {
         }
     }
 
+    #[inline(always)]
     pub(super) fn unmatch(&mut self, key: usize) -> Matched {
         let matched = self.mailboxes.matched.remove(key);
         self.set_subject(matched.request, Subject::Other);
@@ -161,7 +190,7 @@ impl Engine {
             return self
                 .fail_unmoved(key, arrival.link.end.get().cloned().unwrap_or_else(sender_gone));
         }
-        let mut matched = self.mailboxes.matched.remove(key);
+        let mut matched = self.unmatch(key);
         self.hand_out(&mut matched.arrival);
         if len > room {
             return self.truncate(matched, room);
@@ -189,9 +218,7 @@ impl Engine {
         self.occupy(key);
         match (buffer, offer, copy) {
             (Some((storage, piece)), Some(offer), _) => {
-                let span = Span { local: piece.offset, remote: offer.piece.offset, len };
-                let lease = self.borrow(receipt.conn, offer.loan);
-                self.fetch(lease, (&storage, span), receipt);
+                self.fetch_offer(offer, (&storage, piece.offset), receipt);
             }
             (Some((storage, piece)), _, Some(copy)) if is_slow => {
                 self.copy_own(&copy, (storage, piece), Purpose::Put, Then::Receipt(receipt));
@@ -206,6 +233,7 @@ impl Engine {
         }
     }
 
+    #[inline(always)]
     pub(super) fn rematch(&mut self, matched: Matched) -> usize {
         let (request, key) = (matched.request, self.mailboxes.matched.insert(matched));
         self.set_subject(request, Subject::Matched(key));
@@ -260,8 +288,8 @@ impl Engine {
     }
 
     /// Keeps what it takes to put the message back, if that may be asked for.
+    #[inline(always)]
     fn retire(&mut self, mut matched: Matched, only_in_buffer: usize) {
-        self.set_subject(matched.request, Subject::Other);
         matched.arrival.send = NO_ID;
         match self.is_recorded(matched.request) && matched.turn.stall.is_none() {
             true => _ = self.rematch(Matched { stage: Stage::Ended { only_in_buffer }, ..matched }),
@@ -285,9 +313,10 @@ impl Engine {
             self.answer_sender(receipt, &result);
             self.fail_moving((pattern, Posted { request, buffer }), &arrival, error.clone());
         } else {
+            self.answer_sender(receipt, &result);
             let only_in_buffer = matched.arrival.offer.map_or(0, |offer| offer.piece.len);
             self.retire(matched, only_in_buffer);
-            self.complete_receive(receipt, result);
+            self.complete(receipt.request, Ok(Outcome::Received(receipt.received)));
         }
         ended.inspect(|ended| ended.reach(self, Ok(())));
     }

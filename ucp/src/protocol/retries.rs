@@ -58,7 +58,8 @@ impl Retries {
     }
 
     fn update(&mut self) {
-        self.is_careful = self.records_all || self.waited > 0 || !self.draining.is_empty();
+        let is_in_use = self.waited > 0 || !self.draining.is_empty();
+        self.is_careful = self.records_all || is_in_use;
     }
 
     pub(crate) fn record_all(&mut self) {
@@ -177,7 +178,6 @@ impl Engine {
     }
 
     /// Gives up the receives into this buffer whose last wait has timed out.
-    #[cold]
     pub(crate) fn supersede(&mut self, Checked { storage, piece }: Checked<'_>) {
         let ours = range_of(storage, piece);
         while let Some((_, &(end, request))) =

@@ -24,6 +24,8 @@ use crate::{
 
 /// This takes a few milliseconds. A poll that has copied it starts no other task's copy.
 pub(super) const SLICE_BYTES: usize = 16 << 20;
+/// A copy up to this long is made whole: it is over within a few slices' time, and is quicker so.
+const WHOLE_BYTES: usize = 2 * SLICE_BYTES + (1 << 20);
 /// Beside those bytes, a slice has the pieces that its transport moves in this time, or that many.
 const PIECES_NS: f64 = 5e6;
 const LEAST_PIECES: usize = 8 << 10;
@@ -72,7 +74,7 @@ pub(super) fn is_within_host(operand: Operand<'_>, reach: &Reach) -> bool {
 #[inline(always)]
 pub(super) fn is_long(domains: &Domains, operand: Operand<'_>, reach: &Reach) -> bool {
     let size = operand.size();
-    !is_last(size, (SLICE_BYTES, LEAST_PIECES))
+    (size.0 > WHOLE_BYTES || !is_last((0, size.1), (0, LEAST_PIECES)))
         && is_within_host(operand, reach)
         && !is_last(size, limits(domains, reach, SLICE_BYTES))
 }

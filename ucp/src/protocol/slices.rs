@@ -24,7 +24,7 @@ use crate::{
 
 /// This takes a few milliseconds. A poll that has copied it starts no other task's copy.
 pub(super) const SLICE_BYTES: usize = 16 << 20;
-/// A copy up to this long is made whole: it is over within a few slices' time, and is quicker so.
+/// A copy up to this long is made whole, since it is over in the time of two slices.
 const WHOLE_BYTES: usize = 2 * SLICE_BYTES + (1 << 20);
 /// Beside those bytes, a slice has the pieces that its transport moves in this time, or that many.
 const PIECES_NS: f64 = 5e6;

@@ -369,7 +369,7 @@ impl Request {
         RESULT_OF.import(this.py(), "ferrolane._aio", "result_of")?.call1((this,))
     }
 
-    /// With `throw` and `close` this makes it a coroutine. A task then runs it with no wrapper, which
+    /// For asyncio: takes one step as a coroutine. A task then runs it with no wrapper, which
     /// would hide a cancellation that comes before the first step.
     #[pyo3(signature = (value, /))]
     fn send<'py>(
@@ -380,12 +380,14 @@ impl Request {
         STEP.import(this.py(), "ferrolane._aio", "step")?.call1((this, value))
     }
 
+    /// For asyncio: gives the request up, and raises `error`.
     #[pyo3(signature = (error, /))]
     fn throw(&self, error: Bound<'_, PyAny>) -> PyResult<()> {
         self._give_up();
         Err(PyErr::from_value(error))
     }
 
+    /// For asyncio: gives the request up.
     fn close(&self) {
         self._give_up();
     }

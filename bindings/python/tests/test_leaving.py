@@ -22,7 +22,7 @@ def test_a_cancelled_task_leaves_the_message_that_has_landed(pair, size, has_sta
         for value in b"ab":
             sends.append(pair.endpoint.send(1, bytes([value]) * size))
         sends[0].wait(PATIENCE)
-        time.sleep(0.05)
+        eventually(lambda: pair.owner.probe(1))
         task.cancel()
         with contextlib.suppress(asyncio.CancelledError):
             await task

@@ -60,7 +60,7 @@ fn calls_return(mut pair: Pair) -> Outcome {
 
     // These are short, but become due all at once.
     assert_returns_early("fenced queue", || {
-        let first = endpoint.put(local.slice(0, 32 * MIB), &remote)?;
+        let first = endpoint.put(local.slice(0, 64 * MIB), &remote)?;
         endpoint.fence();
         let put = |n| endpoint.put(local.slice(n * MIB, MIB), remote.at(n * MIB));
         let queue = Request::all((0..LEN / MIB).map(put).collect::<Result<Vec<_>, _>>()?)?;

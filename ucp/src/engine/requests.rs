@@ -215,6 +215,14 @@ impl Engine {
         }
     }
 
+    /// Between `Other` and `Posted`, which own nothing. Dropping one would cost a short message a
+    /// call that looks at every kind.
+    #[inline(always)]
+    pub(crate) fn set_plain_subject(&mut self, id: RequestId, subject: Subject) {
+        debug_assert!(matches!(self.subject(id), Subject::Other | Subject::Posted(..)));
+        std::mem::forget(self.set_subject(id, subject));
+    }
+
     /// Returns the one that it had.
     #[inline(always)]
     pub(crate) fn set_subject(&mut self, id: RequestId, subject: Subject) -> Subject {

@@ -93,8 +93,10 @@ impl Engine {
     /// For a message that is received as it comes, on a connection that is not closing.
     #[inline(always)]
     pub(super) fn charge_and_refund(&mut self, id: ConnId, space: Space, charge: usize) {
-        self.connections[id].account.windows[space.window()].charged += charge;
-        self.refund(id, space, charge);
+        let balance = &mut self.connections[id].account.windows[space.window()];
+        balance.charged += charge;
+        let freed = balance.freed + charge;
+        self.set_freed(id, space.window(), freed);
     }
 
     /// We are closing, and the peer cannot finish while its messages wait for credit.

@@ -49,12 +49,13 @@ impl Engine {
         {
             self.complete(request, Err(end.clone()));
         } else {
-            let buffer = buffer.map(|Checked { storage, piece }| {
+            let mut posted = Posted { request, buffer: None };
+            if let Some(Checked { storage, piece }) = buffer {
                 let reused = self.mailboxes.last_buffer.take_if(|last| Arc::ptr_eq(last, storage));
-                (reused.unwrap_or_else(|| Held::new(storage)), piece)
-            });
-            let posted = self.mailboxes.of(space).post(pattern, Posted { request, buffer });
-            self.set_subject(request, Subject::Posted(space, posted));
+                posted.buffer = Some((reused.unwrap_or_else(|| Held::new(storage)), piece));
+            }
+            let posted = self.mailboxes.of(space).post(pattern, posted);
+            self.set_plain_subject(request, Subject::Posted(space, posted));
         }
         request
     }
@@ -77,7 +78,7 @@ impl Engine {
     #[inline(always)]
     fn match_receive(&mut self, space: Space, tag: u64, peer: PeerId) -> Option<(Pattern, Posted)> {
         let (pattern, posted) = self.mailboxes.of(space).take_receive(tag, peer)?;
-        self.set_subject(posted.request, Subject::Other);
+        self.set_plain_subject(posted.request, Subject::Other);
         self.inbox.outrun = self.mailboxes.of(space).has_no_receives();
         Some((pattern, posted))
     }

@@ -13,7 +13,7 @@ use super::{
 use crate::{
     Piece, Received,
     api::buffer::Checked,
-    engine::{ConnId, Engine, Outcome, RequestId, SHORTCUTS_PER_POLL},
+    engine::{ConnId, Engine, Outcome, RequestId, SHORTCUTS_PER_POLL, Subject},
     storage::Storage,
     uct::{Envelope, MAX_HEADER},
 };
@@ -66,6 +66,7 @@ impl Engine {
         let buffer = posted.buffer.as_ref().map(|(storage, piece)| (&***storage, *piece));
         let outcome = self.use_taken(&taken, space, &pattern, buffer);
         if outcome.is_some() {
+            self.set_plain_subject(request, Subject::Other);
             self.free_request(request);
             if let Some((storage, _)) = posted.buffer {
                 self.keep_last_buffer(storage);

@@ -610,7 +610,7 @@ fl_status fl_listener_accept(const fl_listener *listener,
 
 // Waits until the peers have every message whose send has succeeded, and files their writes.
 // `exit` does this by itself. Call it before `_exit` or `exec`.
-void fl_prepare_exit(void);
+fl_status fl_prepare_exit(void);
 
 // Connects to the worker with this `fl_worker_address`, which need not do anything about it. It
 // blocks for the handshake.

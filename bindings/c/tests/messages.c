@@ -52,7 +52,7 @@ void tagged(pair *p) {
         DONE(fl_recv(p->owner, NULL, 9, FL_EXACT_TAG, p->theirs, 200 + n, 1, NULL, NULL, &request));
     }
     ASSERT(holds(p->theirs, 200, "fi"));
-    fl_prepare_exit();
+    OK(fl_prepare_exit());
 
     OK(fl_send(p->endpoint, 8, p->ours, 0, 5, NULL, NULL));
     FAILS(finish(fl_recv(p->owner, NULL, 0, 0, NULL, 0, 0, NULL, NULL, &request)), TRUNCATED, "");

@@ -108,6 +108,9 @@ SENDER = """
     import contextlib, multiprocessing, os, signal, sys, threading, time
     import ferrolane
 
+    # A shell's background jobs start with it ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
     def send():
         global endpoint
         endpoint = ferrolane.Context(tls="tcp").worker().connect(sys.argv[1])

@@ -180,9 +180,9 @@ pub unsafe extern "C" fn fl_listener_accept(
 /// Waits until the peers have every message whose send has succeeded, and files their writes.
 /// `exit` does this by itself. Call it before `_exit` or `exec`.
 #[no_mangle]
-pub extern "C" fn fl_prepare_exit() {
+pub extern "C" fn fl_prepare_exit() -> fl_status {
     guard(|| {
         ferrolane::prepare_exit();
         Ok(())
-    });
+    })
 }

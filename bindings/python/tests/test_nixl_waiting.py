@@ -105,6 +105,26 @@ def test_a_long_copy_between_host_buffers_runs_in_the_background(rig, monkeypatc
     assert (array == noise(size, 100)).all()
 
 
+def test_releasing_a_long_copy_of_many_tensors_stops_it(rig, monkeypatch):
+    monkeypatch.delenv("FERROLANE_TLS")
+    agent, count, size = rig.agent("a"), 512, SIZE // 4
+    arrays, addresses = zip(*(rig.register(agent, size, 1) for _ in range(count)), strict=True)
+    with Server(rig.package, "b", count, size) as server:
+        agent.add_remote_agent(server.metadata)
+        local, remote = ([(it, size) for it in bases] for bases in (addresses, server.bases))
+
+        def is_cut_short():
+            arrays[0][:] = arrays[-1][:] = 0
+            handle = rig.ranges(agent, "READ", local, remote, "b")
+            agent.transfer(handle)
+            rig.until(arrays[0].any)
+            eventually(lambda: outcome(handle.release) == "None")
+            return not arrays[-1].any()
+
+        # On a busy machine, a copy may be over before this thread runs again.
+        eventually(is_cut_short)
+
+
 def test_a_long_transfer_ends_after_its_release_was_refused(rig):
     agent, size = rig.agent("a"), 24 * SIZE
     _, address = rig.register(agent, size, 1)

@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use crate::{Distance, Gpu, Machine, Path, PciAddress, Place, Rates, models};
+use crate::{Distance, Gpu, Machine, Path, PciAddress, Place, Rates};
 
 /// What Ferrolane does on a [`Machine`]. Rates are those of payload in large transfers, in GB/s.
 #[derive(Debug, Clone, PartialEq, Serialize)]
@@ -32,7 +32,7 @@ pub struct GpuExplanation {
     pub host_gb_s: f64,
     /// The adapters that it uses.
     pub adapters: Vec<PciAddress>,
-    /// How far they are from it.
+    /// How far they are from it. At [`Distance::Sockets`], its bytes are staged through the host.
     pub adapter_distance: Option<Distance>,
     /// The rate of one transfer through the fastest of them.
     pub adapter_gb_s: Option<f64>,
@@ -64,7 +64,8 @@ impl Machine {
     pub fn explain(&self) -> Explanation {
         let adapters = self.adapters_of_gpus();
         let gpus = self.gpus.iter().zip(&adapters).enumerate().map(|(at, (gpu, own))| {
-            let mut places = own.iter().map(|&at| &self.adapters[at].place);
+            let places = own.iter().map(|&at| &self.adapters[at].place);
+            let adapter_distance = places.clone().next().map(|place| gpu.place.distance(place));
             let (host_path, host_gb_s) = gpu.host_path();
             GpuExplanation {
                 pci: gpu.place.pci,
@@ -72,9 +73,12 @@ impl Machine {
                 numa_node: gpu.place.numa_node,
                 host_path,
                 host_gb_s,
-                adapters: places.clone().map(|place| place.pci).collect(),
-                adapter_distance: places.next().map(|place| gpu.place.distance(place)),
-                adapter_gb_s: self.network_gb_s(at, own),
+                adapters: places.map(|place| place.pci).collect(),
+                adapter_distance,
+                adapter_gb_s: match adapter_distance {
+                    Some(Distance::Sockets) => self.staged_network_gb_s(gpu, own),
+                    _ => self.network_gb_s(at, own),
+                },
             }
         });
         let count = self.gpus.len();
@@ -93,7 +97,8 @@ impl Machine {
 
     fn assumptions(&self, pairs: &[PairExplanation]) -> Vec<String> {
         let of_gpus = self.gpus.iter().flat_map(|gpu| {
-            let all = [self.of_nvlink(gpu), of_c2c(gpu), of_pcie(gpu), self.of_node(&gpu.place)];
+            let (nvlink, node) = (self.of_nvlink(gpu), self.of_node(&gpu.place));
+            let all = [nvlink, of_c2c(gpu), of_pcie(gpu), of_bridges(gpu), node];
             all.into_iter().flatten().map(|what| (what, "GPU", gpu.place.pci))
         });
         let of_adapters = self.adapters.iter().flat_map(|adapter| {
@@ -148,8 +153,18 @@ impl Machine {
 }
 
 fn of_c2c(gpu: &Gpu) -> Option<String> {
-    let gb_s = models::find(gpu.device_id).filter(|_| gpu.nvlinks.is_none())?.c2c_gb_s;
-    (gb_s > 0.0).then(|| format!("C2C is not stated; its model is taken to have {gb_s} GB/s"))
+    let gb_s = gpu.assumed_c2c_gb_s()?;
+    Some(format!("C2C is not stated; its model is taken to have {gb_s} GB/s"))
+}
+
+fn of_bridges(gpu: &Gpu) -> Option<String> {
+    let gb_s = gpu.place.narrowest_bridge(0);
+    (gb_s < gpu.pcie_gb_s() * 0.99).then(|| {
+        format!(
+            "a bridge above it states only {gb_s:.1} GB/s; that is believed, although a virtual \
+             machine's bridges often state less than they carry"
+        )
+    })
 }
 
 fn of_pcie(gpu: &Gpu) -> Option<String> {

@@ -70,13 +70,31 @@ fn add_device(machine: &mut Machine, folder: &Path) -> Option<()> {
     Some(())
 }
 
+/// The real NVML knows nothing of a machine that a test presents.
+fn nvml_library() -> PathBuf {
+    let folder = env::var_os(ROOT_VARIABLE).map(|_| rooted("lib")).unwrap_or_default();
+    folder.join("libnvidia-ml.so.1")
+}
+
+/// The GPUs as NVML lists them, for a sandbox that has no sysfs.
+pub(crate) fn gpus_of_nvml() -> Vec<Gpu> {
+    let mut gpus = nvml::gpus(&nvml_library()).unwrap_or_default();
+    gpus.sort();
+    gpus.into_iter().map(|(pci, device_id)| Gpu::new(Place::new(pci), device_id)).collect()
+}
+
+/// The GPU with this address, without its NVLinks.
+pub fn gpu_at(pci: PciAddress) -> Option<Gpu> {
+    let mut machine = Machine::default();
+    add_device(&mut machine, &rooted("sys/bus/pci/devices").join(pci.to_string()));
+    machine.gpus.pop()
+}
+
 /// Asks NVML about one GPU, by its number in [`Machine::gpus`], and about no other.
 pub fn read_nvlinks(machine: &mut Machine, gpu: usize) {
     let gpus = Vec::from_iter(machine.gpus.iter().map(|gpu| gpu.place.pci));
     let gpu = &mut machine.gpus[gpu];
-    // The real NVML knows nothing of a machine that a test presents.
-    let folder = env::var_os(ROOT_VARIABLE).map(|_| rooted("lib")).unwrap_or_default();
-    if let Some(links) = nvml::links(&folder.join("libnvidia-ml.so.1"), gpu.place.pci, &gpus) {
+    if let Some(links) = nvml::links(&nvml_library(), gpu.place.pci, &gpus) {
         gpu.nvlinks = Some(Vec::new());
         links.into_iter().for_each(|link| gpu.add_nvlink(link.to, link.gb_s));
     }

@@ -202,8 +202,10 @@ impl<'a> Walk<'a> {
         for gpu in &mut self.machine.gpus {
             let own = Some(LinkEnd::Gpu(gpu.place.pci));
             let row = ends.iter().zip(rates.chunks(ends.len())).find(|(end, _)| **end == own);
+            // hwloc leaves out the GPUs that NVML did not show it, as in a batch job.
+            let Some((_, row)) = row else { continue };
             gpu.nvlinks = Some(Vec::new());
-            for (&end, &mb_s) in ends.iter().zip(row.map_or(&[][..], |(_, row)| row)) {
+            for (&end, &mb_s) in ends.iter().zip(row) {
                 if let Some(end) = end.filter(|_| end != own && mb_s > 0) {
                     gpu.add_nvlink(end, mb_s as f64 / 1000.0);
                 }

@@ -93,6 +93,9 @@ impl Machine {
     /// about every GPU, and creates a CUDA context on none.
     pub fn live() -> Self {
         let mut machine = live::without_nvlinks();
+        if machine.gpus.is_empty() {
+            machine.gpus = live::gpus_of_nvml();
+        }
         (0..machine.gpus.len()).for_each(|gpu| live::read_nvlinks(&mut machine, gpu));
         machine
     }

@@ -1,4 +1,4 @@
-//! Asks NVML, which is loaded at run time, where one GPU's links lead.
+//! Asks NVML, which is loaded at run time, which GPUs there are and where their links lead.
 
 use std::{
     ffi::{CString, c_char, c_int, c_uint, c_void},
@@ -61,28 +61,62 @@ struct FieldValue {
 /// A GPU of an NVML that is initialised.
 struct Device(&'static Library, Handle);
 
-/// The active links of the GPU at `pci`, or `None` if NVML does not tell. `gpus` are all GPUs.
-pub(crate) fn links(library: &Path, pci: PciAddress, gpus: &[PciAddress]) -> Option<Vec<NvLink>> {
+/// Runs `ask` while NVML is initialised. Only the GPUs whose handles it takes are attached.
+fn with_nvml<T>(library: &Path, ask: impl FnOnce(&'static Library) -> Option<T>) -> Option<T> {
     static LIBRARY: OnceLock<Option<Library>> = OnceLock::new();
     // SAFETY: NVML's initialisers ask nothing of their caller, and it is never unloaded.
     let nvml = LIBRARY.get_or_init(|| unsafe { Library::new(library) }.ok()).as_ref()?;
-    let name = CString::new(pci.to_string()).ok()?;
-    // SAFETY: these are the signatures in `nvml.h`, and the name outlives the call. NVML counts
-    // its users, so shutting it down takes nothing from the program.
+    // SAFETY: these are the signatures in `nvml.h`. NVML counts its users, so shutting it down
+    // takes nothing from the program.
     unsafe {
         let init: Symbol<'_, unsafe extern "C" fn(c_uint) -> Status> =
             nvml.get("nvmlInitWithFlags").ok()?;
         let shutdown: Symbol<'_, unsafe extern "C" fn() -> Status> =
             nvml.get("nvmlShutdown").ok()?;
-        let find: Symbol<'_, unsafe extern "C" fn(*const c_char, *mut Handle) -> Status> =
-            nvml.get("nvmlDeviceGetHandleByPciBusId_v2").ok()?;
-        // Only the GPU whose handle we take is attached. A search by UUID may attach others.
         (init(INIT_FLAG_NO_ATTACH) == SUCCESS).then_some(())?;
-        let mut handle = ptr::null_mut();
-        let is_found = find(name.as_ptr(), &mut handle) == SUCCESS;
-        let links = is_found.then(|| Device(nvml, handle).links(gpus)).flatten();
+        let answer = ask(nvml);
         shutdown();
-        links
+        answer
+    }
+}
+
+/// The active links of the GPU at `pci`, or `None` if NVML does not tell. `gpus` are all GPUs.
+pub(crate) fn links(library: &Path, pci: PciAddress, gpus: &[PciAddress]) -> Option<Vec<NvLink>> {
+    type Find = unsafe extern "C" fn(*const c_char, *mut Handle) -> Status;
+    // A search by UUID may attach other GPUs.
+    let (name, mut handle) = (CString::new(pci.to_string()).ok()?, ptr::null_mut());
+    with_nvml(library, |nvml| {
+        // SAFETY: this is the signature in `nvml.h`, and the name outlives the call.
+        let status = unsafe {
+            nvml.get::<Find>("nvmlDeviceGetHandleByPciBusId_v2").ok()?(name.as_ptr(), &mut handle)
+        };
+        (status == SUCCESS).then(|| Device(nvml, handle).links(gpus))?
+    })
+}
+
+/// The address and the PCI device id of each GPU.
+pub(crate) fn gpus(library: &Path) -> Option<Vec<(PciAddress, u16)>> {
+    type Count = unsafe extern "C" fn(*mut c_uint) -> Status;
+    type Find = unsafe extern "C" fn(c_uint, *mut Handle) -> Status;
+    type Describe = unsafe extern "C" fn(Handle, *mut PciInfo) -> Status;
+    // SAFETY: these are the signatures in `nvml.h`, and a handle is used only once it is found.
+    with_nvml(library, |nvml| unsafe {
+        let find = nvml.get::<Find>("nvmlDeviceGetHandleByIndex_v2").ok()?;
+        let describe = nvml.get::<Describe>("nvmlDeviceGetPciInfo_v3").ok()?;
+        let mut count = 0;
+        nvml.get::<Count>("nvmlDeviceGetCount_v2").ok()?(&mut count);
+        Some(Vec::from_iter((0..count).filter_map(|index| {
+            let (mut handle, mut info) = (ptr::null_mut(), PciInfo::default());
+            (find(index, &mut handle) == SUCCESS && describe(handle, &mut info) == SUCCESS)
+                .then(|| (info.address(), (info.ids[0] >> 16) as u16))
+        })))
+    })
+}
+
+impl PciInfo {
+    fn address(&self) -> PciAddress {
+        let (bus, device) = (self.bus as u8, self.device as u8);
+        PciAddress { domain: self.domain, bus, device, function: 0 }
     }
 }
 
@@ -118,8 +152,7 @@ impl Device {
         }
         // SAFETY: the answer is an `nvmlPciInfo_t`.
         let far: PciInfo = unsafe { self.ask("nvmlDeviceGetNvLinkRemotePciInfo_v2", link) }.ok()?;
-        let (bus, device) = (far.bus as u8, far.device as u8);
-        let pci = PciAddress { domain: far.domain, bus, device, function: 0 };
+        let pci = far.address();
         let is_gpu = kind == Ok(DEVICE_TYPE_GPU) || gpus.contains(&pci);
         Some(if is_gpu { LinkEnd::Gpu(pci) } else { LinkEnd::Switch })
     }

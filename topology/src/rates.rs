@@ -17,6 +17,8 @@ const PAYLOAD_SHARE: f64 = 50.0 / (32.0 * 16.0 / 8.0 * 128.0 / 130.0);
 const SHARE_ACROSS_NODES: f64 = 0.5;
 /// What is left of a network's rate for payload.
 const GOODPUT: f64 = 0.9;
+/// What staging keeps of its slowest stage's rate.
+const SHARE_OF_A_PIPELINE: f64 = 0.9;
 /// An adapter of which nothing is stated is taken to have 100 Gb/s.
 const USUAL_NETWORK_GB_S: f64 = 12.5;
 /// Boards with up to this many GPUs join each pair directly, and have no switch.
@@ -95,9 +97,19 @@ impl Machine {
         rates.reduce(f64::max)
     }
 
+    /// The same rate for bytes that are staged through the host's memory.
+    pub(crate) fn staged_network_gb_s(&self, gpu: &Gpu, adapters: &[usize]) -> Option<f64> {
+        let fastest = adapters.iter().map(|&at| self.adapters[at].gb_s()).reduce(f64::max)?;
+        Some(fastest.min(gpu.host_path().1) * SHARE_OF_A_PIPELINE)
+    }
+
     fn nvlink(&self, a: &Gpu, b: &Gpu) -> Option<(Path, f64)> {
-        if a.nvlinks.is_none() {
-            return self.assumed_nvlink(a).filter(|_| self.assumed_nvlink(b).is_some());
+        match (&a.nvlinks, &b.nvlinks) {
+            (None, None) => {
+                return self.assumed_nvlink(a).filter(|_| self.assumed_nvlink(b).is_some());
+            }
+            (None, Some(_)) => return self.nvlink(b, a),
+            _ => {}
         }
         // A running program asks NVML only about its own GPU.
         let theirs = if b.nvlinks.is_some() { b } else { a };
@@ -135,14 +147,18 @@ impl Gpu {
     }
 
     /// The path to the host's memory, and its rate.
-    pub(crate) fn host_path(&self) -> (Path, f64) {
-        let c2c = match self.nvlinks {
-            Some(_) => self.nvlink_gb_s(LinkEnd::Cpu),
-            None => models::find(self.device_id).map_or(0.0, |model| model.c2c_gb_s),
-        };
+    #[doc(hidden)]
+    pub fn host_path(&self) -> (Path, f64) {
+        let c2c = self.assumed_c2c_gb_s().unwrap_or(self.nvlink_gb_s(LinkEnd::Cpu));
         let pcie = self.pcie_gb_s().min(self.place.narrowest_bridge(0));
         let (path, raw) = if c2c > 0.0 { (Path::NvLink, c2c) } else { (Path::Pcie, pcie) };
         (path, raw * PAYLOAD_SHARE)
+    }
+
+    /// Its model's C2C, if no link to the CPU is stated. hwloc lists NVLinks and no C2C.
+    pub(crate) fn assumed_c2c_gb_s(&self) -> Option<f64> {
+        let gb_s = models::find(self.device_id)?.c2c_gb_s;
+        (gb_s > 0.0 && self.nvlink_gb_s(LinkEnd::Cpu) == 0.0).then_some(gb_s)
     }
 
     /// The rate to a GPU that its NVSwitch reaches, which may be on another host.

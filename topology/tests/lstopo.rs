@@ -55,6 +55,28 @@ fn a_narrow_bridge_limits_only_what_crosses_it() {
     let narrow = xml("pcie_only").replace(&format!("{bridge}31.507692"), &format!("{bridge}7.88"));
     let it = explain(&narrow);
     assert_eq!((it.gpus[0].host_gb_s.round(), first_row(&it)[0]), (6.0, (Pcie, 25)));
+    assert!(it.assumptions.concat().contains("a bridge above it states only 7.9 GB/s"));
+}
+
+#[test]
+fn what_the_nvlink_matrix_leaves_out_is_assumed() {
+    let two_rows = xml("nvlink_pairs").replace("10de:20b5", "10de:20b0");
+    let it = explain(&two_rows.replace("PCIDev:14 PCIDev:15", "PCIDev:98 PCIDev:99"));
+    assert_eq!(it.pair(it.gpus[2].pci, it.gpus[3].pci).unwrap().path, NvLink);
+    assert!(it.assumptions.concat().contains("0000:22:00.0: NVLink is not stated"));
+
+    let grace = explain(&xml("one_gpu").replace("450000", "0"));
+    assert_eq!(grace.gpus[0].host_path, NvLink);
+    assert!(grace.assumptions.concat().contains("C2C is not stated"));
+}
+
+#[test]
+fn an_adapter_on_another_node_is_reached_by_staging() {
+    let mut machine = Machine::from_lstopo(&xml("pcie_only")).unwrap();
+    machine.adapters.remove(0);
+    let gpu = &machine.explain().gpus[0];
+    assert_eq!(gpu.adapter_distance, Some(Distance::Sockets));
+    assert_eq!(gpu.adapter_gb_s, Some(gpu.host_gb_s * 0.9));
 }
 
 #[test]

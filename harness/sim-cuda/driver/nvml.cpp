@@ -1,4 +1,4 @@
-// The calls of NVML that tell where a GPU's links lead. It sees hidden GPUs too.
+// The calls of NVML that list the GPUs and tell where their links lead. It sees hidden GPUs too.
 
 #include <cstring>
 
@@ -82,6 +82,21 @@ EARLY_API(nvmlDeviceGetHandleByPciBusId_v2, (const char* name, intptr_t* handle)
     while (gpu < settings().gpus && strcasecmp(pci_of(gpu).text().c_str(), name) != 0) gpu++;
     require(gpu < settings().gpus, NVML_NOT_FOUND);
     *handle = gpu + 1;
+})
+
+EARLY_API(nvmlDeviceGetCount_v2, (unsigned* count), {
+    require(nvml_users > 0, NVML_UNINITIALIZED);
+    *count = settings().gpus;
+})
+
+EARLY_API(nvmlDeviceGetHandleByIndex_v2, (unsigned index, intptr_t* handle), {
+    *handle = nvml_gpu(index + 1) + 1;
+})
+
+// It states no model.
+EARLY_API(nvmlDeviceGetPciInfo_v3, (intptr_t handle, NvmlPciInfo* info), {
+    Pci pci = pci_of(nvml_gpu(handle));
+    *info = {{}, pci.domain, pci.bus, pci.device, {0x10de}, {}};
 })
 
 EARLY_API(nvmlDeviceGetNvLinkState, (intptr_t handle, unsigned link, unsigned* active), {

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use ferrolane::topology::{Explanation, Machine};
+use ferrolane::topology::{Distance, Explanation, Machine};
 
 use crate::common::output::{print, print_json, print_table};
 
@@ -40,7 +40,13 @@ fn print_gpus(explanation: &Explanation) -> Result<()> {
             gpu.numa_node.map_or("?".into(), |node| node.to_string()),
             format!("{} {:.0}", gpu.host_path, gpu.host_gb_s),
             if adapters.is_empty() { "none".into() } else { adapters.join("\n") },
-            reach.map_or(String::new(), |(distance, gb_s)| format!("{gb_s:.0}, {distance}")),
+            match reach {
+                Some((far @ Distance::Sockets, gb_s)) => {
+                    format!("{gb_s:.0}, {far}, so staged through the host")
+                }
+                Some((distance, gb_s)) => format!("{gb_s:.0}, {distance}"),
+                None => String::new(),
+            },
         ]
     });
     let header = ["GPU", "PCI", "NAME", "NUMA", "TO HOST", "ADAPTERS", "TO AN ADAPTER"];

@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use cudarc::driver::{CudaContext, CudaStream, DeviceSlice, PushKernelArg};
+use cudarc::driver::{
+    CudaContext, CudaStream, DeviceSlice, DriverError, PushKernelArg, sys::CUresult,
+};
 use ferrolane::{Access, Context, ErrorKind, MemoryType, Protocol};
 use ferrolane_cudarc::{CudaBuffer, OnCudaStream};
 use ferrolane_harness::{Kind, Launch, Outcome, Pair, Suite, assert_error, cases, eventually};
@@ -28,7 +30,12 @@ pub(crate) fn add(suite: &mut Suite) {
     cases!(suite, [a_transfer_waits_for_its_stream].gpu());
     cases!(
         suite,
-        [the_memory_is_freed_once_by_its_last_user, the_streams_gpu_is_used].simulated(2)
+        [
+            the_memory_is_freed_once_by_its_last_user,
+            the_streams_gpu_is_used,
+            an_earlier_error_skips_no_wait
+        ]
+        .simulated(2)
     );
 }
 
@@ -114,6 +121,22 @@ fn a_transfer_waits_for_its_stream() -> Outcome {
     drop(hold);
     put.finish().and(get.finish())?;
     assert_eq!(back.to_vec()?, numbers());
+    Ok(())
+}
+
+fn an_earlier_error_skips_no_wait() -> Outcome {
+    let (context, stream) = (Context::new()?, new_stream()?);
+    let ours = CudaBuffer::<f32>::zeros(&context, &stream, LEN)?;
+    let (buffer, error) = (ours.buffer().clone(), DriverError(CUresult::CUDA_ERROR_INVALID_VALUE));
+    stream.context().record_err::<()>(Err(error));
+    drop(ours);
+    let simulator = Simulator::get().expect("this case runs on the simulator");
+    let calls = || ["cuEventSynchronize", "cuMemFree_v2"].map(|it| simulator.call_count(it));
+    let before = calls();
+    drop(buffer);
+    eventually("the memory is freed", || Ok(calls()[1] > before[1]))?;
+    assert_eq!(calls()[0], before[0] + 1);
+    assert_eq!(stream.context().check_err(), Err(error), "the error stays the program's");
     Ok(())
 }
 

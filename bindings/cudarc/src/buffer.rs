@@ -9,7 +9,8 @@ use std::{
 
 use cudarc::driver::{
     CudaEvent, CudaSlice, CudaStream, CudaView, CudaViewMut, DevicePtr, DevicePtrMut, DeviceRepr,
-    DeviceSlice, LaunchArgs, PushKernelArg, SyncOnDrop, sys::CUdeviceptr,
+    DeviceSlice, LaunchArgs, PushKernelArg, SyncOnDrop,
+    sys::{self, CUdeviceptr},
 };
 use ferrolane::{Buffer, Context, Element, MemoryType, Result, Slice};
 
@@ -36,8 +37,15 @@ struct Owner {
 
 impl Drop for Owner {
     fn drop(&mut self) {
-        // If this fails, the context runs no more work.
-        let _ = self.last_use.get().map(CudaEvent::synchronize);
+        // cudarc's own wait would return an earlier call's error instead of waiting.
+        let Some(event) = self.last_use.get() else { return };
+        // SAFETY: the event keeps its context alive. If a call fails, the context runs no more work.
+        unsafe {
+            if sys::cuCtxPushCurrent_v2(event.context().cu_ctx()).result().is_ok() {
+                sys::cuEventSynchronize(event.cu_event());
+                sys::cuCtxPopCurrent_v2(&mut std::ptr::null_mut());
+            }
+        }
     }
 }
 
@@ -123,6 +131,8 @@ impl<T> CudaBuffer<T> {
 impl<T> Drop for CudaBuffer<T> {
     fn drop(&mut self) {
         let stream = self.stream().clone();
+        // An error that cudarc has kept would stop the next calls here. It stays the program's.
+        let earlier = stream.context().check_err();
         // SAFETY: the field is not used again. Leaking makes its stream wait for the others that use it.
         unsafe { ManuallyDrop::take(&mut self.alias) }.leak();
         match stream.record_event(None) {
@@ -133,6 +143,7 @@ impl<T> Drop for CudaBuffer<T> {
                 stream.context().record_err::<()>(Err(error));
             }
         }
+        stream.context().record_err(earlier);
     }
 }
 

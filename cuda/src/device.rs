@@ -85,10 +85,18 @@ impl Device {
 
     /// Whether its atomics on another GPU's memory are atomic there, as over NVLink.
     pub fn has_atomics_to(self, peer: Self) -> Result<bool> {
-        let native = CUdevice_P2PAttribute::CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED;
+        self.has_to(peer, CUdevice_P2PAttribute::CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED)
+    }
+
+    /// Whether its kernels can reach another GPU's memory.
+    pub fn has_access_to(self, peer: Self) -> Result<bool> {
+        self.has_to(peer, CUdevice_P2PAttribute::CU_DEVICE_P2P_ATTRIBUTE_ACCESS_SUPPORTED)
+    }
+
+    fn has_to(self, peer: Self, ability: CUdevice_P2PAttribute) -> Result<bool> {
         // SAFETY: the output is an integer.
         let has = unsafe {
-            output(|value| self.api.cuDeviceGetP2PAttribute(value, native, self.raw, peer.raw))
+            output(|value| self.api.cuDeviceGetP2PAttribute(value, ability, self.raw, peer.raw))
         };
         Ok(has? != 0)
     }

@@ -179,6 +179,21 @@ pub trait DeviceAccess {
         None
     }
 
+    /// Whether [`rates`](Self::rates) answers at once. Its first call reads the machine.
+    #[doc(hidden)]
+    fn is_surveyed(&self, ours: Device) -> bool {
+        let _ = ours;
+        true
+    }
+
+    /// The rate of the link between the host and this device, or any that is in use, in percent of
+    /// the rate that the transport's costs assume. It calls no driver.
+    #[doc(hidden)]
+    fn host_link_percent(&self, ours: Option<Device>) -> Option<u16> {
+        let _ = ours;
+        None
+    }
+
     /// The number and the CPUs of the NUMA node that has all the devices in use, if the machine has
     /// other nodes too. It calls no driver.
     #[doc(hidden)]

@@ -87,9 +87,10 @@ API(cuDeviceGetAttribute, (int* value, int attribute, int device), {
 
 API(cuDeviceGetP2PAttribute, (int* value, int attribute, int device, int peer), {
     require(gpu_of(device) != gpu_of(peer), INVALID_DEVICE);
-    require(attribute == 3, NOT_SUPPORTED);  // NATIVE_ATOMIC_SUPPORTED
+    // ACCESS_SUPPORTED and NATIVE_ATOMIC_SUPPORTED
+    require(attribute == 2 || attribute == 3, NOT_SUPPORTED);
     bool on_nvlink = settings().peer_atomics || are_on_nvlink(gpu_of(device), gpu_of(peer));
-    deref(value) = settings().peer_access && on_nvlink;
+    deref(value) = settings().peer_access && (attribute == 2 || on_nvlink);
 })
 
 API(cuDeviceCanAccessPeer, (int* can, int device, int peer), {

@@ -1,5 +1,7 @@
 //! GPUs of two hosts, in one NVLink domain or not.
 
+use std::time::{Duration, Instant};
+
 use ferrolane::{
     Access, Context, Explanation, Protocol, Reason,
     uct::{Identity, Uuid},
@@ -22,6 +24,7 @@ pub(super) fn add(suite: &mut Suite) {
         [
             maps_our_memory_on_another_host,
             maps_the_programs_memory,
+            a_mapping_on_another_host_outlasts_its_socket,
             takes_the_network_to_another_domain,
             takes_the_network_without_an_imex_channel,
             takes_the_network_to_plain_memory,
@@ -62,6 +65,27 @@ fn maps_our_memory_on_another_host() -> Outcome {
     let mut pair = pair(true, Some(1), "fabric")?;
     copy(&mut pair)?;
     assert_used(&pair.endpoint, &[DIRECT]);
+    Ok(())
+}
+
+/// A killed process's socket closes before its copies end, and no pidfd reaches another host.
+fn a_mapping_on_another_host_outlasts_its_socket() -> Outcome {
+    adopt([("FERROLANE_CUDA_ALLOC", "fabric".into())]);
+    let mut pair = pair(true, Some(1), "auto")?;
+    let region = pair.worker.expose(&pair.local(Kind::Cuda, MIB)?.buffer, Access::ReadWrite)?;
+    pair.puppet.call((pair.worker.address(), region.key()), |node, (address, key)| {
+        let endpoint = node.worker.connect(&address)?;
+        let (region, local) = (endpoint.import(&key)?, Kind::Cuda.allocate(&node.context, MIB)?);
+        endpoint.put(&local, &region).finish()?;
+        assert_used(&endpoint, &[DIRECT]);
+        node.imports.push(region);
+        node.endpoints.push(endpoint);
+        Ok(())
+    })?;
+    let killed = Instant::now();
+    pair.puppet.kill()?;
+    region.revoke().finish()?;
+    assert!(killed.elapsed() > Duration::from_millis(500), "{:?}", killed.elapsed());
     Ok(())
 }
 

@@ -3,9 +3,9 @@
 use std::{env, ffi::OsString, fs, path::Path as FilePath};
 
 use ferrolane::{
-    Context, Protocol,
+    Context, ContextBuilder, Protocol,
     topology::{Machine, Path},
-    uct::{CopyPool, Cost, Nic},
+    uct::{CopyPool, Cost, MemoryTypes, Nic},
 };
 use ferrolane_harness::{
     Kind, Launch, Mock, Node, Outcome, Pair, Suite, cases, eventually, scratch, skip, warnings,
@@ -13,11 +13,12 @@ use ferrolane_harness::{
 use ferrolane_sim_cuda::Simulator;
 use nix::{sched::sched_getaffinity, unistd::Pid};
 
-use crate::support::{MIB, assert_used, builtin, path};
+use crate::streams::side::UserStream;
+use crate::support::{Finish, MIB, assert_used, builtin, path};
 
 pub(super) const NVSWITCH: &str = include_str!("../../../topology/tests/machines/nvswitch.xml");
 const PCIE_ONLY: &str = include_str!("../../../topology/tests/machines/pcie_only.xml");
-const MACHINES: [(&str, &str); 5] = [
+pub(super) const MACHINES: [(&str, &str); 5] = [
     ("one_gpu", include_str!("../../../topology/tests/machines/one_gpu.xml")),
     ("pcie_only", PCIE_ONLY),
     ("nvlink_pairs", include_str!("../../../topology/tests/machines/nvlink_pairs.xml")),
@@ -38,6 +39,17 @@ pub(super) fn add(suite: &mut Suite) {
     cases!(
         suite,
         [the_driver_alone_tells_of_nvlink].simulated(2).env("SIM_CUDA_PEER_ATOMICS", "1")
+    );
+    cases!(
+        suite,
+        [
+            a_graph_takes_the_path_that_needs_no_host,
+            the_machine_is_read_outside_the_workers_lock,
+            host_copies_follow_the_gpus_link,
+            nvml_lists_the_gpus_where_sysfs_does_not,
+        ]
+        .simulated(1)
+        .env(VISIBLE, "0")
     );
     cases!(suite, [copy_threads_stay_on_the_gpus_node].simulated(1).env(VISIBLE, "2"));
 }
@@ -65,16 +77,20 @@ fn move_to(xml: &str) -> Outcome<Machine> {
 }
 
 /// The price of the transport `rival`, and whether it says that it uses an adapter.
-type Rival = (Cost, bool);
+pub(super) type Rival = (Cost, bool);
 /// What `ofi` says of an adapter with 800 Gb/s.
-const ADAPTER: Rival = (Cost::new(4000.0, 150.0, 90.0), true);
+pub(super) const ADAPTER: Rival = (Cost::new(4000.0, 150.0, 90.0), true);
 
-fn context((cost, is_adapter): Rival) -> Outcome<Context> {
+fn context(rival: Rival) -> Outcome<Context> {
+    Ok(with_rival(rival).build()?)
+}
+
+pub(super) fn with_rival((cost, is_adapter): Rival) -> ContextBuilder {
     let rival = Mock::over("rival", builtin("cuda_ipc")).caps(move |caps| {
         caps.links.iter_mut().for_each(|link| (link.cost, link.cross_device_cost) = (cost, cost));
         caps.nics.extend(is_adapter.then(|| Nic::new("mlx5_0", "", cost)));
     });
-    Ok(Context::builder().transport(rival).build()?)
+    Context::builder().transport(rival)
 }
 
 fn pair_with(gpu: usize, rival: Rival) -> Outcome<Pair> {
@@ -132,6 +148,65 @@ fn the_driver_alone_tells_of_nvlink() -> Outcome {
     for rival in [ADAPTER, (Cost::new(10_000.0, 1.0, 60.0), false)] {
         assert_eq!(winners(&mut pair_with(1, rival)?)?, ["cuda_ipc"; 2]);
     }
+    Ok(())
+}
+
+/// The first GPU and the third are on different NUMA nodes, so adapters are the faster path.
+fn a_graph_takes_the_path_that_needs_no_host() -> Outcome {
+    move_to(PCIE_ONLY)?;
+    // Like an adapter, it reaches memory that it cannot map.
+    let context = || -> Outcome<Context> {
+        let adapter = Mock::over("rival", builtin("cuda_ipc")).caps(|caps| {
+            caps.links.iter_mut().for_each(|link| link.cross_device_cost = ADAPTER.0);
+            caps.nics.push(Nic::new("mlx5_0", "", ADAPTER.0));
+            caps.map = MemoryTypes::empty();
+        });
+        Ok(Context::builder().transport(adapter).build()?)
+    };
+    let peer = Launch::new().env(VISIBLE, "2").spawn(ADAPTER, |it| Node::of(self::context(it)?))?;
+    let mut pair = Pair::of(context()?, peer.into())?;
+    let source = Kind::Cuda.allocate(&pair.context, MIB)?;
+    let (back, window) = (Kind::Cuda.allocate(&pair.context, MIB)?, pair.window(Kind::Cuda, MIB)?);
+    assert_eq!(path(&window.region.explain(&source)?, "put", MIB).transport, "rival");
+
+    let user = UserStream::new(&pair.context)?;
+    let endpoint = pair.endpoint.on(user.stream);
+    let graph = user.capture(|| Ok(endpoint.put(&source, &window.region)?.finish()?))?;
+    source.write(0, &vec![7; MIB])?;
+    user.replay(&graph, 1)?;
+    user.drain()?;
+    pair.endpoint.get(&back, &window.region).finish()?;
+    assert!(back.to_elements::<u8>()? == vec![7; MIB], "the replay has not arrived");
+    Ok(())
+}
+
+fn the_machine_is_read_outside_the_workers_lock() -> Outcome {
+    move_to(NVSWITCH)?;
+    let mut pair = pair_with(1, ADAPTER)?;
+    let (local, window) = (pair.local(Kind::Cuda, 64)?, pair.window(Kind::Cuda, 64)?);
+    Simulator::get().expect("it is simulated").delay("nvmlInitWithFlags", 2000);
+    let put = pair.endpoint.put(local.buffer.slice(0, 64), &window.region)?;
+    assert_eq!(gpus_asked_of_nvml(), 0, "the call has waited for NVML");
+    put.finish()?;
+    assert_eq!(gpus_asked_of_nvml(), 1);
+    Ok(())
+}
+
+fn nvml_lists_the_gpus_where_sysfs_does_not() -> Outcome {
+    let described = move_to(NVSWITCH)?;
+    fs::remove_dir_all(scratch().join("root/sys"))?;
+    let gpus =
+        |it: Machine| Vec::from_iter(it.gpus.into_iter().map(|it| (it.place.pci, it.nvlinks)));
+    assert_eq!(gpus(Machine::live()), gpus(described));
+    Ok(())
+}
+
+fn host_copies_follow_the_gpus_link() -> Outcome {
+    let predicted = move_to(PCIE_ONLY)?.explain().gpus[0].host_gb_s;
+    let mut pair = pair_with(0, ADAPTER)?;
+    let (local, window) = (pair.local(Kind::Cuda, 64)?, pair.window(Kind::Host, 64)?);
+    let explanation = window.region.explain(&local.buffer)?;
+    assert_eq!([predicted, path(&explanation, "put", HUGE).cost.gb_s].map(f64::round), [25.0; 2]);
     Ok(())
 }
 

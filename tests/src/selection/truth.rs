@@ -5,12 +5,15 @@ use std::env;
 use fastrand::Rng;
 use ferrolane::{
     Access, Address, AtomicOp, Buffer, Context, ErrorKind, Key, MemoryType, Protocol, Reason,
+    uct::{Identity, Uuid},
 };
 use ferrolane_harness::{
-    Kind, Launch, Node, Outcome, Pair, Puppet, Suite, assert_error, cases, fail, rng, warnings,
+    Kind, Launch, Node, Outcome, Pair, Puppet, Suite, assert_error, cases, fail, rng, scratch,
+    warnings,
 };
 use serde::{Deserialize, Serialize};
 
+use super::machines::{self, ADAPTER};
 use crate::{
     allocators::program::Allocator,
     support::{Finish, MIB, assert_rejected, assert_used, put_path},
@@ -94,15 +97,28 @@ fn on_random_machines() -> Outcome {
     let machines = env::var("FERROLANE_TEST_MACHINES").map_or(Ok(MACHINES), |it| it.parse())?;
     let mut rng = rng();
     warnings::allow("falls back to");
-    for _ in 0..machines {
-        let (gpus, peer_access) = (rng.u32(1..=3), one_of(&mut rng, &["0", "1"]));
-        let tls = one_of(&mut rng, &TRANSPORTS);
+    for number in 0..machines {
+        let (mut gpus, peer_access) = (rng.u32(1..=3), one_of(&mut rng, &["0", "1"]));
+        let mut launch = Launch::new().env("SIM_CUDA_GPUS", gpus.to_string());
+        let described = rng.bool().then(|| one_of(&mut rng, &machines::MACHINES));
+        if let Some((_, xml)) = described {
+            let (machine, variables) = machines::present(xml, &scratch().join(number.to_string()))?;
+            launch = variables.into_iter().fold(launch, |it, (name, value)| it.env(name, value));
+            gpus = machine.gpus.len() as u32;
+        }
+        let (has_adapter, is_elsewhere) = (rng.u8(..3) == 0, rng.u8(..5) == 0);
+        let tls = if is_elsewhere { "all" } else { one_of(&mut rng, &TRANSPORTS) };
         let settings = [draw_settings(&mut rng), draw_settings(&mut rng)];
-        println!("{gpus} GPUs, peer access {peer_access}, tls {tls}, {settings:?}");
-        let [ours, theirs] = settings.map(|settings| {
-            let launch = Launch::new().env("SIM_CUDA_GPUS", gpus.to_string());
-            let launch = launch.env(PEER_ACCESS, peer_access).set("tls", tls);
-            Puppet::spawn(&settings.iter().fold(launch, |it, (name, value)| it.set(name, value)))
+        println!(
+            "{:?}, {gpus} GPUs, peer access {peer_access}, adapter {has_adapter}, \
+             two hosts {is_elsewhere}, tls {tls}, {settings:?}",
+            described.map(|it| it.0)
+        );
+        let launch = launch.env(PEER_ACCESS, peer_access).set("tls", tls);
+        let [ours, theirs] = [(settings[0], false), (settings[1], is_elsewhere)].map(|side| {
+            let launch =
+                side.0.iter().fold(launch.clone(), |it, (name, value)| it.set(name, value));
+            launch.spawn((has_adapter, side.1), start_side).map(Puppet::from)
         });
         let mut sides = Sides { ours: ours?, theirs: theirs? };
         let address = sides.theirs.address()?;
@@ -117,6 +133,13 @@ fn on_random_machines() -> Outcome {
         }
     }
     Ok(())
+}
+
+fn start_side((has_adapter, is_elsewhere): (bool, bool)) -> Outcome<Node> {
+    let builder = if has_adapter { machines::with_rival(ADAPTER) } else { Context::builder() };
+    let own = Identity::current()?;
+    let host = if is_elsewhere { Uuid::random()? } else { own.host };
+    Node::of(builder.identity(Identity { host, ..own }).build()?)
 }
 
 /// A process reads its machine once, so both sides are peers of the case.

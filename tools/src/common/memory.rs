@@ -50,7 +50,11 @@ impl Allocator {
     /// A small buffer to ask about. If the library has no such memory, the explanation says why.
     pub(crate) fn sample(self, context: &Context, memory: MemoryType) -> Result<Option<Buffer>> {
         let buffer = self.alloc(context, memory, SAMPLE_LEN);
-        if self == Self::Library { Ok(buffer.ok()) } else { buffer.map(Some) }
+        let is_missing = || !memory.is_host() && context.explain_mem_type(memory).chosen.is_none();
+        match buffer {
+            Err(_) if self == Self::Library && is_missing() => Ok(None),
+            buffer => buffer.map(Some),
+        }
     }
 
     pub(crate) fn alloc(self, context: &Context, memory: MemoryType, len: usize) -> Result<Buffer> {

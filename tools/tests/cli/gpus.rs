@@ -56,3 +56,29 @@ fn the_matrix_has_every_pair() {
     let protocols = text.split_whitespace().filter(|word| ["direct", "staged"].contains(word));
     assert_eq!(Vec::from_iter(protocols), ["direct", "staged", "staged", "direct"], "{text}");
 }
+
+#[test]
+fn the_matrix_agrees_with_each_pair_alone() {
+    let options = "-t get_lat,tag_lat -s 64k -n 2 -w 0 --json";
+    for row in apart(&format!("perf --matrix {options}")).exits(0).objects() {
+        let memory = format!("cuda:{},cuda:{}", row["local_gpu"], row["remote_gpu"]);
+        let alone = apart(&format!("perf -m {memory} {options}")).exits(0).objects();
+        let alone = alone.iter().find(|it| it["test"] == row["test"]).unwrap();
+        assert_eq!(alone["protocol"], row["protocol"], "{row}");
+    }
+}
+
+#[test]
+fn the_drivers_own_staging_is_priced() {
+    let explanation = apart("explain --peer self -m cuda:0,cuda:1 --json").exits(0).object();
+    assert_eq!(find(&explanation["paths"], "op", "put")["cost"]["gb_s"], 25.0);
+}
+
+#[test]
+fn strict_mode_marks_the_paths_that_it_forbids() {
+    let explain = |memory: &str| {
+        apart(&format!("explain -m {memory} --json")).env("FERROLANE_STRICT", "y").exits(0).stdout
+    };
+    assert!(explain("cuda:0,cuda:1").contains("fails, as FERROLANE_STRICT"));
+    assert!(!explain("cuda:0").contains("FERROLANE_STRICT"));
+}

@@ -6,7 +6,7 @@ use crate::settings::CopyMode;
 
 const LATENCY_NS: f64 = 9_000.0;
 const WITHIN_GPU_GB_S: f64 = 1_450.0;
-const PCIE_GB_S: f64 = 50.0;
+pub(crate) const PCIE_GB_S: f64 = 50.0;
 
 /// Adds put and get. Two GPUs are taken to share PCIe 5, until `machine` has their own rates.
 pub(crate) fn add_copies(caps: &mut Caps, mode: CopyMode, local: MemoryType, remote: MemoryType) {

@@ -6,14 +6,17 @@ use ferrolane_cuda::{self as cuda, Driver};
 use ferrolane_topology::{Gpu, Machine, Path, PciAddress, Place, live};
 use ferrolane_uct::{DeviceRates, Uuid};
 
+use crate::costs::PCIE_GB_S;
+
 /// For an NVLink that only the driver tells of. It is above what any adapter gets through PCIe.
 const UNKNOWN_NVLINK_GB_S: f64 = 100.0;
 
-/// The driver is asked at once, since an engine may not call it later. Files and NVML are read
-/// only when something is wanted of them, so a program with one GPU never loads NVML.
+/// The driver is asked at once, since an engine may not call it later. The other devices' files and
+/// NVML are read only when something is wanted of them, so a program with one GPU never loads NVML.
 #[derive(Default)]
 pub(crate) struct Surroundings {
     pci: Option<PciAddress>,
+    host_gb_s: Option<f64>,
     visible: Vec<Visible>,
     numa_node: OnceLock<Option<u32>>,
     rates: OnceLock<RateTable>,
@@ -24,6 +27,7 @@ struct Visible {
     pci: PciAddress,
     /// Of CUDA's links only NVLink has native atomics.
     is_on_nvlink: bool,
+    has_peer_access: bool,
 }
 
 #[derive(Default)]
@@ -39,9 +43,25 @@ impl Surroundings {
         let devices = Driver::init().and_then(Driver::devices).unwrap_or_default();
         let visible = devices.into_iter().filter_map(|device| {
             let is_on_nvlink = device != own && own.has_atomics_to(device).unwrap_or(false);
-            Some(Visible { uuid: device.uuid().ok()?, pci: pci(device)?, is_on_nvlink })
+            let has_peer_access = device == own || own.has_access_to(device).unwrap_or(true);
+            let (uuid, pci) = (device.uuid().ok()?, pci(device)?);
+            Some(Visible { uuid, pci, is_on_nvlink, has_peer_access })
         });
-        Self { pci: pci(own), visible: visible.collect(), ..Self::default() }
+        let host_gb_s = pci(own).and_then(live::gpu_at).map(|mut gpu| {
+            // A virtual machine's bridges often state less than they carry.
+            gpu.place.bridges.clear();
+            gpu.host_path().1
+        });
+        Self { pci: pci(own), host_gb_s, visible: visible.collect(), ..Self::default() }
+    }
+
+    /// The rate of its link to the host, in percent of the one that the default costs assume.
+    pub(crate) fn host_link_percent(&self) -> Option<u16> {
+        Some((self.host_gb_s? / PCIE_GB_S * 100.0).round().max(1.0) as u16)
+    }
+
+    pub(crate) fn is_surveyed(&self) -> bool {
+        self.rates.get().is_some()
     }
 
     pub(crate) fn numa_node(&self) -> Option<u32> {
@@ -71,10 +91,11 @@ impl Surroundings {
         let others = machine.gpus.iter().enumerate().filter(|(at, _)| *at != own);
         let of_this_host = others.filter_map(|(at, gpu)| {
             let rates = machine.rates(own, at);
-            let is_on_nvlink =
-                self.visible.iter().any(|it| it.pci == gpu.place.pci && it.is_on_nvlink);
-            let direct_gb_s = match rates.path {
-                Path::Pcie if is_on_nvlink => UNKNOWN_NVLINK_GB_S,
+            let visible = self.visible.iter().find(|it| it.pci == gpu.place.pci);
+            let direct_gb_s = match (visible, rates.path) {
+                // The driver's own copy then goes to the host, and from there to the other GPU.
+                (Some(it), _) if !it.has_peer_access => self.host_gb_s.unwrap_or(PCIE_GB_S) / 2.0,
+                (Some(it), Path::Pcie) if it.is_on_nvlink => UNKNOWN_NVLINK_GB_S,
                 _ => rates.direct_gb_s,
             };
             Some((Uuid(gpu.uuid?), rates_of(direct_gb_s, rates.network_gb_s)))

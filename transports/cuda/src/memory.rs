@@ -203,6 +203,15 @@ impl DeviceAccess for Gpus {
         self.met().iter().find(|gpu| gpu.device == ours)?.surroundings.rates_to(theirs)
     }
 
+    fn is_surveyed(&self, ours: Device) -> bool {
+        self.met().iter().all(|gpu| gpu.device != ours || gpu.surroundings.is_surveyed())
+    }
+
+    fn host_link_percent(&self, ours: Option<Device>) -> Option<u16> {
+        let gpu = self.met().into_iter().find(|gpu| ours.is_none_or(|it| it == gpu.device))?;
+        gpu.surroundings.host_link_percent()
+    }
+
     fn numa_node(&self) -> Option<(u32, Vec<usize>)> {
         let gpus = self.met();
         let mut of_gpus = gpus.iter().map(|gpu| gpu.surroundings.numa_node());

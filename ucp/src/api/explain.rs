@@ -224,8 +224,9 @@ impl RemoteRegion {
 
     fn explanation(&self, tables: &[(Job, Table)]) -> Result<Explanation> {
         let Job { local, remote, .. } = tables[0].0;
-        let mem_type = mem_types(self.shared().domains(), MemoryTypes::from(local) | remote.into());
-        self.with_topology(|topology| Explanation::new(mem_type, topology, tables))
+        let domains = self.shared().domains();
+        let mem_type = mem_types(domains, MemoryTypes::from(local) | remote.into());
+        self.with_topology(|it| Explanation::new(mem_type, it, tables, domains.config.strict))
     }
 
     fn with_topology<T>(&self, read: impl FnOnce(&Topology) -> T) -> Result<T> {
@@ -272,17 +273,22 @@ impl Explanation {
                 !local.is_host() && !remote.is_host() && conn.may_share_device(domains);
             let tables =
                 [Purpose::Put, Purpose::Get, Purpose::Atomic, Purpose::Send].map(|purpose| {
-                    let job = Job { shares_device, ..Job::new(purpose, local, remote) };
+                    let job = Job { shares_device, ..domains.job(purpose, [local, remote], None) };
                     let table = rank_paths(domains, &conn.topology, job);
                     (job, transfers.steered(&io.peers, link.id, job, table))
                 });
-            Some(Ok(Self::new(mem_type.clone(), &conn.topology, &tables)))
+            Some(Ok(Self::new(mem_type.clone(), &conn.topology, &tables, domains.config.strict)))
         };
         let explained = shared.core.block_until(domains.config.timeout, explain);
         explained.unwrap_or_else(|| Err(endpoint.silent()))
     }
 
-    fn new(mem_type: Vec<MemTypeChoice>, topology: &Topology, tables: &[(Job, Table)]) -> Self {
+    fn new(
+        mem_type: Vec<MemTypeChoice>,
+        topology: &Topology,
+        tables: &[(Job, Table)],
+        is_strict: bool,
+    ) -> Self {
         let name = |plan: &Plan| &*topology.transports[usize::from(plan.route.transport)].name;
         let paths = tables.iter().flat_map(|(job, table)| {
             let ranges = table.ranges().map(|(from, to, plan)| match job.purpose {
@@ -290,7 +296,12 @@ impl Explanation {
                 _ => (from, to, plan),
             });
             ranges.filter(|(from, to, _)| from <= to).map(move |(from, to, index)| {
-                let plan = &table.plans()[index];
+                let (plan, lost) = (&table.plans()[index], table.fallback(index));
+                let fails =
+                    is_strict && lost.is_some_and(|it| it.1.reason != Reason::DriverBlocked);
+                let verdict =
+                    if fails { "fails, as FERROLANE_STRICT forbids this path: " } else { "" };
+                let description = describe(*job, plan, name(plan)) + &describe_wait(table);
                 Path {
                     op: job.purpose.name(),
                     from,
@@ -298,10 +309,8 @@ impl Explanation {
                     transport: name(plan).into(),
                     protocol: plan.protocol,
                     cost: plan.cost,
-                    description: describe(*job, plan, name(plan)) + &describe_wait(table),
-                    fallback: table
-                        .fallback(index)
-                        .map(|(lost, why)| Rejection::new(name(lost), why)),
+                    description: format!("{verdict}{description}"),
+                    fallback: lost.map(|(lost, why)| Rejection::new(name(lost), why)),
                 }
             })
         });

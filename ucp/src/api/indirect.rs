@@ -179,7 +179,7 @@ impl Prepared<'_> {
             Ok(_) if !opened.queue.indirect().copies() => {
                 "the settings allow no kernel, so the host must read its indices"
             }
-            Ok(_) => return plan_stream_copy(io, route, local, size, opened.device),
+            Ok(_) => return plan_stream_copy(io, route, local, size, opened.target()),
         };
         Ok(Err(Error::new(ErrorKind::NoPath, why)))
     }

@@ -47,6 +47,11 @@ impl<'a> OpenedStream<'a> {
         Ok(Self { shared, queue, device, key })
     }
 
+    /// Its device, and whether it is capturing a graph.
+    pub(super) fn target(&self) -> (Device, bool) {
+        (self.device, self.queue.is_capturing())
+    }
+
     /// The present end of the stream, as a position at which the host's work can start. With `hold`,
     /// the stream waits there until the position and the requests that were started at it are gone.
     pub(super) fn position(&self, hold: bool) -> Result<StreamPosition> {

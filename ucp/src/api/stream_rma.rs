@@ -103,7 +103,7 @@ impl OnStream<'_> {
             && let Some(Operand::Move { local, layout, bytes }) = operand
         {
             let (lease, size) = (region.lease(), (bytes, layout.count()));
-            match plan_stream_copy(io, (lease, purpose), local, size, opened.device)? {
+            match plan_stream_copy(io, (lease, purpose), local, size, opened.target())? {
                 Ok(copy) => {
                     direct.done = Done { value: 0, bytes, path: Some(copy.path) };
                     direct.copy = Some(copy);

@@ -104,6 +104,8 @@ pub(crate) enum WaitFor {
     Registration(usize, TransportId),
     /// The preparation of one of this transport's devices.
     Device(TransportId),
+    /// The reading of the links between this machine's devices.
+    Survey,
     /// More staging memory for files.
     FilePool,
     /// The end of a call that is blocking a GPU's driver, of which no event tells.

@@ -57,8 +57,9 @@ struct PeerLeases {
     count: usize,
     /// The peer has a ticket, so it can reach the memory without us.
     is_direct: bool,
-    /// The peer has an adapter's key, so its bytes may be on the wire after it has died.
-    has_remote_key: bool,
+    /// The peer has an adapter's key, or a mapping on another host, so its bytes may be on the wire
+    /// after it has hung up.
+    may_land_late: bool,
     /// The rounds of housekeeping since the peer died.
     rounds_dead: Option<u8>,
     /// The ends of the failed operations on borrowed memory that wait for the peer to let go.
@@ -230,7 +231,7 @@ impl Regions {
         id: ConnId,
         region: RegionId,
     ) -> (Grant, Vec<Arc<OwnedFd>>) {
-        let Connection { topology, remote, .. } = &peers.connections[id];
+        let Connection { topology, remote, identity, .. } = &peers.connections[id];
         let exposed = self.exposed.get_mut(&region).expect("granted regions are exposed");
         let held = self.held[id].entry(region).or_default();
         let (memory, mut fds) = (&exposed.storage.memory, Vec::new());
@@ -258,8 +259,10 @@ impl Regions {
                 Err(refusal) => Err(refusal.clone()),
             });
             held.is_direct |= ticket.is_ok();
+            held.may_land_late |=
+                ticket.is_ok() && identity.host != exposed.storage.domains.identity.host;
             if ticket.is_ok() && exposed.remote_keys.iter().any(|(other, _)| other == transport) {
-                held.has_remote_key = true;
+                held.may_land_late = true;
                 peers.ifaces.activate(*transport);
             }
             (surveyed.name.to_string(), ticket)
@@ -401,7 +404,7 @@ impl Regions {
 
     /// The peer has exited. Only the puts that it may have left on the wire are still waited for.
     pub(crate) fn on_exit(&mut self, id: ConnId) {
-        self.release_where(id, |held| !held.has_remote_key);
+        self.release_where(id, |held| !held.may_land_late);
         self.release_soon(id);
     }
 

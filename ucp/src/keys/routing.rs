@@ -100,18 +100,17 @@ impl Keys {
         let conn = &mut peers.connections[lease.conn];
         let class = local.map_or(Class::OPERANDS, |local| Class::of(&local.memory));
         let devices = class.device.zip(region.device).filter(|(a, b)| a.uuid != *b);
-        let rates = devices.filter(|_| conn.topology.may_map(region.memory_type)).and_then(
-            |(ours, theirs)| {
-                self.domains.device_access(class.memory_type).ok()?.rates(ours, theirs)
-            },
-        );
+        let rates = match devices.filter(|_| conn.topology.may_map(region.memory_type)) {
+            Some(devices) => peers.ifaces.device_rates(class.memory_type, devices)?,
+            None => None,
+        };
         let shares_device = class.device.is_some_and(|ours| Some(ours.uuid) == region.device)
             && conn.may_share_device(&self.domains);
         let job = Job {
             cross_device: devices.is_some(),
             rates,
             shares_device,
-            ..Job::new(purpose, class.memory_type, region.memory_type)
+            ..self.domains.job(purpose, [class.memory_type, region.memory_type], class.device)
         };
         let routing = lease.routes.add(class_of(local), job, conn.table(&self.domains, job));
         let by_message =
@@ -264,6 +263,17 @@ impl Keys {
         let unknown =
             || NotReady::from(Refusal::new(Reason::NotOnPeer, "the other side has no such path"));
         Ok(self.ready_unless_blocked(peers, query, (routing, plan.ok_or_else(unknown)?))?)
+    }
+
+    /// The routes on which this side makes one copy, the cheapest first.
+    pub(crate) fn one_sided_routes(
+        &mut self,
+        peers: &mut Peers,
+        query: RouteQuery<'_>,
+        size: (usize, usize),
+    ) -> Result<Vec<Route>, CannotStart> {
+        let routing = self.routing(peers, query)?;
+        Ok(self.leases[query.lease].routes[routing].table.one_sided(size))
     }
 
     /// Picks which side makes a copy within a shared device, and counts that copy in. `own` is the

@@ -9,14 +9,14 @@ use foldhash::HashSet;
 
 use super::post::DirectPath;
 use crate::{
-    Access, Reason, Refusal, Result,
+    Access, MemoryType, Reason, Refusal, Result,
     base::{TransportId, WaitFor},
     memory::{
         BufferRef, DeviceTickets, Domain, Domains, KeptTicket, Storage, not_for_borrowed, own_peer,
     },
     select::Verdict,
     sys::EventSender,
-    uct::{Attachment, Device, Endpoint, Event, Iface, Memory, Readiness},
+    uct::{Attachment, Device, DeviceRates, Endpoint, Event, Iface, Memory, Readiness, Uuid},
 };
 
 /// Why a path cannot be used now.
@@ -40,6 +40,7 @@ pub(crate) enum IfaceEvent {
     /// The event keeps the storage, so that no other one gets its id meanwhile.
     Registered(BufferRef, TransportId),
     DevicePrepared(TransportId, Device, Result<(), Refusal>),
+    Surveyed,
 }
 
 /// One transport in one worker.
@@ -73,7 +74,7 @@ pub(crate) struct Ifaces {
     is_armed: bool,
     /// There is new work that the armed ifaces would not report.
     needs_progress: bool,
-    registering: HashSet<WaitFor>,
+    under_way: HashSet<WaitFor>,
     events: EventSender<IfaceEvent>,
 }
 
@@ -85,7 +86,7 @@ impl Ifaces {
             active: Vec::new(),
             is_armed: true,
             needs_progress: false,
-            registering: HashSet::default(),
+            under_way: HashSet::default(),
             events,
         }
     }
@@ -180,7 +181,7 @@ impl Ifaces {
         match event {
             IfaceEvent::Registered(storage, transport) => {
                 let registration = WaitFor::Registration(storage.id(), transport);
-                self.registering.remove(&registration);
+                self.under_way.remove(&registration);
                 registration
             }
             IfaceEvent::DevicePrepared(transport, device, result) => {
@@ -189,6 +190,10 @@ impl Ifaces {
                     *verdict = Some(result.map_err(Arc::new));
                 }
                 WaitFor::Device(transport)
+            }
+            IfaceEvent::Surveyed => {
+                self.under_way.remove(&WaitFor::Survey);
+                WaitFor::Survey
             }
         }
     }
@@ -244,7 +249,7 @@ impl Ifaces {
             return Err(why.into());
         }
         let registration = WaitFor::Registration(storage.id(), transport);
-        if self.registering.insert(registration) {
+        if self.under_way.insert(registration) {
             let storage = BufferRef::new(storage);
             self.events.send_after(move || {
                 register_once(&storage, transport, device);
@@ -271,6 +276,29 @@ impl Ifaces {
         let Some(setup) = setup else { return Ok(()) };
         self.events.send_after(move || IfaceEvent::DevicePrepared(transport, device, setup()));
         Err(wait)
+    }
+
+    /// The rates between two devices, where the machine tells them. Reading it can take a second,
+    /// which the engine spends itself only if the background thread is blocked.
+    pub(crate) fn device_rates(
+        &mut self,
+        memory: MemoryType,
+        (ours, theirs): (Device, Uuid),
+    ) -> Result<Option<DeviceRates>, NotReady> {
+        let rates =
+            move |domains: &Domains| domains.device_access(memory).ok()?.rates(ours, theirs);
+        let is_slow = self.domains.device_access(memory).is_ok_and(|it| !it.is_surveyed(ours));
+        if !is_slow || self.domains.is_background_blocked() {
+            return Ok(rates(&self.domains));
+        }
+        if self.under_way.insert(WaitFor::Survey) {
+            let domains = self.domains.clone();
+            self.events.send_after(move || {
+                rates(&domains);
+                IfaceEvent::Surveyed
+            });
+        }
+        Err(NotReady::Wait(WaitFor::Survey))
     }
 
     /// Makes a transport's ticket for a region. A network adapter also gives a remote key, which the

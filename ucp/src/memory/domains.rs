@@ -18,11 +18,11 @@ use super::{
 use crate::{
     Error, ErrorKind, MemoryType, Reason, Refusal, Result,
     config::{Config, Named, Usage, tls},
-    select::{Copier, Copiers, UsedPath, Verdict, mem_type},
+    select::{Copier, Copiers, Job, Purpose, UsedPath, Verdict, mem_type},
     sys::Background,
     uct::{
-        Attachment, Backing, Caps, CopyPool, DeviceAccess, Environment, FileBackend, Identity,
-        Iface, Keys, Md, Memory, MemoryTypes, Operation, Peer, Query, Scope, Transport,
+        Attachment, Backing, Caps, CopyPool, Device, DeviceAccess, Environment, FileBackend,
+        Identity, Iface, Keys, Md, Memory, MemoryTypes, Operation, Peer, Query, Scope, Transport,
         fork::Generation, gate,
     },
 };
@@ -315,5 +315,19 @@ impl Domains {
         able.find_map(Md::device_access).ok_or_else(|| {
             Error::new(ErrorKind::NoPath, format!("no transport reads or writes {memory} memory"))
         })
+    }
+
+    /// A job between these types, priced by the link of our `device`, or of any that is in use.
+    pub(crate) fn job(
+        &self,
+        purpose: Purpose,
+        [local, remote]: [MemoryType; 2],
+        device: Option<Device>,
+    ) -> Job {
+        let job = Job::new(purpose, local, remote);
+        let on_device = [local, remote].into_iter().find(|it| !it.is_host());
+        let percent =
+            on_device.and_then(|it| self.device_access(it).ok()?.host_link_percent(device));
+        Job { host_link_percent: percent.unwrap_or(job.host_link_percent), ..job }
     }
 }

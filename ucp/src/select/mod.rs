@@ -184,13 +184,23 @@ pub(crate) struct Job {
     pub cross_device: bool,
     /// The rates between those devices, where the machine tells them.
     pub rates: Option<DeviceRates>,
+    /// The rate of the link between device and host, in percent of what the transports assume.
+    pub host_link_percent: u16,
     /// They are on one device and in two processes, so [`sharing`] has a say in who copies.
     pub shares_device: bool,
 }
 
 impl Job {
     pub(crate) fn new(purpose: Purpose, local: MemoryType, remote: MemoryType) -> Self {
-        Self { purpose, local, remote, cross_device: false, rates: None, shares_device: false }
+        Self {
+            purpose,
+            local,
+            remote,
+            cross_device: false,
+            rates: None,
+            host_link_percent: 100,
+            shares_device: false,
+        }
     }
 }
 

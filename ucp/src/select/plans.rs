@@ -184,6 +184,9 @@ impl View<'_> {
         if let Some(rates) = rates.filter(|_| transport.caps.map.has(remote) && cost != link.cost) {
             cost.gb_s = gb_s(rates.direct_mb_s);
         }
+        if local.is_host() != remote.is_host() && transport.caps.nics.is_empty() {
+            cost = self.over_host_link(cost);
+        }
         Some(self.plan(Way::Direct, at, cost, link.max_len, transport.reaches(needs)))
     }
 
@@ -208,7 +211,7 @@ impl View<'_> {
         };
         let priced = transport.reaches(remote).and_then(|()| {
             let copier = self.ours.get(device)?;
-            Ok((copier.cost(from_host.into())?, copier.max_len))
+            Ok((self.over_host_link(copier.cost(from_host.into())?), copier.max_len))
         });
         match priced {
             Ok((cost, max_len)) => Some(self.plan(Way::Mapped, at, cost, max_len, Ok(()))),
@@ -241,7 +244,7 @@ impl View<'_> {
             _ => self.topology.transports[carrier].reaches(Host),
         };
         if !remote.is_host() {
-            match copy_cost(self.theirs, remote, purpose.operation()) {
+            match self.copy_cost(self.theirs, remote, purpose.operation()) {
                 Ok(copy) => cost = pipelined(cost, copy),
                 Err(refusal) => verdict = verdict.and(Err(refusal)),
             }
@@ -254,7 +257,7 @@ impl View<'_> {
         let copy = match local.is_host() {
             true if self.job.remote.is_host() => Ok(CPU_STAGING_FOR_CPU),
             true => Ok(CPU_STAGING),
-            false => copy_cost(self.ours, local, purpose.direction().flipped().into()),
+            false => self.copy_cost(self.ours, local, purpose.direction().flipped().into()),
         };
         match copy {
             Ok(copy) => inner.cost = pipelined(inner.cost, copy),
@@ -265,6 +268,15 @@ impl View<'_> {
         }
         inner.route.staged = true;
         Plan { protocol: self.protocol(inner.route), detour: self.detour(inner.route), ..inner }
+    }
+
+    fn copy_cost(&self, of: &Copiers, device: MemoryType, from_host: Operation) -> Verdict<Cost> {
+        Ok(self.over_host_link(of.get(device)?.cost(from_host)?))
+    }
+
+    /// The peer's link is taken to be like ours.
+    fn over_host_link(&self, cost: Cost) -> Cost {
+        Cost { gb_s: cost.gb_s * (f64::from(self.job.host_link_percent) / 100.0), ..cost }
     }
 
     /// A request and its reply.
@@ -320,10 +332,6 @@ impl View<'_> {
 /// waiting.
 pub(super) fn attention_ns(purpose: Purpose) -> f64 {
     if purpose == Purpose::Fetch { 0.0 } else { ATTENTION_NS }
-}
-
-fn copy_cost(copiers: &Copiers, device: MemoryType, from_host: Operation) -> Verdict<Cost> {
-    copiers.get(device)?.cost(from_host)
 }
 
 /// Why a transport that shares other device memory does not share this type.

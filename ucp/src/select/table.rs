@@ -74,6 +74,17 @@ impl Table {
         self.plans.iter().position(|plan| plan.route == route)
     }
 
+    /// The usable routes with no detour, the cheapest first. A forced protocol leaves none.
+    pub(crate) fn one_sided(&self, (bytes, pieces): (usize, usize)) -> Vec<Route> {
+        let fits = |plan: &&Plan| plan.verdict.is_ok() && plan.detour == 0 && bytes <= plan.max_len;
+        let mut plans =
+            Vec::from_iter(self.plans.iter().filter(|_| self.forced.is_none()).filter(fits));
+        plans.sort_by(|a, b| {
+            a.cost.time_ns(bytes, pieces).total_cmp(&b.cost.time_ns(bytes, pieces))
+        });
+        plans.into_iter().map(|plan| plan.route).collect()
+    }
+
     /// Each inclusive range of sizes with the index of its plan.
     pub(crate) fn ranges(&self) -> impl Iterator<Item = (usize, usize, usize)> {
         let starts = [0].into_iter().chain(self.rows.iter().map(|row| row.to + 1));

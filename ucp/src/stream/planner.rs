@@ -52,36 +52,56 @@ pub(crate) fn plan_stream_copy(
     (lease, purpose): (LeaseId, Purpose),
     local: &Arc<Storage>,
     size: (usize, usize),
-    device: Device,
+    (device, is_capturing): (Device, bool),
 ) -> Result<Result<StreamCopy>, CannotStart> {
-    let Picked { path, direct, .. } = io.keys.pick_cheapest(
-        &mut io.peers,
-        RouteQuery { lease, purpose, local: Some(local), may_give_way: false },
-        size,
-    )?;
-    let (of_streams, _) = stream_transport(&io.domains)?;
-    let sides = direct.and_then(|DirectPath { transport, registers, remote, .. }| {
-        let ours = match registers {
-            true => *local.registrations[transport].get()?.as_ref().ok()?.memory(),
-            false => local.memory,
-        };
-        let is_mapped = io.domains.transports[transport].caps.map.has(remote.memory_type);
-        let is_reached = |memory: &Memory| match memory.device {
-            Some(owner) => owner == device && (is_mapped || transport == of_streams),
-            None => transport == of_streams,
-        };
-        (is_reached(&ours) && is_reached(&remote)).then_some((ours, remote))
-    });
-    let Some((ours, remote)) = sides else {
-        let name = &io.domains.transports[usize::from(path.transport)].name;
-        let why = match local.memory.device {
-            Some(owner) if owner != device => "its buffer is not of the stream's context".into(),
-            _ => format!("its path, {} over {name}, needs the host", path.protocol),
-        };
-        return Ok(Err(Error::new(ErrorKind::NoPath, why)));
+    let query = RouteQuery { lease, purpose, local: Some(local), may_give_way: false };
+    let cheapest = io.keys.pick_cheapest(&mut io.peers, query, size)?;
+    if let Some(copy) = stream_copy(io, query, &cheapest, device) {
+        return Ok(Ok(copy));
+    }
+    // A graph runs without the host, so a dearer route that it can take is the only one it has.
+    if is_capturing {
+        for route in io.keys.one_sided_routes(&mut io.peers, query, size)? {
+            let picked = match io.keys.pick_route(&mut io.peers, query, route, size.0) {
+                Err(CannotStart::Failed(_)) => continue,
+                picked => picked?,
+            };
+            if let Some(copy) = stream_copy(io, query, &picked, device) {
+                return Ok(Ok(copy));
+            }
+        }
+    }
+    let UsedPath { transport, protocol } = cheapest.path;
+    let name = &io.domains.transports[usize::from(transport)].name;
+    let why = match local.memory.device {
+        Some(owner) if owner != device => "its buffer is not of the stream's context".into(),
+        _ => format!("its path, {protocol} over {name}, needs the host"),
     };
-    let keep = io.keys.leases[lease].mappings().chain([BufferRef::new(local)]).collect();
-    Ok(Ok(StreamCopy { local: ours, remote, path, keep }))
+    Ok(Err(Error::new(ErrorKind::NoPath, why)))
+}
+
+/// The copy on this route, if a stream of `device` reaches both sides.
+fn stream_copy(
+    io: &Io,
+    query: RouteQuery<'_>,
+    picked: &Picked,
+    device: Device,
+) -> Option<StreamCopy> {
+    let (DirectPath { transport, registers, remote, .. }, local) = (picked.direct?, query.local?);
+    let (of_streams, _) = stream_transport(&io.domains).ok()?;
+    let ours = match registers {
+        true => *local.registrations[transport].get()?.as_ref().ok()?.memory(),
+        false => local.memory,
+    };
+    let is_mapped = io.domains.transports[transport].caps.map.has(remote.memory_type);
+    let is_reached = |memory: &Memory| match memory.device {
+        Some(owner) => owner == device && (is_mapped || transport == of_streams),
+        None => transport == of_streams,
+    };
+    (is_reached(&ours) && is_reached(&remote)).then(|| {
+        let keep = io.keys.leases[query.lease].mappings().chain([BufferRef::new(local)]).collect();
+        StreamCopy { local: ours, remote, path: picked.path, keep }
+    })
 }
 
 /// The pinned words that a worker shares with streams, and the counts of the signals that it raises.

@@ -92,8 +92,18 @@ impl PeerTransfer {
         let is_long = bytes > LONG_COPY
             && [local.name, remote.name].iter().all(|it| it.desc.memory == Memory::Dram);
         let (stage, may_retry) = (Stage::Idle, false);
-        let state =
-            State { peer, sender, plan, bytes, is_write, is_long, is_one_off, note, stage, may_retry };
+        let state = State {
+            peer,
+            sender,
+            plan,
+            bytes,
+            is_write,
+            is_long,
+            is_one_off,
+            note,
+            stage,
+            may_retry,
+        };
         Self(Arc::new(Mutex::new(state)), Generation::current())
     }
 

@@ -27,11 +27,11 @@ pub(super) fn run(args: &PerfArgs, relaunch: Relaunch<'_>, allowed: Vec<usize>) 
     }
     args.plot.as_deref().map(check_plot_path).transpose()?;
 
+    if args.matrix {
+        return run_matrix(args, relaunch, &allowed);
+    }
     let link = connect(args, relaunch, allowed)?;
     let _idle = args.idle_peers.map(|count| link.add_idle_peers(relaunch, count)).transpose()?;
-    if args.matrix {
-        return run_matrix(args, &link);
-    }
     let memory = choose_memory(args, &link)?;
     link.use_gpus(memory)?;
     let mut report = TransferReport::new(args.format(), memory);
@@ -42,16 +42,21 @@ pub(super) fn run(args: &PerfArgs, relaunch: Relaunch<'_>, allowed: Vec<usize>) 
     args.plot.iter().try_for_each(|path| report.plot(path))
 }
 
-fn run_matrix(args: &PerfArgs, link: &Link) -> Result<()> {
+/// Each figure gets a new context and a new peer, since a GPU that was used before offers more paths.
+fn run_matrix(args: &PerfArgs, relaunch: Relaunch<'_>, allowed: &[usize]) -> Result<()> {
+    let connect = || connect(args, relaunch, allowed.to_vec());
     let memory = args.memory.unwrap_or(MemoryPair::both(MemoryType::Cuda));
-    let counts = [memory::gpu_count()?, link.peer_gpu_count()?];
+    let counts = [memory::gpu_count()?, connect()?.peer_gpu_count()?];
     let mut report = TransferReport::of_matrices(args.format(), memory);
     for mut spec in plan::plan(args, memory)? {
         for ours in 0..counts[0] {
             for theirs in 0..counts[1] {
                 spec.memory.gpus = [Some(ours), Some(theirs)];
+                let link = connect()?;
+                let _idle =
+                    args.idle_peers.map(|it| link.add_idle_peers(relaunch, it)).transpose()?;
                 link.use_gpus(spec.memory)?;
-                measure(args, link, spec, None, &mut report).with_context(|| spec.memory)?;
+                measure(args, &link, spec, None, &mut report).with_context(|| spec.memory)?;
             }
         }
         report.print_matrix(counts)?;

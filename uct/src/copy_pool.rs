@@ -21,8 +21,9 @@ use nix::{
 
 use crate::{Layout, Span, start_thread};
 
-/// A shorter copy is over before a sleeping helper has woken.
-const LEAST_BYTES: usize = 512 << 10;
+/// Threads work this many places apart in a range. The kernel locks a page table, which covers
+/// 2 MiB, for each page that it copies between processes.
+const STRIPES: usize = 8;
 /// How long a helper looks for the next copy, and a caller for the end of one, before it sleeps.
 const LINGER: Duration = Duration::from_micros(100);
 /// The CPUs that are left to the caller and to its peer.
@@ -140,6 +141,10 @@ pub struct CopyPool {
 }
 
 impl CopyPool {
+    /// A shorter copy is over before a sleeping helper has woken.
+    #[doc(hidden)]
+    pub const LEAST_BYTES: usize = 512 << 10;
+
     /// At most this many threads, and fewer where the first caller may use few CPUs.
     pub fn new(most_helpers: usize) -> Self {
         Self { most_helpers, shared: Arc::default(), caller_lock: Mutex::default() }
@@ -164,7 +169,7 @@ impl CopyPool {
     /// Whether [`Self::share`] could be of use for this many bytes.
     #[inline]
     pub fn would_help(&self, bytes: usize) -> bool {
-        bytes >= LEAST_BYTES && self.most_helpers > 0
+        bytes >= Self::LEAST_BYTES && self.most_helpers > 0
     }
 
     /// Calls `copy` on parts of about `part_bytes` that together are `layout`, from several threads
@@ -211,17 +216,25 @@ impl CopyPool {
         failure.into_inner().map_or(Ok(()), Err)
     }
 
+    /// How many threads it has, or would start for this caller.
+    #[doc(hidden)]
+    pub fn threads(&self) -> usize {
+        if let Some(helpers) = self.shared.helpers.get() {
+            return helpers.len();
+        }
+        let cpus = thread::available_parallelism().map_or(1, usize::from);
+        self.most_helpers.min(cpus.max(LEAST_CPUS.load(SeqCst)).saturating_sub(SPARED_CPUS))
+    }
+
     /// A thread that cannot be started is only a helper less.
     fn helpers(&self) -> &[Thread] {
         self.shared.helpers.get_or_init(|| {
-            let cpus = thread::available_parallelism().map_or(1, usize::from);
-            let cpus = cpus.max(LEAST_CPUS.load(SeqCst));
             let start = |number| {
                 let shared = self.shared.clone();
                 let started = start_thread("ferrolane-copy", move || shared.help(number));
                 Some(started.ok()?.thread().clone())
             };
-            (0..self.most_helpers.min(cpus.saturating_sub(SPARED_CPUS))).map_while(start).collect()
+            (0..self.threads()).map_while(start).collect()
         })
     }
 }
@@ -229,6 +242,8 @@ impl CopyPool {
 /// The `n`th part of a layout of this many bytes.
 fn part(layout: Layout<'_>, (bytes, part_bytes): (usize, usize), n: usize) -> Option<Layout<'_>> {
     if layout.count() == 1 {
+        let per_stripe = bytes / part_bytes / STRIPES;
+        let n = if n < per_stripe * STRIPES { n % STRIPES * per_stripe + n / STRIPES } else { n };
         let (Span { local, remote, len }, at) = (layout.span(0), n * part_bytes);
         let len = len.checked_sub(at).filter(|&left| left > 0)?.min(part_bytes);
         return Some(Layout::Range(Span { local: local + at, remote: remote + at, len }));

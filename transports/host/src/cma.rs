@@ -22,7 +22,7 @@ use parking_lot::Mutex;
 use crate::ticket;
 
 /// Fitted to `benchmarks/selection.py` on a Xeon. The kernel pins the pages of each piece separately.
-const COPY: Cost = Cost::new(200.0, 700.0, 12.0);
+const COPY: Cost = Cost::new(550.0, 700.0, 12.0);
 
 /// The most pieces that the kernel takes in one call.
 const BATCH: usize = libc::UIO_MAXIOV as usize;
@@ -30,6 +30,8 @@ const BATCH: usize = libc::UIO_MAXIOV as usize;
 /// One slice of a long list must have parts for every thread.
 const PART: usize = 128 << 10;
 const LIST_PART: usize = 512 << 10;
+/// A shorter range lies in one page table or two, whose locks make threads slower than one alone.
+const LEAST_SHARED: usize = 2 << 20;
 
 /// Put and get on any host memory of a process that this one may trace.
 #[derive(Debug, Clone, Copy, Default)]
@@ -232,6 +234,7 @@ impl Rma for CmaEndpoint {
             return Err(failure(pid, Errno::ESRCH));
         }
         let part_bytes = match transfer.layout {
+            Layout::Range(span) if span.len < LEAST_SHARED => span.len,
             Layout::Range(_) => PART,
             list => list.bytes().div_ceil(list.count()).saturating_mul(BATCH).min(LIST_PART),
         };

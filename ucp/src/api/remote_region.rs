@@ -20,11 +20,14 @@ struct ImportedRegion {
     link: Arc<Link>,
     info: RegionInfo,
     placement: Option<Arc<Placement>>,
+    is_released: bool,
 }
 
 impl Drop for ImportedRegion {
     fn drop(&mut self) {
-        self.shared.with_engine(|engine| engine.io.keys.leases.drop_handle(self.lease));
+        if !self.is_released {
+            self.shared.with_engine(|engine| engine.io.keys.leases.drop_handle(self.lease));
+        }
     }
 }
 
@@ -105,9 +108,28 @@ impl RemoteRegion {
         };
         let region = |(lease, info, placement)| {
             let (shared, link) = (Arc::clone(&shared), imported.link.clone());
-            Self(Arc::new(ImportedRegion { shared, lease, link, info, placement }))
+            Self(Arc::new(ImportedRegion {
+                shared,
+                lease,
+                link,
+                info,
+                placement,
+                is_released: false,
+            }))
         };
         imported.leases.iter().map(|granted| granted.clone().map(region)).collect()
+    }
+
+    /// Drops many, and takes their worker's lock only once.
+    #[doc(hidden)]
+    pub fn drop_all(regions: impl IntoIterator<Item = Self>) {
+        let mut last = Vec::from_iter(regions.into_iter().filter_map(|it| Arc::into_inner(it.0)));
+        for of_one in last.chunk_by_mut(|a, b| Arc::ptr_eq(&a.shared, &b.shared)) {
+            of_one[0].shared.with_engine(|Engine { io, .. }| {
+                of_one.iter().for_each(|it| io.keys.leases.drop_handle(it.lease));
+            });
+            of_one.iter_mut().for_each(|it| it.is_released = true);
+        }
     }
 
     /// Its length in bytes.

@@ -12,7 +12,13 @@ use parking_lot::Mutex;
 use slab::Slab;
 use smallvec::SmallVec;
 
-use super::{KeyEvent, KeyNews, regions::stale_key, routes::Routes, shared_files::SharedFiles};
+use super::{
+    KeyEvent, KeyNews,
+    imports::{Finished, ImportQueue},
+    regions::stale_key,
+    routes::Routes,
+    shared_files::SharedFiles,
+};
 use crate::{
     Access, Error, ErrorKind, Key, Piece, Reason, Refusal, Result,
     base::{
@@ -186,7 +192,7 @@ pub(crate) struct Leases {
     all: Slab<Lease>,
     of: PerConnection<OfConnection>,
     pub(super) news: VecDeque<KeyNews>,
-    events: EventSender<KeyEvent>,
+    queue: ImportQueue,
     unmapped: Arc<Unmapped>,
     domains: Arc<Domains>,
 }
@@ -221,7 +227,8 @@ impl Leases {
     pub(super) fn new(domains: &Arc<Domains>, events: EventSender<KeyEvent>) -> Self {
         let (all, of, news) = Default::default();
         let unmapped = Arc::new(Unmapped { leases: Mutex::default(), events: events.clone() });
-        Self { all, of, news, events, unmapped, domains: domains.clone() }
+        let queue = ImportQueue::new(&domains.background, events);
+        Self { all, of, news, queue, unmapped, domains: domains.clone() }
     }
 
     pub(super) fn add_connection(&mut self, id: ConnId) {
@@ -434,19 +441,11 @@ impl Leases {
         }
         lease.imports.push(Import { by: (transport, near), result: None });
         lease.start_using();
-        let imported = move || KeyEvent::Imported { lease: id, transport, near, result: import() };
-        // Queuing it twice lets an earlier import of memory that has since been freed be closed first.
-        let events = self.events.clone();
-        self.domains.background.run(move || events.send_after(imported));
+        self.queue.push(move || Finished { lease: id, by: (transport, near), result: import() });
         Err(wait)
     }
 
-    pub(super) fn on_imported(
-        &mut self,
-        id: LeaseId,
-        by: (TransportId, Option<Device>),
-        result: Verdict<BufferRef>,
-    ) {
+    pub(super) fn on_imported(&mut self, Finished { lease: id, by, result }: Finished) {
         if let Some(import) = self.all[id].imports.iter_mut().find(|import| import.by == by) {
             import.result = Some(result);
         }

@@ -5,6 +5,7 @@
 
 mod allocations;
 mod exports;
+mod imports;
 mod leases;
 mod prepare;
 mod regions;
@@ -23,23 +24,16 @@ pub(crate) use routing::{CannotStart, FallbackWarning, Picked, RouteQuery};
 use self::{exports::CachedExports, leases::Leases};
 use crate::{
     PeerId, Result,
-    base::{ConnId, LeaseId, RegionId, RequestId, TransportId},
-    memory::{BufferRef, Domains, Exposer, Storage},
+    base::{ConnId, LeaseId, RegionId, RequestId},
+    memory::{Domains, Exposer, Storage},
     peer::Peers,
     request::{Continuation, Done},
-    select::Verdict,
     sys::{EventSender, Housekeeping, Topic},
-    uct::Device,
 };
 
 /// Background work that has ended.
 pub(crate) enum KeyEvent {
-    Imported {
-        lease: LeaseId,
-        transport: TransportId,
-        near: Option<Device>,
-        result: Verdict<BufferRef>,
-    },
+    Imported(Vec<imports::Finished>),
     /// The last mappings of some leases have gone, so their owners can be told.
     Unmapped,
     /// A region's remote keys have been taken back, which ends its revocation.
@@ -108,9 +102,7 @@ impl Keys {
 
     pub(crate) fn on_event(&mut self, peers: &mut Peers, event: KeyEvent) {
         match event {
-            KeyEvent::Imported { lease, transport, near, result } => {
-                self.leases.on_imported(lease, (transport, near), result);
-            }
+            KeyEvent::Imported(all) => all.into_iter().for_each(|it| self.leases.on_imported(it)),
             KeyEvent::Unmapped => self.leases.on_unmapped(peers),
             KeyEvent::Withdrawn(request) => self.regions.news.extend(request.map(KeyNews::Revoked)),
             KeyEvent::Unused(region) => self.regions.revoke(peers, region, None),

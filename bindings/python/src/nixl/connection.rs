@@ -141,7 +141,9 @@ impl Connection {
     pub(super) fn give_back<'a>(&self, targets: impl IntoIterator<Item = &'a Arc<Entry<Target>>>) {
         let mut serials = targets.into_iter().map(|target| target.name.serial).peekable();
         if serials.peek().is_some() {
-            self.change_link(|link| serials.for_each(|it| drop(link.regions.remove(&it))));
+            self.change_link(|link| {
+                RemoteRegion::drop_all(serials.filter_map(|it| link.regions.remove(&it)))
+            });
         }
     }
 

@@ -2,7 +2,7 @@
 //!
 //! They are copied, so another thread cannot change them between the check and the transfer.
 
-use std::{any::type_name, borrow::Cow, ops::BitOr, slice};
+use std::{any::type_name, borrow::Cow, cell::RefCell, ops::BitOr, slice};
 
 use ferrolane::ErrorKind;
 use pyo3::{exceptions::PyTypeError, ffi, prelude::*, types::PyList};
@@ -17,20 +17,40 @@ use crate::{
 /// What the integers become. Each is unsigned.
 pub(crate) trait Integer: Copy + TryFrom<i128> {
     fn truncate(number: i128) -> Self;
+
+    /// An empty list, with the memory of an earlier one if there is any.
+    fn spare() -> Vec<Self>;
+}
+
+/// Two lists of a call, of up to this many items each, leave their memory to the next call.
+const MOST_KEPT: usize = 1 << 20;
+
+thread_local!(static SPARE: RefCell<Vec<Vec<u32>>> = const { RefCell::new(Vec::new()) });
+
+/// The allocator would return a long list's pages to the kernel. Faulting them in again takes
+/// several times as long as a GPU takes to move the blocks.
+pub(crate) fn recycle(lists: [Vec<u32>; 2]) {
+    SPARE.set(lists.into_iter().filter(|list| list.capacity() <= MOST_KEPT).collect());
 }
 
 macro_rules! integers {
-    ($($type:ty),*) => {$(
+    ($($type:ty: $spare:expr),*) => {$(
         impl Integer for $type {
             #[inline]
             fn truncate(number: i128) -> Self {
                 number as Self
             }
+
+            fn spare() -> Vec<Self> {
+                let mut list: Vec<Self> = $spare;
+                list.clear();
+                list
+            }
         }
     )*};
 }
 
-integers!(u32, u64, usize);
+integers!(u32: SPARE.with_borrow_mut(Vec::pop).unwrap_or_default(), u64: Vec::new(), usize: Vec::new());
 
 /// A list of one dimension. Errors call it `what`, and `context` reads it if it is on a GPU.
 pub(crate) fn list<T: Integer>(
@@ -82,7 +102,8 @@ pub(crate) fn rows<T: Integer, const N: usize>(
 /// A `list` of `int`s that all fit, which is read several times faster than any other sequence.
 pub(crate) fn plain_list<T: Integer>(object: &Bound<'_, PyAny>) -> Option<Vec<T>> {
     let list = object.cast_exact::<PyList>().ok()?;
-    let mut numbers = vec![T::truncate(0); list.len()];
+    let mut numbers = T::spare();
+    numbers.resize(list.len(), T::truncate(0));
     for (at, number) in numbers.iter_mut().enumerate() {
         let mut overflow = 0;
         // SAFETY: the GIL is held and reading an exact `int` runs no Python code, so the list
@@ -140,7 +161,8 @@ fn all<const N: usize, S: Copy + Default + BitOr<Output = S> + Into<i128>, T: In
 ) -> Result<Vec<T>> {
     let numbers = bytes.as_chunks().0.iter().copied().map(decode);
     let mut union = S::default();
-    let truncated = Vec::from_iter(numbers.clone().map(|number| {
+    let mut truncated = T::spare();
+    truncated.extend(numbers.clone().map(|number| {
         union = union | number;
         T::truncate(number.into())
     }));

@@ -73,7 +73,7 @@ impl<'py> FromPyObject<'_, 'py> for Notice {
 enum Shape<'a> {
     Range(ferrolane::RemoteSlice<'a>),
     Pieces(Vec<Piece>, &'a ferrolane::RemoteRegion, Vec<Piece>),
-    Blocks(&'a ferrolane::Blocks, Vec<u32>, &'a ferrolane::RemoteBlocks, Vec<u32>),
+    Blocks(&'a ferrolane::Blocks, &'a [u32], &'a ferrolane::RemoteBlocks, &'a [u32]),
 }
 
 type Argument<'a, 'py> = &'a Bound<'py, PyAny>;
@@ -166,8 +166,10 @@ impl Endpoint {
         let memory = local.memory.clone();
         if let [IndexList::Host(ours), IndexList::Host(theirs)] = lists {
             let bytes = local.block_size.saturating_mul(ours.len());
-            let shape = Shape::Blocks(&local.blocks, ours, &remote.0, theirs);
-            return self.transfer(py, direction, (memory, shape, bytes), notice, stream);
+            let shape = Shape::Blocks(&local.blocks, &ours, &remote.0, &theirs);
+            let request = self.transfer(py, direction, (memory, shape, bytes), notice, stream);
+            crate::integers::recycle([ours, theirs]);
+            return request;
         } else if direction == Direction::Get {
             memory.require_writable()?;
         }

@@ -18,12 +18,12 @@ SIZES = (8, 256, KIB, 4 * KIB, 16 * KIB, 64 * KIB, 256 * KIB, MIB, 8 * MIB)
 TOLERANCE = 1.15
 # Selection minimises the time of one operation, so each test has one in flight.
 FORCED = {
-    ("list_put", "get_lat"): ("direct", "mapped", "peer_copy", "message", "staged"),
+    ("put_bw", "get_lat"): ("direct", "mapped", "peer_copy", "message", "staged"),
     ("tag_lat",): ("inline", "copied", "rndv_get", "rndv_map", "rndv_put", "rndv_staged"),
 }
 AUTO = "auto"
 # The operation of `explain` that each test times.
-OPERATIONS = {"list_put": "put", "get_lat": "get", "tag_lat": "send"}
+OPERATIONS = {"put_bw": "put", "get_lat": "get", "tag_lat": "send"}
 PREDICTION_TOLERANCE = 0.3
 
 
@@ -66,13 +66,13 @@ class Survey:
         settings = {"FERROLANE_TLS": it.transports, "FERROLANE_PROTO": AUTO}
         paths = json.loads(measuring.execute([*command, "--alloc", it.alloc], settings))["paths"]
         for shape in shapes:
-            cost = next(
-                path["cost"]
+            segments = next(
+                path["predicted"]
                 for path in paths
                 if path["op"] == OPERATIONS[shape.test] and path["from"] <= shape.size <= path["to"]
             )
-            time_ns = cost["latency_ns"] + cost["piece_ns"] + shape.size / cost["gb_s"]
-            self.predicted_us[shape] = time_ns / 1e3
+            line = [segment for segment in segments if segment["from"] <= shape.size][-1]
+            self.predicted_us[shape] = (line["latency_ns"] + shape.size / line["gb_s"]) / 1e3
 
     def force(self, setting: str, shapes: list[Shape]) -> None:
         """Measures under a protocol or over `cma` alone, and keeps the rows that took it."""
@@ -104,12 +104,13 @@ class Survey:
         return self.predicted_us[shape] / self.picked_and_best(shape)[0][0]
 
     def run(self) -> None:
-        """Tries everything once, and then again what looks like a wrong pick."""
+        """Times the picks in each round. Other paths get one round, and more where they win."""
         # The commands inherit this thread's CPUs, and have copy threads as a user's would.
         os.sched_setaffinity(0, self.cpus)
         every_shape = [Shape(test, size) for test in OPERATIONS for size in SIZES]
         self.predict(every_shape)
-        self.force(AUTO, every_shape)
+        for _ in range(self.options.rounds):
+            self.force(AUTO, every_shape)
         for tests, protocols in FORCED.items():
             over_cma = ("cma",) if self.memories == MEMORIES[0] else ()
             for setting in protocols + over_cma:
@@ -165,7 +166,7 @@ def main() -> None:
     parser.add_argument("ferrolane", type=measuring.binary_file, help="a release build")
     parser.add_argument("--memories", nargs="+", choices=[it.name for it in MEMORIES])
     parser.add_argument("--seconds", type=float, default=0.01, help="timed, for each figure")
-    parser.add_argument("--rounds", type=int, default=3, help="for the picks that look wrong")
+    parser.add_argument("--rounds", type=int, default=3, help="for the picks and their rivals")
     parser.add_argument("--all", action="store_true", help="print every path's time, to fit costs")
     options, cpus = parser.parse_args(), sorted(os.sched_getaffinity(0))
     # The GPU's surveys take turns, and so do the others. With CPUs to spare, both run at once.

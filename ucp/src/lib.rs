@@ -73,7 +73,7 @@ pub use request::{
     Bucket, Counters, Histogram, InboundCount, Metrics, Operation, PathCount, PendingOperation,
     Received, TroubleCount, WaitsFor, WorkerCounters,
 };
-pub use select::{Protocol, Rejection};
+pub use select::{Protocol, Rejection, prediction::Segment};
 pub use uct::{
     Access, Error, ErrorKind, MemoryType, PendingWork, Piece, Reason, Refusal, Result, Stream,
     Truncation,

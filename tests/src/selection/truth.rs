@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use super::machines::{self, ADAPTER};
 use crate::{
     allocators::program::Allocator,
-    support::{Finish, MIB, assert_rejected, assert_used, put_path},
+    support::{Finish, MIB, assert_rejected, assert_used, path, put_path},
 };
 
 /// How many machines a run tries, unless `FERROLANE_TEST_MACHINES` says otherwise.
@@ -31,7 +31,11 @@ pub(super) fn add(suite: &mut Suite) {
         suite,
         [a_warning_names_the_path_that_the_peer_accepts].simulated(2).env(PEER_ACCESS, "0")
     );
-    cases!(suite, [a_transport_that_would_carry_staged_bytes_is_only_slower].gpu());
+    cases!(
+        suite,
+        [a_transport_that_would_carry_staged_bytes_is_only_slower, a_prediction_follows_the_size]
+            .gpu()
+    );
     cases!(suite, [a_stopped_peer_is_a_time_out].set("timeout", "1s"));
     cases!(suite, [a_view_is_ranked_by_its_runs]);
 }
@@ -267,5 +271,23 @@ fn a_view_is_ranked_by_its_runs() -> Outcome {
     assert_ne!(put_path(&of_view), put_path(&of_array));
     pair.endpoint.put(&view, &window.region).finish()?;
     assert_used(&pair.endpoint, &[put_path(&of_view)]);
+    Ok(())
+}
+
+/// The price of a path that needs the peer allows for one that is asleep, and its prediction does not.
+fn a_prediction_follows_the_size() -> Outcome {
+    let mut pair = Pair::new(&Launch::new())?;
+    let (local, window) = (pair.local(Kind::Heap, MIB)?, pair.window(Kind::Cuda, MIB)?);
+    let explanation = window.region.explain(&local.buffer)?;
+    for path in &explanation.paths {
+        let starts = Vec::from_iter(path.predicted.iter().map(|it| it.from));
+        assert!(starts[0] == path.from && starts.is_sorted(), "{path:?}");
+        assert!(starts[starts.len() - 1] <= path.to, "{path:?}");
+        assert!(path.time_ns(path.from) < path.time_ns(path.to), "{path:?}");
+    }
+    let put = path(&explanation, "put", 4096);
+    assert!(put.time_ns(4096) < put.cost.time_ns(4096, 1) / 2.0, "{put:?}");
+    let send = path(&explanation, "send", 8);
+    assert!(send.time_ns(8) > 10.0 * send.cost.time_ns(8, 1), "it is copied to the GPU: {send:?}");
     Ok(())
 }

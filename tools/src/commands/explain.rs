@@ -167,7 +167,8 @@ fn print_tables(explanation: &Explanation) -> Result<()> {
             let cause = details(message, remedy.as_deref());
             how += &format!("\nfallback from {transport} [{reason}]: {cause}");
         }
-        let rate = if path.op == "atomic" { String::new() } else { figure(path.cost.gb_s) };
+        let longest = path.predicted.last().filter(|_| path.op != "atomic");
+        let rate = longest.map_or(String::new(), |it| figure(it.gb_s));
         let (transport, protocol) = (path.transport.clone(), path.protocol.to_string());
         [path.op.to_owned(), sizes(path), transport, protocol, times(path), rate, how]
     });
@@ -195,7 +196,7 @@ fn sizes(path: &Path) -> String {
 
 /// The predicted microseconds at both ends of the range.
 fn times(path: &Path) -> String {
-    let [least, most] = [path.from, path.to].map(|size| figure(path.cost.time_ns(size, 1) / 1e3));
+    let [least, most] = [path.from, path.to].map(|size| figure(path.time_ns(size) / 1e3));
     match path.to >= isize::MAX as usize {
         true => format!("{least} and up"),
         false if path.op == "atomic" => most,

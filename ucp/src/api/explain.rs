@@ -13,7 +13,9 @@ use crate::{
     peer::rank_paths,
     request::{Continuation, Subject},
     select::{
-        Job, Plan, Purpose, Route, Table, Topology, Way, mem_type, plans, rejections, slower,
+        Job, Plan, Purpose, Route, Table, Topology, Way, mem_type, plans,
+        prediction::{Segment, predict},
+        rejections, slower,
     },
     transfer::{forced_by_receiver, spawn_trial},
     uct::{Backing, Cost, Direction, MemoryTypes},
@@ -58,12 +60,22 @@ pub struct Path {
     pub transport: String,
     /// How it does so.
     pub protocol: Protocol,
-    /// What the cost model expects of one operation, from its start to its end.
+    /// The price by which it was ranked. It allows for a peer that is slow to notice a request.
     pub cost: Cost,
+    /// The expected time of one operation while the peer is polling, in the order of the sizes.
+    pub predicted: Vec<Segment>,
     /// The path in words.
     pub description: String,
     /// If this is a fallback, the more direct path that was lost.
     pub fallback: Option<Rejection>,
+}
+
+impl Path {
+    /// The [predicted](Self::predicted) time of one operation of this many bytes.
+    pub fn time_ns(&self, bytes: usize) -> f64 {
+        let segment = self.predicted.iter().rfind(|it| it.from <= bytes.max(self.from));
+        segment.map_or(f64::NAN, |it| it.latency_ns + bytes as f64 / it.gb_s)
+    }
 }
 
 impl MemTypeChoice {
@@ -226,7 +238,7 @@ impl RemoteRegion {
         let Job { local, remote, .. } = tables[0].0;
         let domains = self.shared().domains();
         let mem_type = mem_types(domains, MemoryTypes::from(local) | remote.into());
-        self.with_topology(|it| Explanation::new(mem_type, it, tables, domains.config.strict))
+        self.with_topology(|it| Explanation::new(mem_type, it, tables, domains))
     }
 
     fn with_topology<T>(&self, read: impl FnOnce(&Topology) -> T) -> Result<T> {
@@ -277,7 +289,7 @@ impl Explanation {
                     let table = rank_paths(domains, &conn.topology, job);
                     (job, transfers.steered(&io.peers, link.id, job, table))
                 });
-            Some(Ok(Self::new(mem_type.clone(), &conn.topology, &tables, domains.config.strict)))
+            Some(Ok(Self::new(mem_type.clone(), &conn.topology, &tables, domains)))
         };
         let explained = shared.core.block_until(domains.config.timeout, explain);
         explained.unwrap_or_else(|| Err(endpoint.silent()))
@@ -287,8 +299,9 @@ impl Explanation {
         mem_type: Vec<MemTypeChoice>,
         topology: &Topology,
         tables: &[(Job, Table)],
-        is_strict: bool,
+        domains: &Domains,
     ) -> Self {
+        let (is_strict, threads) = (domains.config.strict, domains.copy_pool.threads());
         let name = |plan: &Plan| &*topology.transports[usize::from(plan.route.transport)].name;
         let paths = tables.iter().flat_map(|(job, table)| {
             let ranges = table.ranges().map(|(from, to, plan)| match job.purpose {
@@ -309,6 +322,7 @@ impl Explanation {
                     transport: name(plan).into(),
                     protocol: plan.protocol,
                     cost: plan.cost,
+                    predicted: predict((*job, plan), topology, threads, (from, to)),
                     description: format!("{verdict}{description}"),
                     fallback: lost.map(|(lost, why)| Rejection::new(name(lost), why)),
                 }

@@ -6,6 +6,7 @@
 
 pub(crate) mod mem_type;
 pub(crate) mod plans;
+pub(crate) mod prediction;
 mod rejection;
 pub(crate) mod sharing;
 mod table;

@@ -21,7 +21,7 @@ const RENDEZVOUS_NS: f64 = 100.0;
 /// Describing one piece in a message, and checking it at the other end.
 const DESCRIBE_PIECE_NS: f64 = 10.0;
 /// A CPU copy into a staging buffer that a device reads next.
-const CPU_STAGING: Cost = Cost::new(50.0, 10.0, 6.0);
+const CPU_STAGING: Cost = Cost::new(50.0, 10.0, 9.0);
 /// A CPU copy into a staging buffer that another core reads next, as with a ring.
 const CPU_STAGING_FOR_CPU: Cost = Cost { gb_s: 3.5, ..CPU_STAGING };
 /// The second copy of an eager message, if a third of them come before their receives.

@@ -69,6 +69,8 @@ class Cost(TypedDict):
     gb_s: float
 
 
+Segment = TypedDict("Segment", {"from": int, "latency_ns": float, "gb_s": float})
+
 Path = TypedDict(
     "Path",
     {
@@ -78,6 +80,7 @@ Path = TypedDict(
         "transport": str,
         "protocol": str,
         "cost": Cost,
+        "predicted": list[Segment],
         "description": str,
         "fallback": Rejection | None,
     },

@@ -1,0 +1,89 @@
+//! The time that one operation is expected to take on a plan, while its peer is polling.
+//!
+//! A plan's price is made for ranking. It is one straight line, leaves out what all paths of a kind
+//! have in common, and allows for a peer that is asleep. The figures here are fitted to
+//! `benchmarks/selection.py` on a Xeon with an H200.
+
+use serde::Serialize;
+
+use super::{Job, Mover, Plan, Purpose, Topology, Way, plans::attention_ns};
+use crate::{MemoryType::Host, base::FRAGMENT, uct::CopyPool};
+
+/// The tasks on both sides of a request that the peer serves.
+const SERVED_NS: f64 = 3_000.0;
+/// The requests on both sides of a rendezvous in which the receiver copies.
+const RENDEZVOUS_NS: f64 = 800.0;
+/// Matching an eager message, and for one with a payload the cache lines that change cores.
+const INLINE_NS: f64 = 100.0;
+const COPIED_NS: f64 = 400.0;
+/// A staging slot, and the task of each leg.
+const STAGED_NS: f64 = 1_500.0;
+/// What staging of device memory keeps of its rate while its legs are too short to overlap.
+const WITHOUT_OVERLAP: f64 = 0.6;
+/// What each copy thread adds to one core's rate, and the most that they all reach.
+const GAIN_PER_THREAD: f64 = 0.4;
+const MOST_GAIN: f64 = 2.4;
+/// Threads that copy through the kernel gain only on different page tables.
+const LEAST_THREADED_UNMAPPED: usize = 4 << 20;
+
+/// The expected time of an operation of `from` bytes or more, up to the next segment.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Segment {
+    /// The least size in bytes.
+    pub from: usize,
+    /// The part of the time that does not depend on the size.
+    pub latency_ns: f64,
+    /// The rate at which the time grows.
+    pub gb_s: f64,
+}
+
+/// The segments of the sizes `from..=to`, in their order.
+pub(crate) fn predict(
+    (job, plan): (Job, &Plan),
+    topology: &Topology,
+    copy_threads: usize,
+    (from, to): (usize, usize),
+) -> Vec<Segment> {
+    let short = Segment { from, latency_ns: latency_ns(job, plan, topology), gb_s: plan.cost.gb_s };
+    let at = |from, gain: f64| Segment { from, gb_s: short.gb_s * gain, ..short };
+    let threads = (1.0 + GAIN_PER_THREAD * copy_threads as f64).min(MOST_GAIN);
+    let caps = &topology.transports[usize::from(plan.route.transport)].caps;
+    // In a rendezvous the receiver carries out the plan.
+    let staged = if job.purpose == Purpose::Send { job.remote } else { job.local };
+    let is_cpus_copy = matches!(plan.route.way, Way::Direct | Way::PeerDirect)
+        && job.local.is_host()
+        && job.remote.is_host()
+        && caps.nics.is_empty();
+    let [short, long] = match plan.route.staged {
+        true if !staged.is_host() => [at(from, WITHOUT_OVERLAP), at(FRAGMENT + 1, 1.0)],
+        true => [short, at(CopyPool::LEAST_BYTES, threads)],
+        false if is_cpus_copy && caps.map.has(Host) => [short, at(CopyPool::LEAST_BYTES, threads)],
+        false if is_cpus_copy => [short, at(LEAST_THREADED_UNMAPPED, threads)],
+        false => [short; 2],
+    };
+    match long.from {
+        start if start <= from => vec![Segment { from, ..long }],
+        start if start > to || long.gb_s == short.gb_s => vec![short],
+        _ => vec![short, long],
+    }
+}
+
+fn latency_ns(job: Job, plan: &Plan, topology: &Topology) -> f64 {
+    let Plan { route, cost, .. } = *plan;
+    let is_send = job.purpose == Purpose::Send;
+    let to_device = topology.peer_copiers.get(job.remote).ok().filter(|_| !job.remote.is_host());
+    let to_device = to_device.map_or(0.0, |it| it.to_device.latency_ns + SERVED_NS);
+    let added = match route.way {
+        Way::Inline => INLINE_NS + to_device,
+        Way::Copied => COPIED_NS + to_device,
+        Way::Direct | Way::Mapped if is_send => RENDEZVOUS_NS,
+        Way::Direct | Way::Mapped => 0.0,
+        // The price of these has no guess at the peer's attention.
+        _ if is_send || job.shares_device && route == Mover::Peer.route(route.transport) => {
+            SERVED_NS
+        }
+        _ => SERVED_NS - attention_ns(job.purpose),
+    };
+    cost.time_ns(0, 1) + added + if route.staged { STAGED_NS } else { 0.0 }
+}

@@ -107,7 +107,7 @@ def test_a_long_copy_between_host_buffers_runs_in_the_background(rig, monkeypatc
 
 def test_releasing_a_long_copy_of_many_tensors_stops_it(rig, monkeypatch):
     monkeypatch.delenv("FERROLANE_TLS")
-    agent, count, size = rig.agent("a"), 512, SIZE // 4
+    agent, count, size = rig.agent("a"), 1536, SIZE // 4
     arrays, addresses = zip(*(rig.register(agent, size, 1) for _ in range(count)), strict=True)
     with Server(rig.package, "b", count, size) as server:
         agent.add_remote_agent(server.metadata)
@@ -117,7 +117,7 @@ def test_releasing_a_long_copy_of_many_tensors_stops_it(rig, monkeypatch):
             arrays[0][:] = arrays[-1][:] = 0
             handle = rig.ranges(agent, "READ", local, remote, "b")
             agent.transfer(handle)
-            rig.until(arrays[0].any)
+            eventually(arrays[0].any)
             eventually(lambda: outcome(handle.release) == "None")
             return not arrays[-1].any()
 

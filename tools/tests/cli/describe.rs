@@ -78,13 +78,12 @@ fn explain_takes_the_gpu_if_there_is_one() {
 }
 
 #[test]
-fn explain_prints_the_time_that_its_costs_give() {
+fn explain_prints_the_time_that_it_predicts() {
     let explanation = on_host("explain --json").exits(0).object();
     let send = find(&explanation["paths"], "op", "send");
-    let [latency, piece, rate] =
-        ["latency_ns", "piece_ns", "gb_s"].map(|it| send["cost"][it].as_f64().unwrap());
-    let expected =
-        [0.0, send["to"].as_f64().unwrap()].map(|size| (latency + piece + size / rate) / 1e3);
+    let [latency, rate] =
+        ["latency_ns", "gb_s"].map(|it| send["predicted"][0][it].as_f64().unwrap());
+    let expected = [0.0, send["to"].as_f64().unwrap()].map(|size| (latency + size / rate) / 1e3);
 
     let text = on_host("explain").exits(0).stdout;
     let row = text.lines().find(|line| line.trim_start().starts_with("send")).unwrap();

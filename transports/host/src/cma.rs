@@ -22,7 +22,7 @@ use parking_lot::Mutex;
 use crate::ticket;
 
 /// Fitted to `benchmarks/selection.py` on a Xeon. The kernel pins the pages of each piece separately.
-const COPY: Cost = Cost::new(550.0, 700.0, 12.0);
+const COPY: Cost = Cost::new(400.0, 700.0, 12.0);
 
 /// The most pieces that the kernel takes in one call.
 const BATCH: usize = libc::UIO_MAXIOV as usize;

@@ -49,7 +49,7 @@ impl Group {
         let root = match context.setting_values().text("group_root").filter(|root| !root.is_empty())
         {
             Some(root) => root.to_owned(),
-            None => launcher.root()?,
+            None => launcher.root(context.ports())?,
         };
         Self::at_root(context, launcher.rank, launcher.size, &root)
     }

@@ -4,6 +4,7 @@ use std::{
     env, fmt,
     fs::{self, DirBuilder},
     io,
+    ops::RangeInclusive,
     os::unix::fs::{DirBuilderExt, MetadataExt},
     path::PathBuf,
 };
@@ -85,7 +86,8 @@ pub struct Launcher {
 enum RootAddress {
     /// All ranks are on this host, and no other job here has this name.
     ThisHost(String),
-    Network(String),
+    /// Rank 0's host and port.
+    Network(String, usize),
     Unknown,
 }
 
@@ -148,7 +150,7 @@ impl Environment<'_> {
                     // The port itself is taken by torchrun's own store.
                     false => self
                         .text(&["MASTER_ADDR"])
-                        .map(|host| network(&host, port.saturating_add(1))),
+                        .map(|host| RootAddress::Network(host, port.saturating_add(1))),
                 }
             }
             LauncherKind::Mpirun => {
@@ -167,7 +169,10 @@ impl Environment<'_> {
                     None => Some(RootAddress::ThisHost(format!("{job}.{step}"))),
                     Some(hosts) => {
                         let offset = job.wrapping_mul(101).wrapping_add(step) % SLURM_PORTS.len();
-                        Some(network(&first_host(&hosts), SLURM_PORTS.start as usize + offset))
+                        Some(RootAddress::Network(
+                            first_host(&hosts),
+                            SLURM_PORTS.start as usize + offset,
+                        ))
                     }
                 }
             }
@@ -175,13 +180,11 @@ impl Environment<'_> {
     }
 }
 
-fn network(host: &str, port: usize) -> RootAddress {
-    let is_bare_v6 = host.parse::<std::net::Ipv6Addr>().is_ok();
-    RootAddress::Network(if is_bare_v6 {
-        format!("[{host}]:{port}")
-    } else {
-        format!("{host}:{port}")
-    })
+/// Moves a port that we have derived into the first quarter of `ports`. Workers take their ports
+/// from the other end. Neighbours stay apart, so the result is never torchrun's own port.
+fn confine(port: usize, ports: &RangeInclusive<u16>) -> usize {
+    let (first, count) = (usize::from(*ports.start()), (ports.len() / 4).max(2).min(ports.len()));
+    first + (port % count + count - first % count) % count
 }
 
 /// The first of a list such as `rack[2-3]n[08,11-14],spare`.
@@ -210,9 +213,13 @@ impl Launcher {
     /// A job on one host meets at a Unix socket in a folder that only this user can enter, which
     /// this makes. Across hosts it is the port after `MASTER_PORT` under `torchrun`, and a port
     /// that follows from the step's number on its first host under `srun`.
-    pub(crate) fn root(&self) -> Result<String> {
+    pub(crate) fn root(&self, ports: Option<RangeInclusive<u16>>) -> Result<String> {
         match &self.root_address {
-            RootAddress::Network(address) => Ok(address.clone()),
+            RootAddress::Network(host, port) => {
+                let port = ports.map_or(*port, |ports| confine(*port, &ports));
+                let is_bare_v6 = host.contains(':') && !host.starts_with('[');
+                Ok(if is_bare_v6 { format!("[{host}]:{port}") } else { format!("{host}:{port}") })
+            }
             RootAddress::ThisHost(job) => {
                 let job = job.replace(|it: char| !it.is_ascii_alphanumeric(), "-");
                 // A socket's path is short, and the end of a job's name tells it from the others.
@@ -263,7 +270,7 @@ mod tests {
     fn each_launcher_gives_a_rank_and_a_root_address() {
         let (here, at) = (
             |job: &str| RootAddress::ThisHost(job.into()),
-            |at: &str| RootAddress::Network(at.into()),
+            |host: &str, port| RootAddress::Network(host.into(), port),
         );
         let slurm = "SLURM_PROCID=2; SLURM_NTASKS=8; SLURM_STEP_NUM_TASKS=3; SLURM_JOB_ID=7; SLURM_STEP_ID=1";
         let mpi = "OMPI_COMM_WORLD_RANK=1; OMPI_COMM_WORLD_SIZE=4; PMIX_NAMESPACE=job@1";
@@ -273,7 +280,7 @@ mod tests {
                 format!("{slurm}; SLURM_STEP_NUM_NODES=1; SLURM_STEP_NODELIST=n1"),
                 (Srun, 2, 3, here("7.1")),
             ),
-            (format!("{slurm}; SLURM_STEP_NODELIST=n[08-09]"), (Srun, 2, 3, at("n08:20708"))),
+            (format!("{slurm}; SLURM_STEP_NODELIST=n[08-09]"), (Srun, 2, 3, at("n08", 20708))),
             (
                 format!("{slurm}; {mpi}; OMPI_COMM_WORLD_LOCAL_SIZE=4"),
                 (Mpirun, 1, 4, here("job@1")),
@@ -285,7 +292,7 @@ mod tests {
             ),
             (
                 format!("{torch}; LOCAL_WORLD_SIZE=3; MASTER_ADDR=::1"),
-                (Torchrun, 5, 6, at("[::1]:29501")),
+                (Torchrun, 5, 6, at("::1", 29501)),
             ),
         ] {
             let Launcher { kind, rank, size, root_address, .. } =
@@ -294,6 +301,21 @@ mod tests {
         }
         assert_eq!(detect("RANK=3; SLURM_NTASKS=4"), Ok(None));
         assert_eq!(detect("SLURM_PROCID=0; SLURM_NTASKS=4; ENVIRONMENT=BATCH"), Ok(None));
+    }
+
+    #[test]
+    fn the_root_keeps_to_the_allowed_ports() {
+        for (host, port, ports, root) in [
+            ("fe80::1%eth0", 29500, None, "[fe80::1%eth0]:29501"),
+            ("[::1]", 20000, Some(20000..=20100), "[::1]:20001"),
+            ("n1", 29500, Some(20000..=20100), "n1:20001"),
+            ("n1", 7, Some(20003..=20102), "n1:20008"),
+            ("n1", 20001, Some(20000..=20001), "n1:20000"),
+            ("n1", 29500, Some(80..=80), "n1:80"),
+        ] {
+            let variables = format!("RANK=0; WORLD_SIZE=2; MASTER_ADDR={host}; MASTER_PORT={port}");
+            assert_eq!(detect(&variables).unwrap().unwrap().root(ports).unwrap(), root);
+        }
     }
 
     #[test]

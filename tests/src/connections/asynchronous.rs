@@ -22,6 +22,9 @@ use crate::support::Finish;
 
 const SHORT: Duration = Duration::from_millis(50);
 
+/// Loopback, in a form that only the resolver reads.
+const LOOKED_UP: &str = "127.1";
+
 pub(super) fn add(suite: &mut Suite) {
     cases!(
         suite,
@@ -41,7 +44,7 @@ fn every_kind_of_address_can_be_awaited() -> Outcome {
     let server = serving.worker()?;
     let unix = server.listen(&format!("unix:{}", scratch().join("socket").display()))?;
     let tcp = server.listen("127.0.0.1:0")?;
-    let named = tcp.address().replace("127.0.0.1", "localhost");
+    let named = tcp.address().replace("127.0.0.1", LOOKED_UP);
     for context in [Context::new()?, elsewhere()?.build()?] {
         let worker = context.worker()?;
         let dials = [unix.address(), tcp.address(), &named].map(|it| worker.dial_async(it));
@@ -84,7 +87,7 @@ fn dials_to_a_stopped_peer_wait_side_by_side_and_can_be_cancelled() -> Outcome {
 fn a_dial_that_is_dropped_at_any_time_leaves_nothing() -> Outcome {
     let mut puppet = Puppet::spawn(&Launch::new())?;
     let address = listen(&mut puppet, "127.0.0.1:0")?;
-    let named = address.replace("127.0.0.1", "localhost");
+    let named = address.replace("127.0.0.1", LOOKED_UP);
     for context in [Context::new()?, elsewhere()?.build()?] {
         let worker = context.worker()?;
         leaves_nothing(&[process::id(), puppet.pid()], || {

@@ -38,19 +38,19 @@ pub(super) fn add(suite: &mut Suite) {
 }
 
 /// On network `n` the server is `s{n}` at 10.0.n.1 and fd00:n::1; the client is `c{n}`, at 2.
-struct Hosts {
-    client: Puppet,
-    server: Puppet,
+pub(super) struct Hosts {
+    pub client: Puppet,
+    pub server: Puppet,
 }
 
 impl Hosts {
-    fn new(networks: u8) -> Outcome<Self> {
+    pub(super) fn new(networks: u8) -> Outcome<Self> {
         let trial = "ip link add name one type veth peer name two && nsenter --version";
-        require_command(&["unshare", "-Urn", "sh", "-c", trial])?;
+        require_command(&["unshare", "-Urnmu", "sh", "-c", trial])?;
         let spawn = |command: &str| Puppet::spawn(&Launch::new().through(command.split(' ')));
-        let mut server = spawn("unshare -Urn")?;
+        let mut server = spawn("unshare -Urnmu")?;
         let mut client =
-            spawn(&format!("nsenter -t {} -U --preserve-credentials unshare -n", server.pid()))?;
+            spawn(&format!("nsenter -t {} -U --preserve-credentials unshare -nmu", server.pid()))?;
         for n in 1..=networks {
             let pair =
                 format!("link add name s{n} type veth peer name c{n} netns {}", client.pid());
@@ -64,13 +64,13 @@ impl Hosts {
         Ok(Self { client, server })
     }
 
-    fn dial(&mut self, address: &str) -> Outcome<ferrolane::Result<()>> {
+    pub(super) fn dial(&mut self, address: &str) -> Outcome<ferrolane::Result<()>> {
         self.client.call(address.to_owned(), |node, address| {
             Ok(node.worker.dial(&address).map(|endpoint| node.endpoints = vec![endpoint]))
         })
     }
 
-    fn connect(&mut self) -> Outcome<ferrolane::Result<()>> {
+    pub(super) fn connect(&mut self) -> Outcome<ferrolane::Result<()>> {
         self.client.call(self.server.address()?, |node, address| {
             Ok(node.worker.connect(&address).map(|endpoint| node.endpoints = vec![endpoint]))
         })
@@ -111,7 +111,7 @@ fn assert_only_tcp(endpoint: &Endpoint) {
 
 /// Runs `ip` in the peer's namespace.
 #[track_caller]
-fn ip(peer: &mut Peer<Node>, arguments: &str) -> Outcome {
+pub(super) fn ip(peer: &mut Peer<Node>, arguments: &str) -> Outcome {
     peer.call(arguments.to_owned(), |_, arguments| {
         let output = Command::new("ip").args(arguments.split(' ')).output()?;
         match output.status.success() {
@@ -122,7 +122,7 @@ fn ip(peer: &mut Peer<Node>, arguments: &str) -> Outcome {
 }
 
 /// Gives a puppet a new context with these settings, and a host id of its own.
-fn restart(puppet: &mut Puppet, settings: &[(&str, &str)]) -> Outcome {
+pub(super) fn restart(puppet: &mut Puppet, settings: &[(&str, &str)]) -> Outcome {
     let settings = settings.iter().map(|&(name, value)| (name.to_owned(), value.to_owned()));
     puppet.call(Vec::from_iter(settings), |node, settings| {
         let builder =
@@ -177,7 +177,7 @@ fn listening_in_public_needs_a_token_or_an_opt_out() -> Outcome {
 }
 
 /// The IPv4 addresses at which anything listens in this namespace.
-fn listening_ports() -> Outcome<Vec<([u8; 4], u16)>> {
+pub(super) fn listening_ports() -> Outcome<Vec<([u8; 4], u16)>> {
     let table = fs::read_to_string("/proc/net/tcp")?;
     let rows = table.lines().map(|line| Vec::from_iter(line.split_whitespace()));
     let parse = |row: Vec<&str>| -> Outcome<_> {

@@ -6,6 +6,7 @@ mod access;
 mod asynchronous;
 mod hosts;
 mod lifecycle;
+mod networks;
 mod strangers;
 mod tap;
 mod tcp;
@@ -32,6 +33,7 @@ pub(crate) fn add(suite: &mut Suite) {
     suite.group("strangers", strangers::add);
     suite.group("tcp", tcp::add);
     suite.group("hosts", hosts::add);
+    suite.group("networks", networks::add);
 }
 
 /// A context that its peers take to be on another host.

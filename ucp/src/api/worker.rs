@@ -4,6 +4,7 @@ use std::{
     borrow::Cow,
     fmt,
     net::SocketAddr,
+    ops::RangeInclusive,
     os::fd::{AsFd, BorrowedFd},
     panic::AssertUnwindSafe,
     sync::Arc,
@@ -63,22 +64,19 @@ impl Context {
         let event_fd = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)
             .map_err(|cause| Error::os("create a worker", cause))?;
         let mut sockets = vec![listener::bind(&Place::Abstract(id.0))?];
-        let places = self.interfaces.for_addresses().map(|ip| Place::Tcp(SocketAddr::new(ip, 0)));
-        let bound: Vec<_> = places.map(|place| listener::bind(&place)).collect();
-        // An IPv6 address that is still being checked for duplicates cannot be bound yet.
-        if let (Some(Err(error)), true) = (bound.first(), bound.iter().all(Result::is_err)) {
-            return Err(error.clone());
-        }
-        sockets.extend(bound.into_iter().flatten());
-        let network = sockets.iter().filter_map(|(_, place)| match place {
-            Place::Tcp(address) => Some(*address),
-            _ => None,
-        });
+        let places = self.interfaces.for_addresses().map(|ip| SocketAddr::new(ip, 0));
+        sockets.extend(self.interfaces.ports.listen(&Vec::from_iter(places))?);
+        let network = sockets.iter().filter_map(|(_, place)| place.tcp());
         let address =
             Arc::new(Address(AddressFields { worker: id, secret, network: network.collect() }));
         let shared = Shared::start(self, id)?;
         let listener = shared.lock()?.connector.listen(&secret.0, sockets)?;
         Ok(Worker { shared, address, listener, event_fd: Arc::new(EventFdWaker(event_fd)) })
+    }
+
+    /// The range of `FERROLANE_PORTS`, if it is set.
+    pub fn ports(&self) -> Option<RangeInclusive<u16>> {
+        self.interfaces.ports.0.clone()
     }
 }
 
@@ -106,6 +104,9 @@ impl Worker {
     }
 
     /// Listens at `HOST:PORT` or `unix:PATH` for peers that prove `FERROLANE_TOKEN`.
+    ///
+    /// It listens at each address of `HOST` that this host has, and `*` means all of them. Port 0
+    /// picks a free port, within `FERROLANE_PORTS`.
     ///
     /// Outside loopback a token is required, unless `FERROLANE_ALLOW_UNAUTHENTICATED` is set.
     /// TCP payloads are not encrypted.

@@ -58,6 +58,13 @@ pub(super) const SETTINGS: &[Setting] = &[
                address works on its own host only.",
     },
     Setting {
+        name: "ports",
+        kind: SettingKind::Text,
+        default: "",
+        help: "The TCP ports that Ferrolane may choose to listen on, as in `20000-20100`. Unless it \
+               is set, the kernel chooses.",
+    },
+    Setting {
         name: "token",
         kind: SettingKind::Secret,
         default: "",

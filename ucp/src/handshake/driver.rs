@@ -80,7 +80,10 @@ impl Handshakes {
         now: Instant,
     ) {
         let dialer = Dialer::new(places, secret, now, now + self.timeout);
-        self.outgoing.insert(id, Outgoing::new(id, dialer, self.watcher.clone()));
+        self.outgoing.insert(
+            id,
+            Outgoing::new(id, dialer, self.watcher.clone(), self.interfaces.ports.clone()),
+        );
         self.run_dial(id, worker, now, |_| ());
     }
 

@@ -10,7 +10,7 @@ use super::{
 use crate::{
     Error, ErrorKind, Refusal, Result,
     base::{ConnId, TransportId},
-    sys::{FdKind, Place, Watcher, hung_up_early, loopback_pair},
+    sys::{FdKind, Place, Ports, Watcher, hung_up_early},
     wire::{Frame, WireTicket},
 };
 
@@ -23,11 +23,12 @@ pub(super) struct Outgoing {
     /// These sockets share one `epoll` label, so each event makes the dial read all of them.
     sockets: BTreeMap<SocketId, HandshakeSocket>,
     watcher: Watcher,
+    ports: Ports,
 }
 
 impl Outgoing {
-    pub(super) fn new(id: DialId, dialer: Dialer, watcher: Watcher) -> Self {
-        Self { id, dialer, sockets: BTreeMap::new(), watcher }
+    pub(super) fn new(id: DialId, dialer: Dialer, watcher: Watcher, ports: Ports) -> Self {
+        Self { id, dialer, sockets: BTreeMap::new(), watcher, ports }
     }
 
     /// Carries out the dialer's actions and feeds it what has arrived. Returns the result if the
@@ -98,8 +99,7 @@ impl Outgoing {
             ChannelSocket::NotNeeded => (None, None),
             ChannelSocket::Joined(id) => (Some(take(id)?.duplicate()?), None),
             ChannelSocket::Loopback => {
-                let refusal = |cause| Refusal::from(Error::os("connect over loopback", cause));
-                Some(loopback_pair().map_err(refusal)?).unzip()
+                Some(self.ports.loopback_pair().map_err(Refusal::from)?).unzip()
             }
         };
         let (socket, mut fds) = (take(socket)?, Vec::new());

@@ -2,23 +2,23 @@
 
 use std::{
     fmt, io,
-    net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs},
-    os::{fd::OwnedFd, unix::fs::FileTypeExt},
+    net::SocketAddr,
+    os::unix::fs::FileTypeExt,
     path::{Path, PathBuf},
     time::Duration,
 };
 
 use nix::{
     errno::Errno,
+    net::if_::if_indextoname,
     sys::socket::{getsockopt, sockopt::PeerCredentials},
 };
 use socket2::{SockAddr, Socket, TcpKeepalive, Type};
 
+use super::host_port::HostPort;
 use crate::{Error, ErrorKind, Result};
 
 const BACKLOG: i32 = 4096;
-/// Loopback connects at once, unless a firewall drops its packets.
-const LOOPBACK_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// Somewhere to listen or to dial.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -32,27 +32,30 @@ pub(crate) enum Place {
 impl Place {
     /// Reads `unix:PATH` or `HOST:PORT`; a host may have several addresses, and has at least one.
     pub(crate) fn resolve(text: &str) -> Result<Vec<Self>> {
-        let text = text.trim();
-        let wrong = |why: &dyn fmt::Display| {
-            let message = format!("`{text}` is no usable HOST:PORT or unix:PATH: {why}");
+        let places = match unix_path(text) {
+            Some("") => Ok(Vec::new()),
+            Some(path) => SockAddr::unix(path)
+                .map(|_| vec![Self::Path(path.into())])
+                .map_err(|cause| cause.to_string()),
+            None => HostPort::parse(text)
+                .and_then(|parsed| parsed.resolve())
+                .map(|found| found.into_iter().map(Self::Tcp).collect()),
+        };
+        let named =
+            |it: Vec<_>| if it.is_empty() { Err("it names nothing".into()) } else { Ok(it) };
+        places.and_then(named).map_err(|why| {
+            let message = format!("`{}` is no usable HOST:PORT or unix:PATH: {why}", text.trim());
             Error::new(ErrorKind::InvalidArgument, message)
-        };
-        let places = match text.split_once(':') {
-            Some((scheme, "")) if scheme.eq_ignore_ascii_case("unix") => Vec::new(),
-            Some((scheme, path)) if scheme.eq_ignore_ascii_case("unix") => {
-                SockAddr::unix(path).map_err(|cause| wrong(&cause))?;
-                vec![Self::Path(path.into())]
-            }
-            _ => text.to_socket_addrs().map_err(|cause| wrong(&cause))?.map(Self::Tcp).collect(),
-        };
-        if places.is_empty() { Err(wrong(&"it names nothing")) } else { Ok(places) }
+        })
     }
 
     /// Whether [`Self::resolve`] may have to ask a name server, and so block.
     pub(crate) fn needs_lookup(text: &str) -> bool {
-        let is_host = |(first, _): (&str, _)| !first.eq_ignore_ascii_case("unix");
-        text.trim().split_once(':').is_some_and(is_host)
-            && text.trim().parse::<SocketAddr>().is_err()
+        unix_path(text).is_none() && HostPort::parse(text).is_ok_and(|it| it.needs_lookup())
+    }
+
+    pub(crate) fn tcp(&self) -> Option<SocketAddr> {
+        if let Self::Tcp(address) = self { Some(*address) } else { None }
     }
 
     fn open(&self) -> io::Result<(Socket, SockAddr)> {
@@ -79,7 +82,15 @@ impl Place {
 
     /// Listens, and returns the place with port 0 resolved.
     pub(crate) fn listen(&self) -> io::Result<(Socket, Self)> {
+        self.listen_with(false)
+    }
+
+    /// With `only_v6`, a socket at `[::]` leaves IPv4 to another.
+    pub(super) fn listen_with(&self, only_v6: bool) -> io::Result<(Socket, Self)> {
         let (socket, address) = self.open()?;
+        if address.is_ipv6() {
+            socket.set_only_v6(only_v6)?;
+        }
         match self {
             Self::Tcp(_) => socket.set_reuse_address(true)?,
             Self::Path(path) if self.is_abandoned(path) => std::fs::remove_file(path)?,
@@ -97,6 +108,11 @@ impl Place {
         path.symlink_metadata().is_ok_and(|metadata| metadata.file_type().is_socket())
             && self.dial().is_err_and(|cause| cause.kind() == io::ErrorKind::ConnectionRefused)
     }
+}
+
+fn unix_path(text: &str) -> Option<&str> {
+    let (scheme, path) = text.trim().split_once(':')?;
+    scheme.eq_ignore_ascii_case("unix").then_some(path)
 }
 
 fn start_connecting(socket: &Socket, to: SocketAddr) -> io::Result<()> {
@@ -122,6 +138,15 @@ impl fmt::Display for Place {
         match self {
             Self::Abstract(_) => f.write_str("its Unix socket"),
             Self::Path(path) => write!(f, "unix:{}", path.display()),
+            // Hosts agree on an interface's name more often than on its number.
+            Self::Tcp(SocketAddr::V6(at)) if at.scope_id() != 0 => {
+                match if_indextoname(at.scope_id()).map(|name| name.into_string()) {
+                    Ok(Ok(name)) if !name.is_empty() => {
+                        write!(f, "[{}%{name}]:{}", at.ip(), at.port())
+                    }
+                    _ => at.fmt(f),
+                }
+            }
             Self::Tcp(address) => address.fmt(f),
         }
     }
@@ -164,21 +189,10 @@ pub(crate) fn watch_for_silence(socket: &Socket, timeout: Duration) -> io::Resul
     socket.set_tcp_user_timeout(Some(timeout.saturating_sub(probe).clamp(probe, longest)))
 }
 
-/// Two ends of a TCP connection, for peers on one host that are told to use the network.
-pub(crate) fn loopback_pair() -> io::Result<(OwnedFd, OwnedFd)> {
-    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
-    let ours = TcpStream::connect_timeout(&listener.local_addr()?, LOOPBACK_TIMEOUT)?;
-    loop {
-        // Somebody else may have found the port first.
-        let (theirs, from) = listener.accept()?;
-        if from == ours.local_addr()? {
-            return Ok((ours.into(), theirs.into()));
-        }
-    }
-}
-
 #[cfg(test)]
 mod tests {
+    use std::net::Ipv4Addr;
+
     use super::*;
     use crate::PeerId;
 
@@ -206,7 +220,7 @@ mod tests {
 
     #[test]
     fn only_a_host_name_needs_a_lookup() {
-        let texts = ["localhost:1", " 127.0.0.1:1\n", "[::1]:1", "UNIX:a:1", "no port"];
+        let texts = ["node1:1", " 127.0.0.1:1\n", "[::1]:1", "UNIX:a:1", "no port"];
         assert_eq!(texts.map(Place::needs_lookup), [true, false, false, false, false]);
     }
 }

@@ -46,9 +46,9 @@ impl MetadataListener {
                 }
             })?;
         }
-        let listener = match worker.listen(&format!("0.0.0.0:{port}")) {
+        let listener = match worker.listen(&format!("*:{port}")) {
             Err(refusal) if refusal.kind() == ErrorKind::Config => {
-                let listener = worker.listen(&format!("127.0.0.1:{port}"))?;
+                let listener = worker.listen(&format!("localhost:{port}"))?;
                 let address = listener.address();
                 tracing::warn!("the metadata listener is only at {address}: {refusal}");
                 listener

@@ -115,12 +115,15 @@ impl PerfArgs {
     pub(super) fn resolve_address(&mut self) -> Result<(), Usage> {
         let port = self.port.unwrap_or(UCX_PORT);
         let Some(host) = self.host.as_deref().map(str::trim) else {
-            self.listen = self.port.map(|port| format!("0.0.0.0:{port}")).or(self.listen.take());
+            self.listen = self.port.map(|port| format!("*:{port}")).or(self.listen.take());
             return Ok(());
         };
+        // A zone may follow the address, and a port may follow that.
+        let (ip, zone) = host.split_once('%').unwrap_or((host, ""));
+        let is_bare_v6 = ip.parse::<Ipv6Addr>().is_ok() && !zone.contains(':');
         self.connect = Some(if Test::from_str(host, true).is_ok() {
             return Err(Usage(format!("{host} is a test and no host: write -t {host}")));
-        } else if host.parse::<Ipv6Addr>().is_ok() {
+        } else if is_bare_v6 {
             format!("[{host}]:{port}")
         } else if !host.contains(':') || host.ends_with(']') {
             format!("{host}:{port}")

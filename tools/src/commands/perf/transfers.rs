@@ -88,7 +88,7 @@ pub(super) fn listen(address: &str, args: &PerfArgs) -> Result<()> {
     let listener = match (worker.listen(address), args.port) {
         (Err(error), Some(port)) if error.kind() == ErrorKind::Config => {
             output::remark("note: only this host can connect, since FERROLANE_TOKEN is not set");
-            worker.listen(&format!("127.0.0.1:{port}"))
+            worker.listen(&format!("localhost:{port}"))
         }
         (listener, _) => listener,
     };

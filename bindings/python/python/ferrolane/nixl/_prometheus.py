@@ -121,13 +121,23 @@ class _Scrape(BaseHTTPRequestHandler):
 class _Server(ThreadingTCPServer):
     allow_reuse_address = daemon_threads = True
 
+    def __init__(self, host: str, port: int) -> None:
+        if host == "0.0.0.0" and socket.has_dualstack_ipv6():
+            self.address_family, host = socket.AF_INET6, "::"
+        super().__init__((host, port), _Scrape)
+
+    def server_bind(self) -> None:
+        if self.address_family == socket.AF_INET6:
+            self.socket.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, False)
+        super().server_bind()
+
 
 def _serve(host: str, port: int) -> None:
     if (host, port) in _addresses_tried:
         return
     _addresses_tried.add((host, port))
     try:
-        server = _Server((host, port), _Scrape)
+        server = _Server(host, port)
     except (OSError, OverflowError) as error:
         # Every rank of an engine asks for the same port.
         logger = logging.getLogger("ferrolane.nixl")

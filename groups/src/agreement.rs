@@ -1,7 +1,8 @@
 //! How all ranks reach one verdict on a call.
 //!
 //! Votes merge in any order and any number of times, so they spread by dissemination: in round `k`
-//! each rank tells the one `2^k` after it all that it knows. That is also a barrier.
+//! each rank tells the one `2^k` after it all that it knows. That is also a barrier, and an
+//! all-gather of the short notes that ranks attach to their votes.
 
 use std::{cmp::Reverse, fmt};
 
@@ -10,7 +11,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Axis, Decomposition,
+    collective::Collective,
     error::invalid,
+    gpu::GpuLocation,
     mesh::{Mesh, Stop},
 };
 
@@ -20,6 +23,8 @@ pub(crate) enum Call {
     Barrier,
     Grid(Decomposition),
     Exchange { operation: Operation, automatic: bool },
+    Collective(Collective),
+    Split,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -50,6 +55,8 @@ impl fmt::Display for Call {
                 write!(f, "{operation} with the automatic workspace")
             }
             Self::Exchange { operation, .. } => write!(f, "{operation} with its own workspace"),
+            Self::Collective(collective) => collective.fmt(f),
+            Self::Split => f.write_str("a split"),
         }
     }
 }
@@ -75,6 +82,41 @@ impl fmt::Display for Operation {
     }
 }
 
+/// Bytes from some ranks, each after its rank and its length.
+#[derive(Default)]
+pub(crate) struct Notes(pub Vec<u8>);
+
+impl Notes {
+    const HEADER: usize = 2 * size_of::<u32>();
+    /// The most that all ranks' notes take together. Longer ones cost more than another round.
+    const ROOM: usize = 33 << 10;
+
+    pub(crate) fn have_room(lens: impl Iterator<Item = usize>) -> bool {
+        let taken = lens.filter(|&len| len > 0).map(|len| len.saturating_add(Self::HEADER));
+        taken.fold(0, usize::saturating_add) <= Self::ROOM
+    }
+
+    pub(crate) fn of(rank: usize, note: &[u8]) -> Self {
+        let header = [rank, note.len()].map(|it| (it as u32).to_le_bytes());
+        Self(if note.is_empty() { Vec::new() } else { [header.as_flattened(), note].concat() })
+    }
+
+    /// Each rank's note, which is empty if it has none.
+    pub(crate) fn by_rank(&self, size: usize) -> Vec<&[u8]> {
+        let (mut notes, mut rest) = (vec![&[][..]; size], &self.0[..]);
+        while let Some((rank, note)) = Self::take(&mut rest) {
+            notes.get_mut(rank).into_iter().for_each(|place| *place = note);
+        }
+        notes
+    }
+
+    fn take<'a>(rest: &mut &'a [u8]) -> Option<(usize, &'a [u8])> {
+        let mut number = || Some(u32::from_le_bytes(*rest.split_off(..4)?.as_array()?) as usize);
+        let (rank, len) = (number()?, number()?);
+        Some((rank, rest.split_off(..len)?))
+    }
+}
+
 /// What some ranks say. Where a field names a rank, it is the lowest to which it applies.
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct Vote {
@@ -97,6 +139,9 @@ pub(crate) struct Vote {
     pub lacks_workspace: bool,
     /// A sender and a receiver that need messages.
     pub by_messages: Option<(usize, usize)>,
+    /// They follow the rest of the vote in its message.
+    #[serde(skip)]
+    pub notes: Notes,
 }
 
 fn lowest<T: Ord>(first: Option<T>, second: Option<T>) -> Option<T> {
@@ -108,6 +153,26 @@ impl Vote {
         Self { least: Some((call, rank)), greatest: Some((call, Reverse(rank))), ..self }
     }
 
+    pub(crate) fn notes(self, notes: Notes) -> Self {
+        Self { notes, ..self }
+    }
+
+    /// Says where this rank's buffers are. `on_gpu` is `None` if it uses none.
+    pub(crate) fn memory(
+        self,
+        rank: usize,
+        on_gpu: Option<bool>,
+        at: Option<&GpuLocation>,
+    ) -> Self {
+        Self {
+            on_host: (on_gpu == Some(false)).then_some(rank),
+            on_gpu: (on_gpu == Some(true)).then_some(rank),
+            capturing: at.is_some_and(|at| at.capturing),
+            eager: at.is_some_and(|at| !at.capturing).then_some(rank),
+            ..self
+        }
+    }
+
     /// The vote, or one that carries the error in its place.
     pub(crate) fn of(rank: usize, vote: Result<Self>) -> Self {
         vote.unwrap_or_else(|error| Self { error: Some((rank, error)), ..Self::default() })
@@ -115,6 +180,7 @@ impl Vote {
 
     fn merge(self, other: Self) -> Self {
         Self {
+            notes: self.notes,
             least: lowest(self.least, other.least),
             greatest: self.greatest.max(other.greatest),
             error: self.error.into_iter().chain(other.error).min_by_key(|(rank, _)| *rank),
@@ -135,8 +201,14 @@ impl Vote {
         let (rank, size) = (mesh.rank, mesh.size());
         for distance in (0..size.next_power_of_two().ilog2()).map(|round| 1 << round) {
             let next = (rank + distance) % size;
-            let told = mesh.send_control(next, &self)?;
-            self = self.merge(mesh.receive_control((rank + size - distance) % size)?);
+            let told = mesh.send_control_with(next, &self, &self.notes.0)?;
+            let heard =
+                mesh.receive_control_with((rank + size - distance) % size, &mut self.notes.0)?;
+            self = self.merge(heard);
+            if self.least.map(|it| it.0) != self.greatest.map(|it| it.0) {
+                // The notes of different calls might not fit a message together.
+                self.notes.0.clear();
+            }
             mesh.wait(next, Ok(told))?;
         }
         Ok(self)

@@ -7,6 +7,8 @@ use ferrolane::{Buffer, Error, ErrorKind, MemoryType, Reason, Rejection, Result}
 use crate::{
     Routes, Workspace,
     agreement::{Call, Operation, Vote, agree},
+    collective::{Collectives, cannot_capture},
+    error::invalid,
     exchange::Exchange,
     gpu::{Gpu, GpuLocation},
     host,
@@ -18,14 +20,13 @@ use crate::{
 };
 
 pub(crate) struct Engine {
-    gpu: Option<Gpu>,
-    /// Some rank has worked on a GPU.
-    uses_gpus: bool,
+    pub gpu: Option<Gpu>,
     plans: Plans,
     plans_made: u64,
     /// The automatic workspaces of host and of GPU memory, each as long as on all other ranks.
     workspaces: [Option<Buffer>; 2],
-    sharing: Sharing,
+    pub collectives: Collectives,
+    pub sharing: Sharing,
     warned: HashSet<Reason>,
     pub mesh: Mesh,
 }
@@ -40,10 +41,10 @@ impl Engine {
     pub(crate) fn new(mesh: Mesh) -> Self {
         Self {
             gpu: None,
-            uses_gpus: false,
             plans: Plans::default(),
             plans_made: 0,
             workspaces: [None, None],
+            collectives: Collectives::default(),
             sharing: Sharing::default(),
             warned: HashSet::new(),
             mesh,
@@ -56,13 +57,14 @@ impl Engine {
         step: impl FnOnce(&mut Self) -> Result<T, Stop>,
     ) -> Result<T> {
         self.mesh.check_not_broken()?;
-        step(self).map_err(|stop| match stop {
+        let may_start = self.mesh.peers.check_not_given_up().map_err(Stop::Broken);
+        may_start.and_then(|()| step(self)).map_err(|stop| match stop {
             Stop::Agreed(error) => error,
             Stop::Broken(error) => {
                 let cause = self.mesh.abort(error);
                 self.gpu.iter().for_each(Gpu::release);
                 // No later call will retire what the ranks have mapped of each other.
-                (self.plans, self.sharing, self.workspaces) = Default::default();
+                (self.plans, self.collectives, self.sharing, self.workspaces) = Default::default();
                 cause
             }
         })
@@ -100,11 +102,7 @@ impl Engine {
             None => self.make_plan(&job, location.as_ref(), &vote)?,
         };
         if let (true, Some((from, to))) = (vote.capturing, plan.by_messages) {
-            let message = format!(
-                "only direct paths can be captured in a graph, and rank {from} cannot map the \
-                 memory of rank {to}"
-            );
-            return Err(Stop::Agreed(Error::new(ErrorKind::NoPath, message)));
+            return Err(Stop::Agreed(cannot_capture(from, to)));
         }
         let (buffers, routes) = (buffers(&self.workspaces, &job, &vote), plan.routes.clone());
         // SAFETY: the plan is this job's. It would have been forgotten with any buffer that it
@@ -129,7 +127,28 @@ impl Engine {
         let location = (job.on_gpu == Some(true))
             .then(|| GpuLocation::of(job.buffers, arguments.stream, self.gpu.as_ref()));
         job.buffers.in_use().for_each(|(_, span)| _ = self.sharing.renew(span));
-        Ok(Prepared { job, location: location.transpose()? })
+        let location = location.transpose()?;
+        if location.as_ref().is_some_and(|it| it.capturing) && job.buffers.workspace.is_none() {
+            return Err(invalid(
+                "the automatic workspace cannot be used while the stream is capturing a graph: \
+                 pass a workspace of your own",
+            ));
+        }
+        Ok(Prepared { job, location })
+    }
+
+    /// Readies the GPU of each rank that has work on one. All ranks call this together.
+    pub(crate) fn start_gpu(&mut self, location: Option<&GpuLocation>) -> Result<(), Stop> {
+        let mut vote = Vote::default();
+        // A rank that has had no GPU work may have got its workspace on another GPU.
+        vote.lacks_workspace =
+            location.is_some() && self.gpu.is_none() && self.workspaces[1].is_some();
+        let gpu = location.filter(|_| self.gpu.is_none()).map(Gpu::new).transpose();
+        let started = gpu.map(|gpu| self.gpu = self.gpu.take().or(gpu));
+        if agree(&self.mesh, started.map(|()| vote))?.lacks_workspace {
+            self.grow(true, self.workspace_len(MemoryType::Cuda))?;
+        }
+        Ok(())
     }
 
     #[cold]
@@ -140,16 +159,7 @@ impl Engine {
         call: &Vote,
     ) -> Result<Arc<Plan>, Stop> {
         if call.on_gpu.is_some() {
-            self.uses_gpus = true;
-            let mut vote = Vote::default();
-            // A rank that has had no GPU work may have got its workspace on another GPU.
-            vote.lacks_workspace =
-                location.is_some() && self.gpu.is_none() && self.workspaces[1].is_some();
-            let gpu = location.filter(|_| self.gpu.is_none()).map(Gpu::new).transpose();
-            let started = gpu.map(|gpu| self.gpu = self.gpu.take().or(gpu));
-            if agree(&self.mesh, started.map(|()| vote))?.lacks_workspace {
-                self.grow(true, self.workspace_len(MemoryType::Cuda))?;
-            }
+            self.start_gpu(location)?;
         }
         loop {
             self.plans_made += 1;
@@ -171,7 +181,7 @@ impl Engine {
     }
 
     /// Warns of each kind of fallback once, or refuses it in strict mode.
-    fn report(&mut self, fallbacks: Vec<Rejection>) -> Result<()> {
+    pub(crate) fn report(&mut self, fallbacks: Vec<Rejection>) -> Result<()> {
         for fallback in fallbacks {
             let why = format!("a group cannot write straight into a peer's GPU memory: {fallback}");
             if self.mesh.context.setting_values().flag("strict") == Some(true) {
@@ -212,12 +222,9 @@ impl Engine {
         self.workspaces[usize::from(!memory.is_host())].as_ref().map_or(0, Buffer::len)
     }
 
-    /// Tells the others that no stream of theirs can miss this rank. It makes no CUDA call.
+    /// Tells the others that this rank has done its part of every call. It makes no CUDA call.
     pub(crate) fn announce_exit(&self) {
-        if self.uses_gpus
-            && self.mesh.check_not_broken().is_ok()
-            && self.gpu.iter().all(Gpu::is_idle)
-        {
+        if self.mesh.check_not_broken().is_ok() && self.gpu.iter().all(Gpu::is_idle) {
             self.mesh.announce_exit();
         }
     }
@@ -238,12 +245,7 @@ impl Prepared<'_> {
         let mut vote = Vote::default().call(rank, call);
         vote.plan = known.map(|plan| plan.id);
         vote.workspace_len = self.job.exchange.workspace_len;
-        vote.on_host = (self.job.on_gpu == Some(false)).then_some(rank);
-        vote.on_gpu = (self.job.on_gpu == Some(true)).then_some(rank);
-        vote.capturing = self.location.as_ref().is_some_and(|location| location.capturing);
-        vote.eager =
-            self.location.as_ref().is_some_and(|location| !location.capturing).then_some(rank);
-        vote
+        vote.memory(rank, self.job.on_gpu, self.location.as_ref())
     }
 }
 

@@ -1,7 +1,7 @@
 //! What a rank does if its process ends normally while it still has its group.
 //!
-//! To the others that looks like a death, and a death may have spoiled their work on streams. So a
-//! rank whose own work has finished says so.
+//! To the others that looks like a death, and a death ends their waits and may have spoiled their
+//! work on streams. So a rank whose own work has finished says so.
 
 use std::{
     sync::{Arc, Once, Weak, mpsc},
@@ -31,6 +31,11 @@ pub(crate) fn announce_at_exit(engine: &Arc<Mutex<Engine>>) {
 }
 
 extern "C" fn at_exit() {
+    announce_exit();
+}
+
+/// Does now what a normal exit does, for a process that is about to call `_exit`.
+pub fn announce_exit() {
     let Some(groups) = GROUPS.try_lock_for(TIMEOUT) else { return };
     let own = groups.iter().filter(|(process, _)| *process == std::process::id());
     // They are leaked, since dropping one would call the driver.

@@ -1,20 +1,22 @@
 //! The ranks of a job.
 
-use std::{fmt, sync::Arc};
+use std::{fmt, sync::Arc, time::Duration};
 
 use ferrolane::{Context, Error, Explanation, MemoryType, Piece, Result, Slice, Stream};
 use parking_lot::Mutex;
 
 use crate::{
-    Decomposition, Grid, Launcher, Routes, Workspace,
+    Decomposition, Grid, Launcher, Routes, Workload, Workspace,
     agreement::{Call, Operation, Vote},
     bootstrap,
+    deadline::CHECK_INTERVAL,
     engine::Engine,
-    error::invalid,
     exchange::Exchange,
     exit,
     job::Arguments,
     mesh::{Mesh, Stop},
+    peers::Peers,
+    split, tuning,
 };
 
 /// The ranks of a job, each connected to all the others. Clones share it, and it lives until they
@@ -32,6 +34,7 @@ use crate::{
 #[derive(Clone)]
 pub struct Group {
     engine: Arc<Mutex<Engine>>,
+    pub(crate) peers: Arc<Peers>,
     rank: usize,
     size: usize,
 }
@@ -71,11 +74,11 @@ impl Group {
         bootstrap::form(context, &mut all_gather).map(Self::new)
     }
 
-    fn new(mesh: Mesh) -> Self {
-        let (rank, size) = (mesh.rank, mesh.size());
+    pub(crate) fn new(mesh: Mesh) -> Self {
+        let (rank, size, peers) = (mesh.rank, mesh.size(), mesh.peers.clone());
         let engine = Arc::new(Mutex::new(Engine::new(mesh)));
         exit::announce_at_exit(&engine);
-        Self { engine, rank, size }
+        Self { engine, peers, rank, size }
     }
 
     /// This process's number, from 0.
@@ -88,6 +91,16 @@ impl Group {
         self.size
     }
 
+    /// The context that it was formed in.
+    pub fn context(&self) -> Context {
+        self.peers.worker.context().clone()
+    }
+
+    /// Sets how long this rank's calls wait for another rank, in place of `FERROLANE_GROUP_TIMEOUT`.
+    pub fn set_timeout(&self, timeout: Duration) {
+        *self.peers.own_timeout.lock() = Some(timeout);
+    }
+
     /// Returns when every rank has called it. It waits for no stream.
     pub fn barrier(&self) -> Result<()> {
         self.agree_on(Ok(Call::Barrier))
@@ -97,6 +110,28 @@ impl Group {
     pub fn grid(&self, decomposition: Decomposition) -> Result<Grid> {
         self.agree_on(decomposition.check(self.size).map(|()| Call::Grid(decomposition)))?;
         Ok(Grid::new(self.clone(), decomposition))
+    }
+
+    /// Like [`grid`](Self::grid), but the decomposition's process grid is replaced by the one on
+    /// which the workload is fastest.
+    ///
+    /// Every `P0 x P1` that fits the ranks and the workload is timed, on buffers of this memory that
+    /// the call allocates. The slowest rank counts, and all ranks choose the same.
+    pub fn fastest_grid(
+        &self,
+        decomposition: Decomposition,
+        workload: Workload,
+        memory_type: MemoryType,
+    ) -> Result<Grid> {
+        tuning::fastest_grid(self, decomposition, workload, memory_type)
+    }
+
+    /// Forms a new group of the ranks that give the same color, numbered in the order of their
+    /// keys, and then of their ranks here. A rank that gives no color joins none.
+    ///
+    /// This is collective. The new group has connections of its own, and does not need this one.
+    pub fn split(&self, color: Option<u64>, key: i64) -> Result<Option<Self>> {
+        split::split(self, color, key)
     }
 
     /// Sends each rank its piece of the input, and receives each rank's in its piece of the output.
@@ -136,14 +171,19 @@ impl Group {
 
     /// The transports between this rank and another, for memory of this type.
     pub fn explain(&self, rank: usize, memory_type: MemoryType) -> Result<Explanation> {
-        let engine = self.engine.lock();
-        let link = engine.mesh.links().find(|(peer, _)| *peer == rank);
-        let (_, link) =
-            link.ok_or_else(|| invalid(format!("rank {rank} is no other rank of {self:?}")))?;
-        link.endpoint.explain(memory_type, memory_type)
+        self.endpoint(rank)?.explain(memory_type, memory_type)
     }
 
-    fn agree_on(&self, call: Result<Call>) -> Result<()> {
+    /// Breaks the group on all ranks, and returns the root cause. It is not collective, and ends the
+    /// calls that other threads are in.
+    pub fn abort(&self, cause: Error) -> Error {
+        let cause = self.peers.given_up.get_or_init(|| cause).clone();
+        // A thread that keeps the engine for longer finds the cause itself.
+        let Some(mut engine) = self.engine.try_lock_for(4 * CHECK_INTERVAL) else { return cause };
+        engine.in_step(|_| Ok(())).err().unwrap_or(cause)
+    }
+
+    pub(crate) fn agree_on(&self, call: Result<Call>) -> Result<()> {
         let vote = call.map(|call| Vote::default().call(self.rank, call));
         self.in_step(|engine| engine.open(vote).map(drop))
     }

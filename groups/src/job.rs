@@ -53,7 +53,7 @@ pub(crate) fn address(buffer: &Buffer) -> usize {
 pub(crate) struct Span<'a> {
     pub buffer: &'a Buffer,
     pub offset: usize,
-    len: usize,
+    pub len: usize,
 }
 
 impl<'a> Span<'a> {
@@ -65,8 +65,8 @@ impl<'a> Span<'a> {
         let buffer = slice.buffer().ok_or_else(|| invalid(format!("the {name} is no buffer")))?;
         if !buffer.is_contiguous() {
             return Err(invalid(format!(
-                "the {name} is not C-contiguous; describe its gaps and its order of axes with a \
-                 field's padding and layout, or with pieces"
+                "the {name} is not C-contiguous; copy it, or describe its gaps and its order of \
+                 axes with a field's padding and layout, or with pieces"
             )));
         }
         let Piece { offset, len } = slice.piece();
@@ -88,7 +88,16 @@ impl<'a> Span<'a> {
         address(self.buffer) + self.offset
     }
 
-    fn overlaps(self, other: Self) -> bool {
+    pub(crate) fn slice(self, offset: usize, len: usize) -> Slice<'a> {
+        self.buffer.slice(self.offset + offset, len)
+    }
+
+    pub(crate) fn to_vec(self) -> Result<Vec<u8>> {
+        let mut bytes = vec![0; self.len];
+        self.buffer.read(self.offset, &mut bytes).map(|()| bytes)
+    }
+
+    pub(crate) fn overlaps(self, other: Self) -> bool {
         let end = |span: Self| span.address() + span.len;
         self.address().max(other.address()) < end(self).min(end(other))
     }
@@ -111,6 +120,29 @@ pub(crate) struct Buffers<'a> {
 }
 
 impl<'a> Buffers<'a> {
+    /// An input and an output with no workspace, each of just the length that is given with it. One
+    /// whose length is 0 is ignored, unless both are.
+    pub(crate) fn exact(input: (Slice<'a>, usize), output: (Slice<'a>, usize)) -> Result<Self> {
+        let span = |name, (slice, needed): (Slice<'a>, usize)| match slice.piece().len {
+            len if len > needed && needed > 0 => {
+                Err(invalid(format!("the {name} has {len} bytes, but must have {needed}")))
+            }
+            _ => Span::of(name, slice, needed),
+        };
+        let (input, output) = match (input.1, output.1) {
+            (0, 1..) => {
+                let output = span("output", output)?.writable()?;
+                (Span { len: 0, ..output }, output)
+            }
+            (0, 0) if input.0.buffer().is_none() => {
+                (span("output", output)?, span("output", output)?)
+            }
+            (_, 0) => span("input", input).map(|input| (input, Span { len: 0, ..input }))?,
+            _ => (span("input", input)?, span("output", output)?.writable()?),
+        };
+        Ok(Self { input, output, workspace: None })
+    }
+
     /// With their names. One that no byte is needed of may be of any memory type, and is left out.
     pub(crate) fn in_use(self) -> impl Iterator<Item = (&'static str, Span<'a>)> {
         let workspace = self.workspace.map(|span| ("workspace", span));
@@ -125,11 +157,15 @@ impl<'a> Buffers<'a> {
             Place::Output => self.output,
             Place::Workspace => self.workspace.expect("a plan that uses a workspace has one"),
         };
-        span.buffer.slice(span.offset + piece.offset, piece.len)
+        span.slice(piece.offset, piece.len)
     }
 
     /// Whether they are on a GPU; `None` if none is in use.
-    fn check_memory(self, element_size: usize) -> Result<Option<bool>> {
+    pub(crate) fn check_memory(
+        self,
+        element_size: usize,
+        stream: Option<Stream>,
+    ) -> Result<Option<bool>> {
         let Some((first_name, first)) = self.in_use().next() else { return Ok(None) };
         let one = first.buffer.memory_type();
         for (name, span) in self.in_use() {
@@ -144,6 +180,9 @@ impl<'a> Buffers<'a> {
                     format!("the {name} is not aligned to its {element_size}-byte elements");
                 return Err(invalid(message));
             }
+        }
+        if one.is_host() && stream.is_some() {
+            return Err(invalid("a stream was given, but the buffers are host memory"));
         }
         Ok(Some(!one.is_host()))
     }
@@ -173,10 +212,7 @@ impl<'a> Job<'a> {
             return Err(invalid("the workspace overlaps the input or the output"));
         }
         let buffers = Buffers { input, output, workspace };
-        let on_gpu = buffers.check_memory(exchange.element_size)?;
-        if on_gpu == Some(false) && arguments.stream.is_some() {
-            return Err(invalid("a stream was given, but the buffers are host memory"));
-        }
+        let on_gpu = buffers.check_memory(exchange.element_size, arguments.stream)?;
         let in_place = exchange.may_overwrite_input && input.overlaps(output);
         Ok(Self { exchange, buffers, in_place, on_gpu })
     }

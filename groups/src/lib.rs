@@ -1,5 +1,5 @@
-//! Barriers, all-to-alls, pencil transposes and halo exchanges among the ranks of a job, on host
-//! and GPU memory.
+//! Collectives, pencil transposes and halo exchanges among the ranks of a job, on host and GPU
+//! memory.
 //!
 //! A [`Group`] starts under `mpirun`, `torchrun` or `srun`. A [`Grid`] splits a 3-D grid among its
 //! ranks. Where a peer's memory can be mapped, packing and reordering write straight into it.
@@ -26,6 +26,7 @@
 
 mod agreement;
 mod bootstrap;
+mod collective;
 mod deadline;
 mod engine;
 mod error;
@@ -39,10 +40,15 @@ mod host;
 mod job;
 mod mesh;
 mod movement;
+mod peers;
 mod plan;
 mod planning;
+mod reduction;
 mod route;
 mod sharing;
+mod split;
+mod transfer;
+mod tuning;
 #[cfg(test)]
 mod wire_format;
 
@@ -55,4 +61,9 @@ pub use job::Workspace;
 // For the Python package.
 #[doc(hidden)]
 pub use deadline::interruptible;
+#[doc(hidden)]
+pub use exit::announce_exit;
+pub use reduction::{DataType, ReduceOp};
 pub use route::{Route, Routes, Way};
+pub use transfer::{Order, Transfer, Transferred};
+pub use tuning::Workload;

@@ -1,9 +1,9 @@
 //! The connections between all ranks, and what happens when one of them fails.
 //!
-//! A rank that cannot go on tells all the others why, and closes its connections. So a rank need
-//! only watch the one that it is waiting for.
+//! A rank that cannot go on tells all the others why, and closes its connections. So once all ranks
+//! are in a call, each need only watch the one that it is waiting for.
 
-use std::{thread, time::Duration};
+use std::{cell::Cell, sync::Arc, thread, time::Duration};
 
 use ferrolane::{
     Buffer, Context, Endpoint, Error, ErrorKind, Match, Received, Request, Result, Slice, Worker,
@@ -13,12 +13,15 @@ use serde::{Serialize, de::DeserializeOwned};
 use crate::{
     deadline::{CHECK_INTERVAL, Deadline},
     error::{malformed, name_ranks},
+    peers::Peers,
 };
 
 const CONTROL: u64 = 0;
 const DATA: u64 = 1;
-const ABORT: u64 = 2;
-const EXIT: u64 = 3;
+pub(crate) const ABORT: u64 = 2;
+pub(crate) const EXIT: u64 = 3;
+/// The tags of the program's own sends start here.
+pub(crate) const USER_TAGS: u64 = 1 << 32;
 /// The longest control message.
 const INBOX_LEN: usize = 64 << 10;
 /// How long the ranks that are waiting too get to answer an abort.
@@ -60,7 +63,7 @@ pub(crate) struct Mesh {
     pub context: Context,
     pub worker: Worker,
     pub rank: usize,
-    pub timeout: Duration,
+    pub peers: Arc<Peers>,
     /// By rank; `None` for this one.
     links: Vec<Option<Link>>,
     inbox: Buffer,
@@ -75,7 +78,9 @@ impl Mesh {
         timeout: Duration,
     ) -> Self {
         let inbox = context.adopt(vec![0; INBOX_LEN]);
-        Self { context: context.clone(), worker, rank, timeout, links, inbox, broken: None }
+        let endpoints = links.iter().map(|link| Some(link.as_ref()?.endpoint.clone())).collect();
+        let peers = Peers::new(worker.clone(), endpoints, timeout).into();
+        Self { context: context.clone(), worker, rank, peers, links, inbox, broken: None }
     }
 
     pub(crate) fn size(&self) -> usize {
@@ -90,17 +95,62 @@ impl Mesh {
         self.links.iter().enumerate().filter_map(|(peer, link)| Some((peer, link.as_ref()?)))
     }
 
+    /// The other ranks of this host.
+    pub(crate) fn neighbours(&self) -> impl Iterator<Item = usize> {
+        self.links().filter(|(_, link)| link.same_host).map(|(peer, _)| peer)
+    }
+
     /// The message may go by rendezvous, so receive from the others before waiting for it.
     pub(crate) fn send_control(&self, peer: usize, message: &impl Serialize) -> Result<Request> {
-        let bytes = self.context.adopt(encode(message));
+        self.send_control_with(peer, message, &[])
+    }
+
+    pub(crate) fn send_control_with(
+        &self,
+        peer: usize,
+        message: &impl Serialize,
+        tail: &[u8],
+    ) -> Result<Request> {
+        const USUAL_LEN: usize = 128;
+        let room = Vec::with_capacity(USUAL_LEN + tail.len());
+        let mut bytes = postcard::to_extend(message, room).expect("plain data always serializes");
+        bytes.extend_from_slice(tail);
+        let bytes = self.context.adopt(bytes);
         self.link(peer).endpoint.send(CONTROL, &bytes).map_err(|error| blame(peer, error))
     }
 
     pub(crate) fn receive_control<T: DeserializeOwned>(&self, peer: usize) -> Result<T> {
+        self.receive_control_with(peer, &mut Vec::new())
+    }
+
+    /// Appends the bytes that follow the message to `tails`.
+    pub(crate) fn receive_control_with<T: DeserializeOwned>(
+        &self,
+        peer: usize,
+        tails: &mut Vec<u8>,
+    ) -> Result<T> {
         let from = Match::tag(CONTROL).source(&self.link(peer).endpoint);
-        let mut bytes = vec![0; self.wait(peer, self.worker.recv(from, &self.inbox))?.len];
+        let request = self.worker.recv(from, &self.inbox);
+        let received = self.wait_while(peer, request, || self.peers.check_none_has_died())?;
+        let mut bytes = vec![0; received.len];
         self.inbox.read(0, &mut bytes)?;
-        postcard::from_bytes(&bytes).map_err(|cause| malformed(peer, cause))
+        let (message, tail) =
+            postcard::take_from_bytes(&bytes).map_err(|it| malformed(peer, it))?;
+        tails.extend_from_slice(tail);
+        Ok(message)
+    }
+
+    /// Tells each of these ranks something, and returns what each has told this one.
+    pub(crate) fn swap_control<T: Serialize + DeserializeOwned>(
+        &self,
+        peers: &[usize],
+        message: impl Fn(usize) -> T,
+    ) -> Result<Vec<T>> {
+        let told = peers.iter().map(|&peer| Ok((peer, self.send_control(peer, &message(peer))?)));
+        let told = told.collect::<Result<Vec<_>>>()?;
+        let heard = peers.iter().map(|&peer| self.receive_control(peer)).collect::<Result<_>>()?;
+        // This may be the last call before the process ends.
+        told.into_iter().try_for_each(|(peer, send)| self.wait(peer, Ok(send))).map(|()| heard)
     }
 
     pub(crate) fn send(&self, peer: usize, data: Slice<'_>) -> Result<Request> {
@@ -113,8 +163,21 @@ impl Mesh {
 
     /// Waits for something that `peer` has a part in.
     pub(crate) fn wait<T>(&self, peer: usize, request: Result<Request<T>>) -> Result<T> {
-        let wait = |request| Deadline::new(self.timeout).wait(request, || self.check_not_aborted());
-        request.and_then(wait).map_err(|error| blame(peer, error))
+        self.wait_while(peer, request, || Ok(()))
+    }
+
+    fn wait_while<T>(
+        &self,
+        peer: usize,
+        request: Result<Request<T>>,
+        check: impl Fn() -> Result<()>,
+    ) -> Result<T> {
+        let may_go_on = || self.peers.check_not_aborted().and_then(|()| check());
+        // What ends a wait early names its own rank, or none.
+        let is_own = Cell::new(true);
+        let may_go_on = || may_go_on().inspect_err(|_| is_own.set(false));
+        let wait = |request| Deadline::new(self.peers.timeout()).wait(request, may_go_on);
+        request.and_then(wait).map_err(|it| if is_own.get() { blame(peer, it) } else { it })
     }
 
     pub(crate) fn wait_for_all(&self, sends: Posted<()>, receives: Posted<Received>) -> Result<()> {
@@ -127,20 +190,6 @@ impl Mesh {
     pub(crate) fn announce_exit(&self) {
         // A rank that cannot be told has gone already.
         self.links().for_each(|(_, link)| drop(link.endpoint.send(EXIT, Slice::EMPTY)));
-    }
-
-    /// Whether a rank has gone after finishing its work.
-    pub(crate) fn has_left_in_order(&self, peer: usize, end: &Error) -> bool {
-        let notice = Match::tag(EXIT).source(&self.link(peer).endpoint);
-        end.kind() == ErrorKind::Closed || self.worker.probe(notice).is_some()
-    }
-
-    /// Fails if another rank has aborted the group.
-    pub(crate) fn check_not_aborted(&self) -> Result<()> {
-        match self.worker.probe(ABORT) {
-            None => Ok(()),
-            Some(_) => Err(Error::new(ErrorKind::Closed, "another rank has given up")),
-        }
     }
 
     pub(crate) fn check_not_broken(&self) -> Result<()> {
@@ -176,7 +225,7 @@ impl Mesh {
             thread::sleep(CHECK_INTERVAL);
             self.take_aborts(&mut silent);
         }
-        let limit = format!("FERROLANE_GROUP_TIMEOUT, which is {:?}", self.timeout);
+        let limit = self.peers.describe_timeout();
         let message = match silent.is_empty() {
             true => format!("the ranks gave up waiting for each other after {limit}"),
             false => format!("{} did not take part within {limit}", name_ranks(&silent)),

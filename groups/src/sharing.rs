@@ -5,7 +5,7 @@
 
 use std::collections::{HashMap, hash_map::Entry};
 
-use ferrolane::{Access, Buffer, BufferWatch, Key, Region, Rejection, RemoteRegion, Result};
+use ferrolane::{Access, Buffer, BufferWatch, Error, Key, Region, Rejection, RemoteRegion, Result};
 use serde::{Deserialize, Serialize};
 
 use crate::{
@@ -42,6 +42,12 @@ pub(crate) struct Unmapped {
     pub reason: String,
     /// Set where a transfer to this GPU memory would count as a fallback.
     pub fallback: Option<Rejection>,
+}
+
+impl Unmapped {
+    pub(crate) fn new(error: &Error, region: &RemoteRegion, near: &Buffer) -> Self {
+        Self { reason: error.to_string(), fallback: fallback(region, near) }
+    }
 }
 
 #[derive(Default)]
@@ -86,10 +92,7 @@ impl Sharing {
         };
         let region =
             mesh.link(peer).endpoint.import(&share.key).map_err(|error| blame(peer, error))?;
-        let mapping = region.map_near(near).map_err(|error| Unmapped {
-            reason: error.to_string(),
-            fallback: fallback(&region, near),
-        });
+        let mapping = region.map_near(near).map_err(|error| Unmapped::new(&error, &region, near));
         Ok(entry.insert((mapping, region)).0.clone())
     }
 
@@ -115,17 +118,11 @@ impl Sharing {
 
     fn announce(&mut self, mesh: &Mesh, ours: &[Own]) -> Result<Vec<ShareId>> {
         let numbers: Vec<_> = ours.iter().map(|own| own.number).collect();
-        let neighbours = || mesh.links().filter(|(_, link)| link.same_host).map(|(peer, _)| peer);
-        let told = neighbours().map(|peer| Ok((peer, mesh.send_control(peer, &numbers)?)));
-        let told = told.collect::<Result<Vec<_>>>()?;
-        let mut retired: Vec<_> = numbers.into_iter().map(|number| (mesh.rank, number)).collect();
-        for peer in neighbours() {
-            retired.extend(
-                mesh.receive_control::<Vec<u64>>(peer)?.into_iter().map(|number| (peer, number)),
-            );
-        }
-        // This may be the last call before the process ends.
-        told.into_iter().try_for_each(|(peer, send)| mesh.wait(peer, Ok(send)))?;
+        let neighbours = Vec::from_iter(mesh.neighbours());
+        let theirs = mesh.swap_control(&neighbours, |_| numbers.clone())?;
+        let all = neighbours.into_iter().zip(theirs).chain([(mesh.rank, numbers)]);
+        let retired =
+            Vec::from_iter(all.flat_map(|(rank, them)| them.into_iter().map(move |it| (rank, it))));
         self.mapped.retain(|id, _| !retired.contains(id));
         Ok(retired)
     }

@@ -4,11 +4,14 @@ use ferrolane::{Error, ErrorKind, Result, uct::Uuid};
 use ferrolane_recorded::{assert_recorded, each_variant, pin};
 
 use crate::{
-    Axis, Decomposition, RankOrder, Way,
-    agreement::{Call, Operation, Vote},
+    Axis, DataType, Decomposition, RankOrder, ReduceOp, Way,
+    agreement::{Call, Notes, Operation, Vote},
     bootstrap::{RankAddress, gather},
+    collective::{Collective, Kind},
     exchange::View,
+    gpu,
     planning::Offer,
+    reduction::Reduction,
     sharing::Share,
 };
 
@@ -50,6 +53,8 @@ fn calls() {
         Barrier => &[b"\0"],
         Grid(grid) => &[b"\x01", of_grid],
         Exchange { operation: Operation::AllToAll, automatic: true } => &[b"\x02\0\x01"],
+        Collective(Collective { kind: Kind::AllGather, len: 9 }) => &[b"\x03\x04\x09"],
+        Split => &[b"\x04"],
     });
     let periodic = [None, Some(false), Some(true)];
     each_variant!(pin, Operation {
@@ -61,6 +66,27 @@ fn calls() {
     });
     each_variant!(pin, Axis { X => &[b"\0"], Y => &[b"\x01"], Z => &[b"\x02"], });
     each_variant!(pin, RankOrder { RowMajor => &[b"\0"], ColumnMajor => &[b"\x01"], });
+}
+
+#[test]
+fn collectives() {
+    let it = Reduction { data_type: DataType::Bf16, op: ReduceOp::Max };
+    each_variant!(pin, Kind {
+        AllReduce(it) => &[b"\0\x09\x03"],
+        Reduce(it, 7) => &[b"\x01\x09\x03\x07"],
+        ReduceScatter(it) => &[b"\x02\x09\x03"],
+        Broadcast(7) => &[b"\x03\x07"],
+        AllGather => &[b"\x04"],
+        Gather(7) => &[b"\x05\x07"],
+        Scatter(7) => &[b"\x06\x07"],
+    });
+    let types = "I8, U8, I16, U16, I32, U32, I64, U64, F16, Bf16, F32, F64";
+    let ops = "Sum, Product, Min, Max, Average, And, Or, Xor";
+    assert_eq!(format!("{:?}{:?}", DataType::ALL, ReduceOp::ALL), format!("[{types}][{ops}]"));
+    assert_recorded(&Notes::of(3, b"ab").0, &[b"\x03\0\0\0\x02\0\0\0ab"]);
+    let shares = [None, Some(Share { number: 2, key: KEY.parse().unwrap(), offset: 8 })];
+    let offer = gpu::Offer { word: 5, shares, is_new: true, must_start_afresh: false };
+    pin(&offer, &[b"\x05\0\x01\x02\x20", KEY.as_bytes(), b"\x08\x01\0"]);
 }
 
 #[test]

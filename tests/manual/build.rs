@@ -8,6 +8,7 @@ const SOURCES: &[(&str, &str)] = &[("cuda/src/lib.rs", "cuda"), ("cuda/src/memop
 
 /// The variables that a block hands to its test, as its value.
 const RESULTS: &[(&str, &str)] = &[
+    ("collectives-1", "data"),
     ("cuda-1", "memory"),
     ("cudarc-1", "weights"),
     ("files-1", "weights"),

@@ -54,6 +54,7 @@ impl Drop for AtExit {
 /// A normal exit does this by itself. Call it before `os._exit` or `os.exec*`.
 #[pyfunction]
 pub(crate) fn prepare_exit(py: Python<'_>) {
+    py.detach(ferrolane_groups::announce_exit);
     py.detach(ferrolane::prepare_exit);
 }
 

@@ -150,6 +150,83 @@ def test_one_ranks_bad_argument_raises_on_all(on_ranks):
     on_ranks(2, body)
 
 
+@pytest.mark.parametrize("count", [3, 50_000])
+def test_collectives_take_arrays_and_their_types(on_ranks, count):
+    def body(group):
+        def full(value, blocks=1, dtype="float16"):
+            return numpy.full((blocks, count), value, dtype)
+
+        own, ranks = group.rank, numpy.arange(3)[:, None]
+        group.all_reduce(total := full(own))
+        group.all_reduce(full(own), "max", output=(most := full(0)))
+        group.all_reduce(flags := full(own == 1, dtype=bool), "or")
+        group.all_reduce(turned := full(own * 1j, dtype=complex), "average")
+        group.reduce(least := full(own + 5), 1, "min")
+        assert (total == 3).all() and (most == 2).all() and flags.all() and (turned == 1j).all()
+        assert (least == [5, 5, 7][own]).all()
+        group.all_gather(full(own), everyone := full(0, 3))
+        group.reduce_scatter(everyone, total)
+        group.broadcast(bytes(most) if own == 2 else least, 2)
+        assert (everyone == ranks).all() and (total == 3 * own).all()
+        assert own == 2 or (least == 2).all()
+        group.gather(total, everyone if own == 0 else None, 0)
+        group.scatter(everyone + 1 if own == 0 else None, total, 0)
+        assert (total == 3 * own + 1).all()
+
+    on_ranks(3, body)
+
+
+def test_one_ranks_bad_reduction_raises_on_all(on_ranks):
+    def body(group):
+        good = numpy.ones(4, "float32")
+        for array, options, words in [
+            (good, {"op": "mean"}, "`mean` is no reduction; there are sum"),
+            (good, {"op": 5}, "str"),
+            (good, {"output": numpy.ones(4, "int32")}, "but the output of int32"),
+            (numpy.ones(8, "float32")[::2], {}, "not C-contiguous"),
+            (numpy.ones(4, ">f4"), {}, "no type that can be reduced"),
+            (numpy.ones(2, "complex64"), {"op": "max"}, "no `max` of complex64"),
+            (group.context.alloc(16), {}, "give `dtype`"),
+            (bytes(16), {"dtype": "float32"}, "read-only"),
+        ]:
+            with pytest.raises((ferrolane.Error, TypeError), match=words):
+                group.all_reduce(array, **options) if group.rank else group.all_reduce(good)
+        group.all_reduce(good)
+        assert (good == 2).all()
+
+    on_ranks(2, body)
+
+
+def test_a_reduction_on_the_current_stream_and_in_a_graph(on_ranks, gpu):
+    def body(group):
+        driver = frameworks.Driver()
+        data = driver.array(numpy.ones(9, "int32"))
+        with driver.stream() as stream:
+            group.all_reduce(data)
+            group.all_reduce(data, stream=stream)
+            assert (driver.values(data) == 1).all()
+            copy = driver.array(numpy.zeros(9, "int32"))
+            replay = driver.capture(lambda: group.all_reduce(data, output=copy))
+            assert not driver.values(copy).any()
+            replay()
+            assert (driver.values(copy) == 1).all()
+
+    on_ranks(1, body)
+
+
+def test_transfers_splits_and_timed_grids(on_ranks):
+    def body(group):
+        sent = group.send(b"%d" % group.rank, (group.rank + 1) % 4, tag=3)
+        assert group.recv(received := bytearray(2), tag=3).wait() == ((group.rank - 1) % 4, 1)
+        assert received == b"%d\0" % ((group.rank - 1) % 4) and sent.wait() and sent.done()
+        timed = groups.Timed.halos("z", float, (2, 2, 0))
+        assert group.grid((5, 5, 1), timed).process_grid == (2, 2)
+        part = group.split(group.rank % 2 or None, -group.rank)
+        return part and (part.rank, part.size)
+
+    assert on_ranks(4, body) == [None, (1, 2), None, (0, 2)]
+
+
 def test_an_array_is_let_go_once_its_user_has(on_ranks):
     def body(group):
         grid, freed = group.grid(SIZE), threading.Event()

@@ -28,8 +28,8 @@ def run(block, **names):
 
 
 def test_every_block_has_a_test():
-    # `test_nixl.py` runs that one.
-    assert [name for name in BLOCKS if f"test_{name}" not in globals()] == ["nixl_1"]
+    # `test_nixl.py` and `test_torch.py` run those.
+    assert {name for name in BLOCKS if f"test_{name}" not in globals()} == {"nixl_1", "pytorch_1"}
 
 
 def test_indices_1(gpu, pair):
@@ -128,6 +128,10 @@ def test_groups_1():
     whole = numpy.random.rand(96, 64, 48)
     found = run("groups_1", whole=whole)
     assert (found["y"].view(found["b"]) == whole).all()
+
+
+def test_collectives_1():
+    assert run("collectives_1")["everyone"].tolist() == [[1] * 4]
 
 
 def test_views_1(pair):

@@ -71,6 +71,10 @@ impl Decomposition {
         Self { split_size, ..self }
     }
 
+    pub(crate) fn with_process_grid(self, process_grid: [usize; 2]) -> Self {
+        Self { process_grid, ..self }
+    }
+
     /// The cells along x, y and z.
     pub fn size(&self) -> [usize; 3] {
         self.size
@@ -81,7 +85,8 @@ impl Decomposition {
         self.process_grid
     }
 
-    /// Says why it cannot be split among this many ranks, if it cannot.
+    /// Says why it cannot be split among this many ranks, if it cannot. It is enough that the
+    /// pencils along one axis can.
     pub fn check(&self, ranks: usize) -> Result<()> {
         let (Self { size, split_size, .. }, [p0, p1]) = (self, self.process_grid);
         if p0.checked_mul(p1) != Some(ranks) || ranks == 0 {
@@ -105,14 +110,20 @@ impl Decomposition {
                     format!("the {pencil} pencil's memory order {order:?} repeats an axis");
                 return Err(invalid(message));
             }
-            for axis in Axis::ALL {
-                let (cells, parts) = (split_size[axis], self.parts(pencil, axis));
-                if cells < parts {
-                    return Err(invalid(format!(
-                        "some {pencil} pencil would be empty: {cells} cells along {axis} are \
-                         split among {parts} ranks"
-                    )));
-                }
+        }
+        // A flat grid has only one pencil that can be split, and its others are never used.
+        self.check_pencil(X)
+            .or_else(|why| self.check_pencil(Y).or(self.check_pencil(Z)).or(Err(why)))
+    }
+
+    fn check_pencil(&self, pencil: Axis) -> Result<()> {
+        for axis in Axis::ALL {
+            let (cells, parts) = (self.split_size[axis], self.parts(pencil, axis));
+            if cells < parts {
+                return Err(invalid(format!(
+                    "some {pencil} pencil would be empty: {cells} cells along {axis} are split \
+                     among {parts} ranks"
+                )));
             }
         }
         Ok(())
@@ -124,6 +135,7 @@ impl Decomposition {
         if rank >= self.ranks() {
             return Err(invalid(format!("there is no rank {rank} among {}", self.ranks())));
         }
+        self.check_pencil(field.axis)?;
         check_element_size(field.element_size)?;
         let interior = self.interior(rank, field.axis);
         let shape = interior.each_ref().map(Range::len);

@@ -1,12 +1,13 @@
 //! Finds the context and the stream of an operation, and checks that its buffers suit them.
 
 use ferrolane::Result;
-use ferrolane_cuda::{Allocation, Context, Driver, Stream};
+use ferrolane_cuda::{Allocation, Context, Driver, Event, Stream};
 
-use super::Gpu;
+use super::{Gpu, wait_for};
 use crate::{
     error::{OnGpu, invalid},
     job::{Buffers, Span},
+    mesh::Mesh,
 };
 
 /// Where an operation's arguments are. Finding this out changes nothing.
@@ -54,13 +55,14 @@ impl GpuLocation {
         let stream = handle.map(|handle| unsafe { Stream::borrow_in(&context, handle) });
         let capturing =
             stream.as_ref().map(Stream::capture).transpose().on_gpu()?.flatten().is_some();
-        if capturing && buffers.workspace.is_none() {
-            return Err(invalid(
-                "the automatic workspace cannot be used while the stream is capturing a graph: \
-                 pass a workspace of your own",
-            ));
-        }
         Ok(Self { context, stream, capturing })
+    }
+
+    /// Waits for the work that its stream has been given so far.
+    pub(crate) fn catch_up(&self, mesh: &Mesh) -> Result<()> {
+        let Some(stream) = &self.stream else { return Ok(()) };
+        let event = Event::new(&self.context).on_gpu()?;
+        event.record(stream).on_gpu().and_then(|()| wait_for(mesh, &event))
     }
 }
 

@@ -4,12 +4,16 @@
 //! peers' memory, flags again, and the kernels that unpack. Flags need no time slice, so ranks that
 //! share a GPU switch context once for each of those two rounds of kernels.
 
+mod direct;
 mod flags;
 mod kernels;
+mod loans;
 mod location;
 mod program;
+mod reduce;
 
 use std::{
+    any::Any,
     collections::{BTreeMap, btree_map::Entry},
     sync::{Arc, Weak},
     thread,
@@ -19,20 +23,26 @@ use std::{
 use ferrolane::{Buffer, ErrorKind, MemoryType, Result};
 use ferrolane_cuda::{Driver, Event, Stream};
 
-use self::{
-    flags::{FlagTable, Reservations, TABLE_LEN},
-    kernels::Kernels,
-};
+#[cfg(test)]
+pub(crate) use self::direct::Offer;
 pub(crate) use self::{
+    direct::{Direct, IfMapped},
     location::GpuLocation,
     program::{Handshakes, Program},
 };
+use self::{
+    flags::{FlagTable, Reservations, TABLE_LEN},
+    kernels::Kernels,
+    reduce::{Job, Reductions},
+};
 use crate::{
+    collective::Task,
     deadline::Deadline,
     error::{OnGpu, invalid},
     job::Buffers,
     mesh::{Mesh, blame},
     plan::{Plan, Step},
+    reduction::Reduction,
 };
 
 /// A wait for the GPU polls for this long, and then sleeps for a small part of what it has waited.
@@ -41,16 +51,12 @@ const LONGEST_SLEEP: Duration = Duration::from_millis(20);
 
 /// An operation in a stream or a graph. It keeps alive what the GPU may still use.
 struct Enqueued {
-    plan: Arc<Plan>,
-    _buffers: Vec<Buffer>,
+    /// `None` for a collective with no plan. Those end in the order of their calls.
+    plan: Option<u64>,
+    end: Arc<Event>,
     /// For a captured operation, which lives as long as its graph.
     graph: Option<Weak<()>>,
-}
-
-impl Enqueued {
-    fn program(&self) -> &Program {
-        self.plan.gpu.as_ref().expect("only a plan with a program is enqueued")
-    }
+    _kept: Box<dyn Any + Send>,
 }
 
 /// The group's share of one GPU.
@@ -59,6 +65,8 @@ pub(crate) struct Gpu {
     /// Marks the point in the caller's stream that ours waits for.
     entry: Event,
     kernels: Kernels,
+    /// Only a rank that runs them loads them.
+    reductions: Option<Reductions>,
     enqueued: Vec<Enqueued>,
     reservations: Reservations,
     /// By peer: ours for what it sends, and its own for what we send.
@@ -72,6 +80,7 @@ impl Gpu {
             stream: Stream::new(context).on_gpu()?,
             entry: Event::new(context).on_gpu()?,
             kernels: Kernels::load(context)?,
+            reductions: None,
             enqueued: Vec::new(),
             reservations: Reservations::default(),
             own_tables: BTreeMap::new(),
@@ -83,14 +92,8 @@ impl Gpu {
         self.stream.context().device().ordinal()
     }
 
-    /// The flag table and the word that a sender is to use.
-    pub(crate) fn offer_flag(
-        &mut self,
-        mesh: &Mesh,
-        peer: usize,
-        handshakes: &mut Handshakes,
-    ) -> Result<(Buffer, usize)> {
-        let table = match self.own_tables.entry(peer) {
+    fn own_table(&mut self, mesh: &Mesh, peer: usize) -> Result<&FlagTable> {
+        Ok(match self.own_tables.entry(peer) {
             Entry::Occupied(table) => table.into_mut(),
             Entry::Vacant(entry) => {
                 let words = mesh.context.alloc(MemoryType::Host, TABLE_LEN)?;
@@ -100,11 +103,32 @@ impl Gpu {
                     &mesh.link(peer).endpoint,
                 )?)
             }
-        };
+        })
+    }
+
+    fn peer_table(&mut self, mesh: &Mesh, peer: usize, words: Buffer) -> Result<&FlagTable> {
+        Ok(match self.peer_tables.entry(peer) {
+            Entry::Occupied(table) => table.into_mut(),
+            Entry::Vacant(entry) => entry.insert(FlagTable::new(
+                self.stream.context(),
+                words,
+                &mesh.link(peer).endpoint,
+            )?),
+        })
+    }
+
+    /// The flag table and the word that a sender is to use.
+    pub(crate) fn offer_flag(
+        &mut self,
+        mesh: &Mesh,
+        peer: usize,
+        handshakes: &mut Handshakes,
+    ) -> Result<(Buffer, usize)> {
         let word = match &handshakes.reservation {
             Some(word) => **word,
             None => **handshakes.reservation.insert(self.reservations.take()?),
         };
+        let table = self.own_table(mesh, peer)?;
         handshakes.senders.insert(peer, table.flag(word));
         Ok((table.buffer().clone(), word))
     }
@@ -116,16 +140,42 @@ impl Gpu {
         (peer, words, word): (usize, Buffer, usize),
         handshakes: &mut Handshakes,
     ) -> Result<()> {
-        let table = match self.peer_tables.entry(peer) {
-            Entry::Occupied(table) => table.into_mut(),
-            Entry::Vacant(entry) => entry.insert(FlagTable::new(
-                self.stream.context(),
-                words,
-                &mesh.link(peer).endpoint,
-            )?),
-        };
-        handshakes.receivers.insert(peer, table.flag(word));
+        handshakes.receivers.insert(peer, self.peer_table(mesh, peer, words)?.flag(word));
         Ok(())
+    }
+
+    pub(crate) fn load_reductions(&mut self) -> Result<()> {
+        if self.reductions.is_none() {
+            self.reductions = Some(Reductions::load(self.stream.context())?);
+        }
+        Ok(())
+    }
+
+    fn reductions(&self) -> &Reductions {
+        self.reductions.as_ref().expect("a rank that runs them has loaded them")
+    }
+
+    /// Combines a task's sources into up to two targets, and waits for that. This rank's source is
+    /// at `input`, and each other rank's in its slot.
+    ///
+    /// # Safety
+    /// The reductions are loaded, and each of these is as much of this GPU's memory as the task has.
+    pub(crate) unsafe fn combine(
+        &self,
+        mesh: &Mesh,
+        (reduction, task): (Option<Reduction>, &Task),
+        (input, (slots, slot_len)): (usize, (usize, usize)),
+        targets: &[usize],
+    ) -> Result<()> {
+        let mut job = Job::default();
+        (job.inputs[0], job.slots, job.slot_len, job.rank) =
+            (input, slots, slot_len, mesh.rank as u32);
+        job.outputs[..targets.len()].copy_from_slice(targets);
+        let task = Task { from: 0, targets: 0..targets.len(), to: 0, ..task.clone() };
+        // SAFETY: the caller vouches for the memory.
+        unsafe { self.reductions().launch(&self.stream, job, reduction, [task].into_iter()) }?;
+        // A wait that gave up would leave the kernel with memory that may be freed.
+        self.stream.synchronize().on_gpu()
     }
 
     pub(crate) fn program(
@@ -152,10 +202,12 @@ impl Gpu {
         let stream = caller.filter(|_| !automatic).unwrap_or(&self.stream);
         let stream_to_join = caller.filter(|_| automatic);
         let graph = location.capturing.then(|| keep_for_graph(stream)).transpose()?;
-        self.enqueued.retain(|it| it.graph.is_some() || graph.is_some() || it.plan.id != plan.id);
-        let _buffers = buffers.in_use().map(|(_, span)| span.buffer.clone()).collect();
-        let operation = &*self.enqueued.push_mut(Enqueued { plan, _buffers, graph });
-        let (plan, program) = (&operation.plan, operation.program());
+        let id = Some(plan.id);
+        self.enqueued.retain(|it| it.graph.is_some() || graph.is_some() || it.plan != id);
+        let program = plan.gpu.as_ref().expect("only a plan with a program is run here");
+        let in_use = Vec::from_iter(buffers.in_use().map(|(_, span)| span.buffer.clone()));
+        let _kept = Box::new((plan.clone(), in_use));
+        self.enqueued.push(Enqueued { plan: id, end: program.end.clone(), graph, _kept });
 
         if let Some(caller) = stream_to_join {
             self.entry.record(caller).and_then(|()| stream.wait(&self.entry)).on_gpu()?;
@@ -164,12 +216,12 @@ impl Gpu {
             // Two runs of one plan on different streams would confuse its flags.
             stream.wait(&program.end).on_gpu()?;
         }
-        // SAFETY: `operation` keeps the plan's memory, and `self` the flag tables.
+        // SAFETY: `self` keeps the plan's memory and the flag tables.
         unsafe { program.send(&self.kernels, stream) }?;
         if plan.sends.iter().chain(&plan.receives).any(|step| step.message.is_some()) {
             program.end.record(stream).on_gpu()?;
             wait_for(mesh, &program.end)?;
-            exchange_messages(mesh, plan, buffers)?;
+            exchange_messages(mesh, &plan, buffers)?;
         }
         // SAFETY: as above.
         unsafe { program.receive(&self.kernels, stream) }?;
@@ -192,11 +244,15 @@ impl Gpu {
 
     /// Lets go of what has finished, or has failed, and gives the GPU's fault if there is one.
     pub(crate) fn drop_finished(&mut self) -> Result<()> {
-        let mut fault = Ok(());
+        let (mut fault, mut is_collective_pending) = (Ok(()), false);
         self.enqueued.retain(|operation| match &operation.graph {
             Some(graph) => graph.strong_count() > 0,
+            None if is_collective_pending && operation.plan.is_none() => true,
             None => {
-                operation.program().end.is_finished().map_err(|it| fault = Err(it)) == Ok(false)
+                let is_pending =
+                    operation.end.is_finished().map_err(|it| fault = Err(it)) == Ok(false);
+                is_collective_pending |= is_pending && operation.plan.is_none();
+                is_pending
             }
         });
         fault.on_gpu()
@@ -210,12 +266,17 @@ impl Gpu {
     /// Waits for all that is enqueued, and fails if a peer may have left its part undone.
     pub(crate) fn finish(&mut self, mesh: &Mesh) -> Result<()> {
         let mut pending = self.enqueued.iter().filter(|operation| operation.graph.is_none());
-        pending.try_for_each(|operation| wait_for(mesh, &operation.program().end))?;
+        pending.try_for_each(|operation| wait_for(mesh, &operation.end))?;
+        self.check_finished(mesh)
+    }
+
+    /// Fails if a peer may have left its part of a finished operation undone.
+    fn check_finished(&mut self, mesh: &Mesh) -> Result<()> {
         self.drop_finished()?;
         // Any death may have spoiled what a peer has passed on, but a rank that leaves in good
         // order finishes its work first.
         check_peers(mesh, mesh.links().map(|(peer, _)| peer), |peer, end| {
-            !mesh.has_left_in_order(peer, end)
+            !mesh.peers.has_left_in_order(&mesh.link(peer).endpoint, end)
         })?;
         self.check_answered()
     }
@@ -262,7 +323,7 @@ fn check_peers(
 ) -> Result<()> {
     let mut gone = peers.filter_map(|peer| Some((peer, mesh.link(peer).endpoint.status().err()?)));
     let at_fault = gone.find(|(peer, end)| matters(*peer, end));
-    at_fault.map_or_else(|| mesh.check_not_aborted(), |(peer, end)| Err(blame(peer, end)))
+    at_fault.map_or_else(|| mesh.peers.check_not_aborted(), |(peer, end)| Err(blame(peer, end)))
 }
 
 /// A token that lives as long as the graph that `stream` is capturing.
@@ -275,12 +336,12 @@ fn keep_for_graph(stream: &Stream) -> Result<Weak<()>> {
 }
 
 fn wait_for(mesh: &Mesh, event: &Event) -> Result<()> {
-    let deadline = Deadline::new(mesh.timeout);
+    let deadline = Deadline::new(mesh.peers.timeout());
     while !event.is_finished().on_gpu()? {
         match deadline.waited() {
             waited if waited < POLL_FOR => ferrolane::uct::give_way(),
             waited => {
-                mesh.check_not_aborted().and_then(|()| deadline.check())?;
+                mesh.peers.check_not_aborted().and_then(|()| deadline.check())?;
                 thread::sleep((waited / 64).min(LONGEST_SLEEP));
             }
         }

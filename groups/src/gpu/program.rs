@@ -1,6 +1,6 @@
 //! A plan as the calls that are enqueued for it.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
 use ferrolane::Result;
 use ferrolane_cuda::{Context, Event, MemOps, Stream};
@@ -26,7 +26,7 @@ pub(crate) struct Program {
     before_unpacking: MemOps,
     unpacking: Vec<Launch>,
     /// Marks the end of its last run outside a graph.
-    pub(super) end: Event,
+    pub(super) end: Arc<Event>,
     _reservation: Option<Reservation>,
 }
 
@@ -60,7 +60,7 @@ impl Program {
             after_writing,
             before_unpacking,
             unpacking: launches(receives)?,
-            end: Event::new(context).on_gpu()?,
+            end: Event::new(context).on_gpu()?.into(),
             _reservation: reservation,
         })
     }

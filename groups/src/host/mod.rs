@@ -5,10 +5,14 @@
 
 mod copy;
 mod lines;
+mod reduce;
 
 use ferrolane::Result;
 
-pub(crate) use self::copy::Copier;
+pub(crate) use self::{
+    copy::Copier,
+    reduce::{combine, copy},
+};
 use crate::{
     job::Buffers,
     mesh::Mesh,

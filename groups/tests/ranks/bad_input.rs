@@ -52,7 +52,7 @@ fn bad_grids() -> Outcome {
             ),
             (Decomposition::new(SIZE, [usize::MAX, 2]), "does not fit 3 ranks"),
             (
-                Decomposition::new([9, 2, 5], [3, 1]),
+                Decomposition::new([2, 2, 5], [3, 1]),
                 "would be empty: 2 cells along Y are split among 3",
             ),
             (Decomposition::new([9, 7, 0], [3, 1]), "would be empty: 0 cells along Z"),

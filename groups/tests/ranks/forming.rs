@@ -182,6 +182,7 @@ fn across_namespaces(memory: MemoryType) -> Outcome {
     let (mut ranks, formed) = two_hosts("wire")?;
     formed.into_iter().collect::<Result<(), _>>()?;
     warnings::allow("no_unix_socket");
+    crate::collectives::compare_on(&mut ranks, memory, 2)?;
     compare_on(&mut ranks, memory, 8)
 }
 

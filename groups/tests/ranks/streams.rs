@@ -59,7 +59,7 @@ impl GatedStream {
         unsafe { AtomicU32::from_ptr(self.gate.address() as _) }
     }
 
-    fn set_gate(&self, value: u32) {
+    pub(crate) fn set_gate(&self, value: u32) {
         self.gate().store(value, Ordering::SeqCst);
     }
 
@@ -71,12 +71,12 @@ impl GatedStream {
         }?)
     }
 
-    fn go(&self) -> Outcome {
+    pub(crate) fn go(&self) -> Outcome {
         self.set_gate(1);
         eventually("the stream is idle", || Ok(self.stream.is_idle()?))
     }
 
-    fn copy(&self, to: &Buffer, from: &Buffer) -> Outcome {
+    pub(crate) fn copy(&self, to: &Buffer, from: &Buffer) -> Outcome {
         // SAFETY: the cases wait for the stream before they drop the buffers.
         Ok(unsafe {
             self.stream.copy(to.as_ptr() as _, from.as_ptr() as _, from.len().min(to.len()))

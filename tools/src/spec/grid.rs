@@ -65,9 +65,10 @@ impl GridSpec {
     }
 
     pub(crate) fn check(&self, ranks: usize) -> ferrolane::Result<()> {
-        let (grid, [field, _]) = (&self.decomposition, self.fields());
+        let (grid, [field, output]) = (&self.decomposition, self.fields());
         grid.check(ranks)?;
         grid.pencil(0, field)?;
+        grid.pencil(0, output)?;
         let mut updated = Axis::ALL.into_iter().filter(|_| self.test == Test::Halo);
         updated.try_for_each(|along| grid.check_halo(field, along))
     }

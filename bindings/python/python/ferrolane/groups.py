@@ -1,4 +1,4 @@
-"""Barriers, all-to-alls, pencil transposes and halo exchanges among the ranks of a job.
+"""Collectives, pencil transposes and halo exchanges among the ranks of a job.
 
 >>> import numpy
 >>> from ferrolane import groups
@@ -16,12 +16,22 @@ import importlib
 from typing import Any
 
 from ._native import Context
-from ._native.groups import Grid, Group, Pencil, all_to_all_workspace_nbytes, local_rank
+from ._native.groups import (
+    Grid,
+    Group,
+    Pencil,
+    Timed,
+    Transfer,
+    all_to_all_workspace_nbytes,
+    local_rank,
+)
 
 __all__ = [
     "Grid",
     "Group",
     "Pencil",
+    "Timed",
+    "Transfer",
     "all_to_all_workspace_nbytes",
     "from_mpi",
     "from_torch",

@@ -1,6 +1,6 @@
 //! What every collective call does with its Python arguments.
 
-use std::cell::Cell;
+use std::{cell::Cell, sync::atomic::AtomicBool};
 
 use ferrolane::{ErrorKind, Slice};
 use ferrolane_groups::{Routes, Workspace};
@@ -57,11 +57,13 @@ pub(super) struct Member {
     pub context: Detached<ferrolane::Context>,
     /// No Python code runs while this is locked.
     arrays: Mutex<Arrays>,
+    pub borrows_arrays: AtomicBool,
 }
 
 impl Member {
-    pub(super) fn new(context: ferrolane::Context, group: ferrolane_groups::Group) -> Self {
-        Self { group: group.into(), context: context.into(), arrays: Mutex::default() }
+    pub(super) fn new(group: ferrolane_groups::Group) -> Self {
+        let (context, borrows_arrays) = (group.context().into(), false.into());
+        Self { group: group.into(), context, arrays: Mutex::default(), borrows_arrays }
     }
 
     /// Makes an argument that this rank cannot use fail the call on the others too.
@@ -145,24 +147,43 @@ impl Member {
                 |object| self.memory(object).and_then(|it| it.require_writable().map(|()| it));
             let (input, output, workspace) =
                 (self.memory(input)?, target(output)?, workspace.map(target).transpose()?);
-            let all = [&input, &output].into_iter().chain(&workspace);
-            let producers = Vec::from_iter(all.filter_map(|it| Some((it.producer?, it.address()))));
-            let order = Order::new(py, stream.map(|it| it.extract()).transpose()?, &producers)?;
-            order.require_gpu_of(input.address())?;
+            let order = Self::order(py, [&input, &output].into_iter().chain(&workspace), stream)?;
             Ok((input, output, workspace, order))
         };
         let (input, output, workspace, order) = self.or_refuse(py, convert())?;
-        let routes = blocking(py, move || {
+        let routes = self.in_order(py, order, move |stream| {
             let workspace = workspace.as_ref().map_or(Workspace::Auto, |it| it.slice().into());
-            let run = |stream| run(input.slice(), output.slice(), workspace, stream);
-            match order {
-                Order::Now => run(None),
-                Order::On(place) => run(Some(place.0)),
-                Order::After(place) => {
-                    run(Some(place.0)).and_then(|routes| self.group.synchronize().map(|()| routes))
-                }
-            }
+            run(input.slice(), output.slice(), workspace, stream)
         })?;
         report(py, &routes)
+    }
+
+    /// When a call on this memory starts. Its input comes first.
+    pub(super) fn order<'a>(
+        py: Python<'_>,
+        memories: impl Iterator<Item = &'a Memory>,
+        stream: Option<&Bound<'_, PyAny>>,
+    ) -> Result<Order> {
+        let producers =
+            Vec::from_iter(memories.filter_map(|it| Some((it.producer?, it.address()))));
+        let order = Order::new(py, stream.map(|it| it.extract()).transpose()?, &producers)?;
+        producers.first().map_or(Ok(()), |&(_, address)| order.require_gpu_of(address))?;
+        Ok(order)
+    }
+
+    /// Makes a call, and waits for it unless it stays on a stream.
+    pub(super) fn in_order<T: Send>(
+        &self,
+        py: Python<'_>,
+        order: Order,
+        run: impl FnOnce(Option<ferrolane::Stream>) -> ferrolane::Result<T> + Send,
+    ) -> Result<T> {
+        blocking(py, move || match order {
+            Order::Now => run(None),
+            Order::On(place) => run(Some(place.0)),
+            Order::After(place) => {
+                run(Some(place.0)).and_then(|value| self.group.synchronize().map(|()| value))
+            }
+        })
     }
 }

@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use ferrolane_groups::{Axis, Decomposition, Field, RankOrder};
+use ferrolane::MemoryType;
+use ferrolane_groups::{Axis, Decomposition, Field, RankOrder, Workload};
 use pyo3::{
     intern,
     prelude::*,
@@ -31,8 +32,13 @@ fn axes(text: &str) -> Result<Vec<Axis>> {
 }
 
 impl Options<'_, '_> {
+    fn timed(&self) -> Option<Timed> {
+        Some(*self.process_grid?.cast::<Timed>().ok()?.get())
+    }
+
     fn decomposition(&self, ranks: usize) -> Result<Decomposition> {
-        let process_grid = self.process_grid.map_or(Ok([ranks, 1]), |it| it.extract())?;
+        let given = self.process_grid.filter(|_| self.timed().is_none());
+        let process_grid = given.map_or(Ok([ranks, 1]), |it| it.extract())?;
         let mut all = Decomposition::new(self.size.extract()?, process_grid);
         all = all.split_size(self.split_size.unwrap_or(self.size).extract()?);
         if self.column_major.map_or(Ok(false), |it| it.extract())? {
@@ -83,6 +89,34 @@ impl<T: Copy> PerAxis<T> {
     }
 }
 
+/// Asks `Group.grid` for the process grid on which a workload is fastest, in this kind of memory.
+#[pyclass(frozen, module = "ferrolane.groups")]
+#[derive(Clone, Copy)]
+pub(crate) struct Timed(Workload, MemoryType);
+
+#[pymethods]
+impl Timed {
+    /// The transposes from x to y to z and back.
+    #[staticmethod]
+    #[pyo3(signature = (dtype, *, memory_type = "host"))]
+    fn transposes(dtype: &Bound<'_, PyAny>, memory_type: &str) -> Result<Self> {
+        Ok(Self(Workload::Transposes(itemsize(dtype)?), memory_type.parse()?))
+    }
+
+    /// An update of the halos of the pencils along `axis`.
+    #[staticmethod]
+    #[pyo3(signature = (axis, dtype, halo, *, memory_type = "host"))]
+    fn halos(
+        axis: &str,
+        dtype: &Bound<'_, PyAny>,
+        halo: PerAxis<usize>,
+        memory_type: &str,
+    ) -> Result<Self> {
+        let field = Field::new(axis.parse()?, itemsize(dtype)?).halo(halo.each());
+        Ok(Self(Workload::Halos(field), memory_type.parse()?))
+    }
+}
+
 /// A 3-D grid that is split into pencils, from `Group.grid`. Its operations are collective, and
 /// return the route of each part that this rank sent.
 #[pyclass(frozen, module = "ferrolane.groups")]
@@ -95,8 +129,14 @@ impl Grid {
     pub(super) fn new(group: Bound<'_, Group>, options: &Options<'_, '_>) -> Result<Self> {
         let (py, member) = (group.py(), &group.get().0);
         let decomposition = member.or_refuse(py, options.decomposition(member.group.size()))?;
-        let grid = blocking(py, || member.group.grid(decomposition))?.into();
-        Ok(Self { grid, group: group.unbind() })
+        let timed = options.timed();
+        let grid = blocking(py, || match timed {
+            Some(Timed(workload, memory)) => {
+                member.group.fastest_grid(decomposition, workload, memory)
+            }
+            None => member.group.grid(decomposition),
+        })?;
+        Ok(Self { grid: grid.into(), group: group.unbind() })
     }
 
     fn field(&self, pencil: &Bound<'_, PyAny>) -> Result<Field> {
@@ -124,6 +164,12 @@ impl Grid {
     #[getter]
     fn size<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
         PyTuple::new(py, self.grid.decomposition().size())
+    }
+
+    /// `P0` and `P1`.
+    #[getter]
+    fn process_grid(&self) -> (usize, usize) {
+        self.grid.decomposition().process_grid().into()
     }
 
     /// What this rank, or another, stores of the pencils along `"x"`, `"y"` or `"z"`.

@@ -1,8 +1,10 @@
 //! `ferrolane.groups`: the ranks of a job, and their grids.
 
 mod calls;
+mod collectives;
 mod grid;
 mod pencil;
+mod transfer;
 
 use ferrolane::{ErrorKind, Piece};
 use ferrolane_groups::{Launcher, all_to_all_workspace_len};
@@ -19,7 +21,9 @@ use crate::{
 pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<Group>()?;
     module.add_class::<grid::Grid>()?;
+    module.add_class::<grid::Timed>()?;
     module.add_class::<pencil::Pencil>()?;
+    module.add_class::<transfer::Transfer>()?;
     module.add_function(wrap_pyfunction!(local_rank, module)?)?;
     module.add_function(wrap_pyfunction!(all_to_all_workspace_nbytes, module)?)
 }
@@ -60,7 +64,7 @@ impl Group {
             None => context::build(py, ferrolane::Context::builder())?,
         };
         let group = blocking(py, || join(&context))?;
-        Ok(Self(Member::new(context, group)))
+        Ok(Self(Member::new(group)))
     }
 
     /// Counts and offsets are of the array's items, and the pieces lie side by side by default.
@@ -162,6 +166,25 @@ impl Group {
         Context(self.0.context.clone().into())
     }
 
+    /// Sets the seconds for which this rank's calls wait for another rank, in place of
+    /// `FERROLANE_GROUP_TIMEOUT`.
+    fn set_timeout(&self, py: Python<'_>, timeout: f64) -> Result<()> {
+        transfer::seconds(timeout).map(|timeout| py.detach(|| self.0.group.set_timeout(timeout)))
+    }
+
+    /// Forms a new group of the ranks that give the same `color`, numbered in the order of their
+    /// keys, and then of their ranks here. A rank that gives `None` gets `None`.
+    #[pyo3(signature = (color, key = None))]
+    fn split(
+        &self,
+        color: &Bound<'_, PyAny>,
+        key: Option<&Bound<'_, PyAny>>,
+    ) -> Result<Option<Self>> {
+        let convert = || Ok((color.extract()?, key.map_or(Ok(0), |key| key.extract())?));
+        let (py, (color, key)) = (color.py(), self.0.or_refuse(color.py(), convert())?);
+        Ok(blocking(py, || self.0.group.split(color, key))?.map(|it| Self(Member::new(it))))
+    }
+
     /// Returns when every rank has called it. It waits for no stream.
     fn barrier(&self, py: Python<'_>) -> Result<()> {
         self.0.forget_dropped(py);
@@ -178,6 +201,12 @@ impl Group {
     fn refuse(&self, py: Python<'_>, cause: &str) -> Result<()> {
         let cause = ferrolane::Error::new(ErrorKind::InvalidArgument, cause);
         blocking(py, || Err(self.0.group.refuse(cause)))
+    }
+
+    /// Breaks the group on all ranks, whose calls then raise with this cause. It is not collective,
+    /// and ends the calls that other threads are in.
+    fn abort(&self, py: Python<'_>, cause: &str) {
+        py.detach(|| self.0.group.abort(ferrolane::Error::new(ErrorKind::Cancelled, cause)));
     }
 
     /// The transports between this rank and another, for memory of this type.
@@ -231,6 +260,8 @@ impl Group {
     /// `"yz"`, to store them with their own axis fastest; `memory_order` gives any other order,
     /// fastest first, as in `{"y": "zxy"}`. `column_major=True` numbers the ranks along `P0` first.
     /// `split_size` splits a smaller size instead, and gives the rest of each axis to its last part.
+    ///
+    /// A `Timed` in place of the process grid takes the one on which its workload is fastest.
     #[pyo3(signature = (
         size, process_grid = None, *,
         axis_contiguous = None, memory_order = None, column_major = None, split_size = None,

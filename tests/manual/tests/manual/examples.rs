@@ -24,7 +24,10 @@ pub(crate) mod readme {
 }
 
 pub(crate) fn add(suite: &mut Suite) {
-    cases!(suite, [every_block_has_a_case, groups, plugins, settings, topology, views]);
+    cases!(
+        suite,
+        [every_block_has_a_case, collectives, groups, plugins, settings, topology, views]
+    );
     cases!(
         suite,
         [readme, rust, indices, streams, files, cuda, cudarc, memops, stream_words].gpu()
@@ -36,7 +39,7 @@ pub(crate) fn add(suite: &mut Suite) {
 }
 
 fn every_block_has_a_case() -> Outcome {
-    let run_here = "README-1 cuda-1 cudarc-1 files-1 groups-1 hook-1 indices-1 memops-1 plugins-1 plugins-2 rust-1 rust-2 stream-words-1 streams-1 topology-1 views-1";
+    let run_here = "README-1 collectives-1 cuda-1 cudarc-1 files-1 groups-1 hook-1 indices-1 memops-1 plugins-1 plugins-2 rust-1 rust-2 stream-words-1 streams-1 topology-1 views-1";
     assert_eq!(env!("RUST_BLOCKS"), run_here);
     Ok(())
 }
@@ -176,6 +179,12 @@ fn hook() -> Outcome {
     stream.synchronize()?;
     assert_eq!(Vec::from_iter(pending.iter().map(|work| work.stream)), [stream.handle()]);
     warnings::expect("scope `decode`").map(drop)
+}
+
+fn collectives() -> Outcome {
+    let data = include!(block!("collectives-1.rust"));
+    assert_eq!(data.to_elements::<f32>()?, [1.5, 2.0]);
+    Ok(())
 }
 
 fn groups() -> Outcome {

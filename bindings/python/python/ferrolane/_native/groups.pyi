@@ -4,10 +4,19 @@ from typing import Any, Literal, NoReturn, TypeAlias, TypedDict, TypeVar, final,
 from .._types import Array, Explanation, Indices, MemoryType, Stream
 from . import Context
 
-__all__ = ["Grid", "Group", "Pencil", "all_to_all_workspace_nbytes", "local_rank"]
+__all__ = [
+    "Grid",
+    "Group",
+    "Pencil",
+    "Timed",
+    "Transfer",
+    "all_to_all_workspace_nbytes",
+    "local_rank",
+]
 
 _Triple: TypeAlias = tuple[int, int, int]
 _Array = TypeVar("_Array")
+_Op: TypeAlias = Literal["sum", "product", "min", "max", "average", "and", "or", "xor"]
 
 @type_check_only
 class Route(TypedDict):
@@ -34,9 +43,55 @@ class Group:
     def size(self) -> int: ...
     @property
     def context(self) -> Context: ...
+    def set_timeout(self, timeout: float) -> None: ...
+    def split(self, color: int | None, key: int | None = None) -> Group | None: ...
     def barrier(self) -> None: ...
+    def all_reduce(
+        self,
+        array: Array,
+        op: _Op | None = None,
+        *,
+        output: Array | None = None,
+        dtype: str | None = None,
+        stream: Stream | None = None,
+    ) -> None: ...
+    def reduce(
+        self,
+        array: Array,
+        root: int,
+        op: _Op | None = None,
+        *,
+        output: Array | None = None,
+        dtype: str | None = None,
+        stream: Stream | None = None,
+    ) -> None: ...
+    def reduce_scatter(
+        self,
+        input: Array,
+        output: Array,
+        op: _Op | None = None,
+        *,
+        dtype: str | None = None,
+        stream: Stream | None = None,
+    ) -> None: ...
+    def broadcast(self, array: Array, root: int, *, stream: Stream | None = None) -> None: ...
+    def all_gather(self, input: Array, output: Array, *, stream: Stream | None = None) -> None: ...
+    def gather(
+        self, input: Array, output: Array | None, root: int, *, stream: Stream | None = None
+    ) -> None: ...
+    def scatter(
+        self, input: Array | None, output: Array, root: int, *, stream: Stream | None = None
+    ) -> None: ...
+    def send(
+        self, array: Array, rank: int, tag: int = 0, *, stream: Stream | None = None
+    ) -> Transfer: ...
+    def recv(
+        self, array: Array, rank: int | None = None, tag: int = 0, *, stream: Stream | None = None
+    ) -> Transfer: ...
+    def _borrow_arrays(self) -> None: ...
     def synchronize(self) -> None: ...
     def refuse(self, cause: str) -> NoReturn: ...
+    def abort(self, cause: str) -> None: ...
     def explain(self, rank: int, memory_type: MemoryType = "host") -> Explanation: ...
     def workspace_nbytes(self, memory_type: MemoryType = "host") -> int: ...
     def all_to_all(
@@ -54,7 +109,7 @@ class Group:
     def grid(
         self,
         size: Sequence[int],
-        process_grid: Sequence[int] | None = None,
+        process_grid: Sequence[int] | Timed | None = None,
         *,
         axis_contiguous: bool | str | None = None,
         memory_order: dict[str, str] | None = None,
@@ -63,11 +118,27 @@ class Group:
     ) -> Grid: ...
 
 @final
+class Transfer:
+    def wait(self, timeout: float | None = None) -> tuple[int, int]: ...
+    def done(self) -> bool: ...
+
+@final
+class Timed:
+    @staticmethod
+    def transposes(dtype: Any, *, memory_type: MemoryType = "host") -> Timed: ...
+    @staticmethod
+    def halos(
+        axis: str, dtype: Any, halo: int | Sequence[int], *, memory_type: MemoryType = "host"
+    ) -> Timed: ...
+
+@final
 class Grid:
     @property
     def group(self) -> Group: ...
     @property
     def size(self) -> _Triple: ...
+    @property
+    def process_grid(self) -> tuple[int, int]: ...
     def pencil(
         self,
         axis: str,

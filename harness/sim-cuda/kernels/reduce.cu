@@ -1,0 +1,1 @@
+../../../groups/kernels/reduce.cu

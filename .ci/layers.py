@@ -9,13 +9,17 @@ from folders import Rules
 from workspace import ROOT, Crate, crates, judge
 
 # A crate's layer is its top folder. These are the layers that each may be built from.
-PRODUCT = {"uct", "cuda", "topology", "transports", "ucp", "groups", "device", "tools", "bindings"}
+PRODUCT = {
+    *["uct", "cuda", "topology", "net", "transports"],
+    *["ucp", "groups", "device", "tools", "bindings"],
+}
 MAY_USE: dict[str, set[str]] = {
     "uct": set(),
     "cuda": set(),
     "topology": set(),
-    "transports": {"uct", "cuda", "topology"},
-    "ucp": {"uct", "transports", "topology"},
+    "net": {"uct"},
+    "transports": {"uct", "cuda", "topology", "net"},
+    "ucp": {"uct", "net", "transports", "topology"},
     "groups": {"ucp", "cuda"},
     "device": {"ucp", "cuda"},
     "tools": {"groups", "ucp", "cuda"},
@@ -32,6 +36,7 @@ UCP = [
 
 # The rules inside a crate, by its folder. Every other crate of the product has the default `Rules`.
 INSIDE = {
+    "net": Rules(most_impl_files=4),
     "tools": Rules(
         imports={
             "common": [],

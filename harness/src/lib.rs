@@ -94,7 +94,7 @@ mod wire;
 pub use allocations::CountingAllocator;
 pub use driver::{driver_is_loaded, driver_is_simulated};
 pub use faulty::{Faults, Faulty};
-pub use hosts::INTERFACE;
+pub use hosts::{INTERFACE, SECOND_INTERFACE};
 pub use memory::{Guarded, Kind};
 pub use mock::Mock;
 pub use options::{scratch, seed};

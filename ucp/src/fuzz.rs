@@ -9,7 +9,7 @@ use crate::{
     base::{FRAGMENT, MIN_MESSAGE_WINDOW},
     builtin_transports,
     config::{Config, Named, Typed, tls},
-    wire::{Decoder, Greeting, MAX_PIECES, Packet, Proof, Welcome},
+    wire::{Decoder, Greeting, MAX_PIECES, Packet, Policy, Proof, SocketUse, Welcome},
 };
 
 /// Parses the header of a message on a channel. The first four bytes are its payload's length.
@@ -70,9 +70,10 @@ pub fn control_frames(data: &[u8]) {
 /// Plays the bytes as each record of the handshake. None may pass for proof of the secret.
 pub fn handshake(data: &[u8]) {
     const SECRET: &[u8] = b"secret";
-    let ours = Greeting::new().expect("the kernel has random bytes");
+    let policy = Policy { host: crate::uct::Uuid([0; 16]), encrypt: crate::config::Encrypt::Auto };
+    let ours = Greeting::new(policy).expect("the kernel has random bytes");
     if let Ok((theirs, rest)) = Greeting::read_from_prefix(data)
-        && let Ok(proof) = theirs.answer(SECRET)
+        && let Ok(proof) = theirs.answer(SECRET, policy, SocketUse::Network)
     {
         assert!(Greeting::may_start_with(data));
         assert!(theirs.welcome(SECRET, &proof).is_ok() && ours.welcome(SECRET, &proof).is_err());

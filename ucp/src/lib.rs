@@ -75,8 +75,8 @@ pub use request::{
 };
 pub use select::{Protocol, Rejection};
 pub use uct::{
-    Access, Error, ErrorKind, MemoryType, PendingWork, Piece, Reason, Refusal, Result, Stream,
-    Truncation,
+    Access, Error, ErrorKind, LinkCount, MemoryType, NetworkLink, PendingWork, Piece, Reason,
+    Refusal, Result, Stream, Truncation,
 };
 pub use wire::{Address, Key};
 

@@ -87,12 +87,17 @@ pub struct MessageCaps {
     pub cost: Cost,
     /// Whether a channel runs on a TCP socket that the layer above connects and authenticates.
     pub needs_socket: bool,
+    /// Whether a channel keeps the terms of [`Peer::session`](crate::Peer): it takes further
+    /// sockets, and encrypts them all if it is told to.
+    #[doc(hidden)]
+    #[serde(skip)]
+    pub has_lanes: bool,
 }
 
 impl MessageCaps {
     /// Messages that need no socket.
     pub fn new(max_payload: usize, cost: Cost) -> Self {
-        Self { max_payload, cost, needs_socket: false }
+        Self { max_payload, cost, needs_socket: false, has_lanes: false }
     }
 }
 

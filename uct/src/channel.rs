@@ -5,7 +5,7 @@
 
 use std::{os::fd::OwnedFd, sync::atomic::AtomicU64};
 
-use crate::{Peer, Posted, Refusal, Result, Ticket, Token};
+use crate::{LinkCount, NewLane, Peer, Posted, Refusal, Result, Ticket, Token};
 
 /// The longest header. Every channel carries one of this size.
 pub const MAX_HEADER: usize = 16 << 10;
@@ -92,6 +92,9 @@ pub trait Channel: Send {
     /// Moves the next bytes of the current payload into `into`, as many as have arrived and fit,
     /// and returns their number. It keeps no pointer.
     ///
+    /// If `into` has room for all the rest of the payload, later bytes may land in it too, and are
+    /// then only counted by a later call. So that call must go on in the same memory, or in a copy.
+    ///
     /// # Safety
     /// `into` has at most 1,024 spans, all writable.
     unsafe fn read(&mut self, into: &[HostSpan]) -> Result<usize>;
@@ -100,6 +103,18 @@ pub trait Channel: Send {
     /// channel cannot tell, a worker that leaves waits for the peer's own word.
     fn has_delivered(&mut self) -> bool {
         false
+    }
+
+    /// Takes a further socket, if the channel has [`MessageCaps::has_lanes`](crate::MessageCaps).
+    #[doc(hidden)]
+    fn add_lane(&mut self, socket: OwnedFd, origin: NewLane) {
+        let _ = (socket, origin);
+    }
+
+    /// The links of such a channel.
+    #[doc(hidden)]
+    fn links(&self) -> Vec<LinkCount> {
+        Vec::new()
     }
 
     /// A channel in shared memory has these. They let a copy be handed to the peer and taken back.

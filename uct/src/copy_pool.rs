@@ -5,6 +5,7 @@
 //! middle of a part. If that has made a copy slower than the caller's alone, helpers rest for a while.
 
 use std::{
+    convert::Infallible,
     fmt, hint, ptr,
     sync::{
         Arc, Mutex, MutexGuard, OnceLock, PoisonError,
@@ -45,6 +46,8 @@ struct Shared {
     /// Null, or a [`Job`] that lives for as long as anybody who read it is `inside`.
     job: AtomicPtr<()>,
     jobs_posted: AtomicUsize,
+    /// How many helpers the latest job has work for. The others sleep, and leave their CPUs free.
+    wanted: AtomicUsize,
     inside: AtomicUsize,
     /// The caller, while it sleeps until nobody is inside.
     sleeper: Mutex<Option<Thread>>,
@@ -58,7 +61,9 @@ struct Shared {
 impl Shared {
     /// Each helper wakes two more, which keeps those system calls off the caller's path.
     fn wake(&self, helper: usize) {
-        if let Some(helper) = self.helpers.get().and_then(|helpers| helpers.get(helper)) {
+        let is_wanted = helper < self.wanted.load(SeqCst);
+        if let Some(helper) = self.helpers.get().filter(|_| is_wanted).and_then(|it| it.get(helper))
+        {
             helper.unpark();
         }
     }
@@ -88,7 +93,7 @@ impl Shared {
             {
                 self.move_helper(number, allowed);
             }
-            if std::mem::replace(&mut seen, posted) != posted {
+            if std::mem::replace(&mut seen, posted) != posted && number < self.wanted.load(SeqCst) {
                 self.wake(2 * number + 1);
                 self.wake(2 * number + 2);
                 self.inside.fetch_add(1, SeqCst);
@@ -199,6 +204,7 @@ impl CopyPool {
         let job: Job<'_> = &|| _ = copy_parts();
         let posted = PostedJob(&self.shared);
         self.shared.job.store(ptr::from_ref(&job).cast_mut().cast(), SeqCst);
+        self.shared.wanted.store(bytes.div_ceil(part_bytes) - 1, SeqCst);
         self.shared.jobs_posted.fetch_add(1, SeqCst);
         self.shared.wake(0);
         let (own_bytes, own_time) = (copy_parts(), started.elapsed());
@@ -209,6 +215,25 @@ impl CopyPool {
             *rest_until = Some(Instant::now() + (delay * REST_PER_DELAY).min(LONGEST_REST));
         }
         failure.into_inner().map_or(Ok(()), Err)
+    }
+
+    /// Calls `work` on each item, from several threads if that pays. Each call should take about as
+    /// long as the others, and must not panic.
+    pub fn for_each<T: Send>(&self, items: impl Iterator<Item = T>, work: impl Fn(T) + Sync) {
+        let items = Vec::from_iter(items.map(|item| Mutex::new(Some(item))));
+        // Each item stands for one part of a copy.
+        let all = Layout::Range(Span { local: 0, remote: 0, len: items.len() * LEAST_BYTES });
+        let Ok(()) = self.share::<Infallible>(all, LEAST_BYTES, |part| {
+            let Span { local, len, .. } = part.span(0);
+            let items = items[local / LEAST_BYTES..][..len / LEAST_BYTES].iter();
+            items.filter_map(|item| item.lock().ok()?.take()).for_each(&work);
+            Ok(())
+        });
+    }
+
+    /// How many threads can work at once, with the caller. This starts the helpers.
+    pub fn width(&self) -> usize {
+        1 + self.helpers().len()
     }
 
     /// A thread that cannot be started is only a helper less.
@@ -253,7 +278,7 @@ impl fmt::Debug for CopyPool {
 
 #[cfg(test)]
 mod tests {
-    use std::{collections::HashSet, convert::Infallible};
+    use std::collections::HashSet;
 
     use super::*;
     use crate::{Indexed, Piece};

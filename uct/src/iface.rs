@@ -3,8 +3,8 @@
 use std::{os::fd::BorrowedFd, time::Duration};
 
 use crate::{
-    Access, Attachment, ChannelId, Channels, Device, Endpoint, Memory, Peer, Query, Refusal,
-    Result, Ticket, Token,
+    Access, Attachment, ChannelId, Channels, Device, Endpoint, LaneEvent, Memory, Peer, Query,
+    Refusal, Result, Ticket, Token,
 };
 
 /// Something that [`Iface::progress`] found.
@@ -16,6 +16,9 @@ pub enum Event {
     /// A channel has something to receive or read, or has broken. This is repeated for as long
     /// as that holds, and may be spurious.
     Readable(ChannelId),
+    /// News of a channel's lanes.
+    #[doc(hidden)]
+    Lanes(ChannelId, Box<LaneEvent>),
 }
 
 /// Whether the worker may sleep.

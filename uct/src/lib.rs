@@ -45,6 +45,7 @@ mod largest;
 mod layout;
 mod md;
 mod memory;
+mod network;
 mod peer;
 pub mod plugin;
 mod refusal;
@@ -77,6 +78,7 @@ pub use md::{Allocator, DeviceAccess, Environment, Keys, Md, Registrar, Ticket, 
 pub use memory::{
     Access, Attachment, Backing, Device, DeviceInfo, Memory, MemoryType, MemoryTypes, Uuid,
 };
+pub use network::{LinkCount, NetworkLink};
 pub use peer::{Identity, Peer, Query, Scope};
 pub use refusal::{Reason, Refusal};
 pub use settings::{Setting, SettingKind, Settings, Value};
@@ -96,6 +98,7 @@ pub use self::{
     },
     kept::KeptFd,
     largest::largest,
+    network::{LaneEvent, NewLane, Session},
     stream::{Hold, HoldWords, KeepAlive, OpenStream, SignalWords, Step, Streams},
     threads::{give_way, is_crowded, start_thread, try_yield},
 };

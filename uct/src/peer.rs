@@ -4,7 +4,7 @@ use std::sync::Mutex;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, ErrorKind, MemoryTypes, Reason, Refusal, Result, Uuid};
+use crate::{Error, ErrorKind, MemoryTypes, Reason, Refusal, Result, Session, Uuid};
 
 /// Names a process. A pid would not do: containers repeat them, and the kernel reuses them.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -49,12 +49,15 @@ pub struct Peer {
     pub pid: Option<u32>,
     /// Whether the descriptors of a [`Ticket`](crate::Ticket) can travel to it.
     pub shares_descriptors: bool,
+    /// The terms for a channel on TCP sockets, when one is being opened.
+    #[doc(hidden)]
+    pub session: Option<Box<Session>>,
 }
 
 impl Peer {
     /// A peer that has no pid here, and that no descriptor can reach.
     pub fn new(identity: Identity, address: Vec<u8>) -> Self {
-        Self { identity, address, pid: None, shares_descriptors: false }
+        Self { identity, address, pid: None, shares_descriptors: false, session: None }
     }
 
     /// The same peer at the other end of a Unix socket.

@@ -57,6 +57,8 @@ pub enum Reason {
     FileRefused,
     /// It needs a call of the GPU's driver, which is blocked until a waiting stream goes on.
     DriverBlocked,
+    /// It crosses a network in the clear, and the settings demand encryption.
+    Unencrypted,
 }
 
 impl Reason {
@@ -86,6 +88,7 @@ impl Reason {
             Self::CompatMode => "compat_mode",
             Self::FileRefused => "file_refused",
             Self::DriverBlocked => "driver_blocked",
+            Self::Unencrypted => "unencrypted",
         }
     }
 }

@@ -48,6 +48,7 @@ fn refusals() {
         CompatMode => "compat_mode",
         FileRefused => "file_refused",
         DriverBlocked => "driver_blocked",
+        Unencrypted => "unencrypted",
     });
 }
 

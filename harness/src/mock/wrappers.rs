@@ -211,6 +211,14 @@ impl Channel for MockChannel {
         self.inner.has_delivered()
     }
 
+    fn add_lane(&mut self, socket: OwnedFd, origin: ferrolane_uct::NewLane) {
+        self.inner.add_lane(socket, origin);
+    }
+
+    fn links(&self) -> Vec<ferrolane_uct::LinkCount> {
+        self.inner.links()
+    }
+
     fn shared_words(&self) -> Option<SharedWords<'_>> {
         self.inner.shared_words()
     }

@@ -77,7 +77,7 @@ impl Hosts {
     }
 
     /// Puts, gets, adds and sends on the client's last connection.
-    fn exercise(&mut self, kind: Kind) -> Outcome {
+    pub(super) fn exercise(&mut self, kind: Kind) -> Outcome {
         const LEN: usize = 2 * MIB + 8;
         let mut exposed = self.server.expose_new(kind, LEN, Access::ReadWrite)?;
         let done = self.client.start((exposed.key, kind), |node, (key, kind)| {
@@ -244,7 +244,9 @@ fn a_host_that_falls_silent_counts_as_dead() -> Outcome {
     let mut hosts = Hosts::new(2)?;
     restart(&mut hosts.server, &[("allow_unauthenticated", "y"), ("timeout", "3s")])?;
     restart(&mut hosts.client, &[("timeout", "3s")])?;
-    listen(&mut hosts.server, "0.0.0.0:7001")?;
+    // Each listener has one link, so no connection can move to the other.
+    listen(&mut hosts.server, "10.0.1.1:7001")?;
+    listen(&mut hosts.server, "10.0.2.1:7001")?;
     hosts.client.call((), |node, ()| {
         for place in ["10.0.1.1:7001", "10.0.1.1:7001", "10.0.2.1:7001"] {
             node.endpoints.push(node.worker.dial(place)?);

@@ -4,8 +4,10 @@
 
 mod access;
 mod asynchronous;
+mod encryption;
 mod hosts;
 mod lifecycle;
+mod links;
 mod networks;
 mod strangers;
 mod tap;
@@ -33,6 +35,8 @@ pub(crate) fn add(suite: &mut Suite) {
     suite.group("strangers", strangers::add);
     suite.group("tcp", tcp::add);
     suite.group("hosts", hosts::add);
+    suite.group("links", links::add);
+    suite.group("encryption", encryption::add);
     suite.group("networks", networks::add);
 }
 

@@ -3,6 +3,7 @@
 use std::{
     collections::BTreeMap,
     io::{self, PipeWriter},
+    process::Command,
     sync::Arc,
 };
 
@@ -39,6 +40,8 @@ pub(super) struct Setup {
     pub faulty: bool,
     /// Otherwise each actor draws its settings.
     pub default_settings: bool,
+    /// The actors are on hosts of their own, whose two links are cut now and then.
+    pub cuts_links: bool,
 }
 
 pub(super) struct Cluster {
@@ -97,6 +100,15 @@ impl Cluster {
             }
         }
         (0..SLOTS).try_for_each(|slot| self.allocate((new, slot)))
+    }
+
+    /// Sets one of an actor's interfaces `up` or `down`.
+    pub(super) fn set_link(&mut self, actor: usize, interface: &str, state: &str) -> Outcome {
+        println!("{interface} of actor {actor} goes {state}");
+        let pid = self.actor(actor).pid().to_string();
+        let arguments = ["-t", &pid, "-n", "ip", "link", "set", "dev", interface, state];
+        assert!(Command::new("nsenter").args(arguments).status()?.success());
+        Ok(())
     }
 
     fn reap_orphans(&self) -> Outcome {

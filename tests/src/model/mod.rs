@@ -27,14 +27,15 @@ use world::{Ending, World};
 
 const SECONDS: &str = "FERROLANE_TEST_MODEL_SECONDS";
 const KILLS: &str = "FERROLANE_TEST_MODEL_KILLS";
+const CUTS: &str = "FERROLANE_TEST_MODEL_CUTS";
 
 const HOST: &[Kind] = &[Host, Heap];
 const ALL: &[Kind] = &[Host, Heap, Pinned, Cuda, Cuda, UserCuda, UserCuda, Managed, UserManaged];
 
 pub(crate) fn add(suite: &mut Suite) {
-    let (duration, kills) = goals().unwrap_or_default();
-    let watchdog = duration + Duration::from_secs(180 + u64::from(kills));
-    let all = Setup { kinds: ALL, faulty: false, default_settings: false };
+    let (duration, kills, cuts) = goals().unwrap_or_default();
+    let watchdog = duration + Duration::from_secs(180 + u64::from(kills) + 2 * u64::from(cuts));
+    let all = Setup { kinds: ALL, faulty: false, default_settings: false, cuts_links: false };
     for (group, faulty) in [("sound", false), ("faulty", true)] {
         let all = Setup { faulty, ..all };
         suite.group(group, |suite| {
@@ -46,10 +47,12 @@ pub(crate) fn add(suite: &mut Suite) {
     }
     let defaults = Setup { default_settings: true, ..all };
     suite.case("default_settings", move || run(defaults)).timeout(watchdog).gpu();
+    let between_hosts = Setup { kinds: HOST, cuts_links: true, ..defaults };
+    suite.case("cut_links", move || run(between_hosts)).timeout(watchdog).with_two_links();
 }
 
-/// A case runs for at least this long, and to at least this many kills.
-fn goals() -> Outcome<(Duration, u32)> {
+/// A case runs for at least this long, and to at least this many kills and cuts.
+fn goals() -> Outcome<(Duration, u32, u32)> {
     let number = |name: &str, default: u32| match env::var(name) {
         Err(_) => Ok(default),
         Ok(text) => match text.trim().parse() {
@@ -57,7 +60,7 @@ fn goals() -> Outcome<(Duration, u32)> {
             Err(_) => fail(format!("{name} is `{text}`, but must be a whole number")),
         },
     };
-    Ok((Duration::from_secs(number(SECONDS, 2)?.into()), number(KILLS, 0)?))
+    Ok((Duration::from_secs(number(SECONDS, 2)?.into()), number(KILLS, 0)?, number(CUTS, 0)?))
 }
 
 /// The endings of some rounds. However slow the machine is, a case runs all of them once.
@@ -75,10 +78,16 @@ fn schedule(kills: usize, calm: usize) -> Vec<Option<Ending>> {
 }
 
 fn run(setup: Setup) -> Outcome {
-    let (duration, least_kills) = goals()?;
+    let (duration, least_kills, least_cuts) = goals()?;
+    let least_cuts = if setup.cuts_links { least_cuts.into() } else { 0 };
     let (mut world, start, mut rounds, mut kills) = (World::new(setup)?, Instant::now(), 0, 0);
-    while rounds == 0 || kills < least_kills || start.elapsed() < duration {
-        for ending in if kills < least_kills { schedule(20, 1) } else { schedule(2, 6) } {
+    while rounds == 0
+        || kills < least_kills
+        || world.cuts() < least_cuts
+        || start.elapsed() < duration
+    {
+        let calm = if world.cuts() < least_cuts { 40 } else { 6 };
+        for ending in if kills < least_kills { schedule(20, 1) } else { schedule(2, calm) } {
             rounds += 1;
             println!("round {rounds}");
             world.run_round(ending)?;

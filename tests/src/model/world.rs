@@ -10,7 +10,7 @@ use std::{
 };
 
 use fastrand::Rng;
-use ferrolane_harness::{Outcome, Reply, eventually, rng, warnings};
+use ferrolane_harness::{INTERFACE, Outcome, Reply, SECOND_INTERFACE, eventually, rng, warnings};
 
 use super::{
     actor::{Actor, Report, Role, SUCCESSOR, Task},
@@ -26,6 +26,10 @@ const VICTIMS: [usize; 16] = [0, 1, 1, 2, 2, 2, 2, 2, 2, 3, 3, 3, 3, 3, 3, 3];
 const STOP: Duration = Duration::from_millis(100);
 /// Once in a while they stay so for longer than an exiting worker waits for its peers.
 const LONG_STOP: Duration = Duration::from_millis(1500);
+
+const CUTS: &str = "links cut";
+/// The longest that an actor has no link at all.
+const LONGEST_OUTAGE: Duration = Duration::from_millis(600);
 
 /// How a round's victim ends.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -84,6 +88,9 @@ pub(super) struct World {
 impl World {
     pub(super) fn new(setup: Setup) -> Outcome<Self> {
         warnings::allow("falls back to");
+        if setup.cuts_links {
+            warnings::allow("its work moves to the others");
+        }
         let (cluster, pace) = (Cluster::new(setup)?, Duration::from_millis(10));
         Ok(Self { rng: rng(), cluster, pace, counts: Counts::default() })
     }
@@ -200,11 +207,38 @@ impl World {
         self.cluster.actor(actor).stop()
     }
 
+    /// Cuts one network at some actors, and returns those cuts. So the tasks can end only by moving to
+    /// the other network, which one actor may lose for a while too.
+    fn cut_links(&mut self, delay: Duration) -> Outcome<Vec<(usize, &'static str)>> {
+        let (mut links, mut actors) = ([INTERFACE, SECOND_INTERFACE], Vec::from_iter(0..ACTORS));
+        self.rng.shuffle(&mut links);
+        self.rng.shuffle(&mut actors);
+        actors.truncate(self.rng.usize(1..ACTORS));
+        thread::sleep(delay);
+        actors.iter().try_for_each(|&actor| self.cluster.set_link(actor, links[0], "down"))?;
+        self.counts.add(CUTS, actors.len() as u64);
+        if self.rng.u8(..4) == 0 {
+            self.cluster.set_link(actors[0], links[1], "down")?;
+            thread::sleep(LONGEST_OUTAGE.mul_f64(self.rng.f64()));
+            self.cluster.set_link(actors[0], links[1], "up")?;
+            self.counts.add("times with no link", 1);
+        }
+        Ok(actors.into_iter().map(|actor| (actor, links[0])).collect())
+    }
+
+    pub(super) fn cuts(&self) -> u64 {
+        self.counts.0.get(CUTS).copied().unwrap_or(0)
+    }
+
     fn run_tasks(&mut self, victim: Option<(usize, Ending)>) -> Outcome<(Vec<Job>, Reports)> {
         let (jobs, delay) = (self.make_jobs(None), self.a_while());
         let (tasks, started) = (self.tasks(&jobs)?, Instant::now());
         let exec = victim.filter(|it| it.1 == Ending::Exec).map(|it| (it.0, delay));
         let running = self.start(tasks, exec)?;
+        let cuts = match victim.is_none() && self.cluster.setup.cuts_links {
+            true => self.cut_links(delay)?,
+            false => Vec::new(),
+        };
 
         let spared = |actor: &usize| victim.is_none_or(|it| it.0 != *actor);
         let stopped = Some(self.rng.usize(..5 * ACTORS)).filter(|it| *it < ACTORS).filter(spared);
@@ -230,7 +264,8 @@ impl World {
 
         let mut reports = Reports::new();
         collect(running.into_iter().filter(|it| spared(&it.0)).map(|it| it.1), &mut reports)?;
-        if victim.is_none() && stopped.is_none() {
+        cuts.iter().try_for_each(|&(actor, link)| self.cluster.set_link(actor, link, "up"))?;
+        if victim.is_none() && stopped.is_none() && cuts.is_empty() {
             self.pace = (3 * self.pace + started.elapsed()) / 4;
         }
         Ok((jobs, reports))

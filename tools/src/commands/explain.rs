@@ -163,6 +163,7 @@ fn print_tables(explanation: &Explanation) -> Result<()> {
     }
     let rows = explanation.paths.iter().map(|path| {
         let mut how = path.description.clone();
+        how += if path.encrypted { "; encrypted" } else { "" };
         if let Some(Rejection { transport, reason, message, remedy, .. }) = &path.fallback {
             let cause = details(message, remedy.as_deref());
             how += &format!("\nfallback from {transport} [{reason}]: {cause}");
@@ -172,6 +173,8 @@ fn print_tables(explanation: &Explanation) -> Result<()> {
         [path.op.to_owned(), sizes(path), transport, protocol, times(path), rate, how]
     });
     print_table("Paths", ["OP", "SIZES", "TRANSPORT", "PROTOCOL", "TIME us", "GB/s", "HOW"], rows)?;
+    let rows = explanation.links.iter().map(|link| [link.interface.clone(), link.peer.to_string()]);
+    print_table("Network links", ["INTERFACE", "PEER"], rows)?;
 
     let header = ["TRANSPORT", "REASON", "DETAILS"];
     print_table("Not used", header, explanation.rejected.iter().map(rejection_row))?;

@@ -55,12 +55,15 @@ fn print_as_json(context: &Context, with_settings: bool) -> Result<()> {
         let FileBackendInfo { name, memory, refusal, .. } = backend;
         with_refusal(json!({ "name": name, "memory": memory }), "available", &refusal)
     });
+    let interfaces = context.interfaces().into_iter();
+    let interfaces = interfaces.map(|(name, address)| json!({ "name": name, "address": address }));
     let mut object = json!({
         "version": VERSION,
         "transports": described.collect::<Vec<_>>(),
         "plugins": plugins.collect::<Vec<_>>(),
         "file_backends": file_backends.collect::<Vec<_>>(),
         "devices": devices.collect::<Vec<_>>(),
+        "interfaces": interfaces.collect::<Vec<_>>(),
         "mem_type": mem_type_choices(context),
     });
     if with_settings {
@@ -159,6 +162,9 @@ fn print_transports(context: &Context) -> Result<()> {
         ["TRANSPORT", "NAME", "LATENCY", "BANDWIDTH", "DETAILS"],
         rows,
     )?;
+
+    let rows = context.interfaces().into_iter().map(|(name, address)| [name, address.to_string()]);
+    print_table("Network interfaces that FERROLANE_NET_DEVICES picks", ["NAME", "ADDRESS"], rows)?;
 
     let rows = devices(&transports).into_iter().map(|device| {
         let memory = format!("{:.1} GiB", device.memory as f64 / f64::from(1 << 30));

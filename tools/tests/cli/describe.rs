@@ -51,9 +51,9 @@ fn info_shows_settings_but_no_secret() {
 fn explain_has_the_documented_keys() {
     for (peer, transport) in [("process", "shm"), ("self", "self")] {
         let explanation = on_host(&format!("explain --json --peer {peer}")).exits(0).object();
-        assert_keys(&explanation, "mem_type paths rejected");
+        assert_keys(&explanation, "mem_type paths rejected links");
         let put = find(&explanation["paths"], "op", "put");
-        assert_keys(put, "op from to transport protocol cost");
+        assert_keys(put, "op from to transport protocol cost encrypted");
         assert_keys(&put["cost"], "latency_ns piece_ns gb_s");
         assert_eq!(put["transport"], transport);
         assert_keys(&explanation["rejected"][0], "transport reason message");

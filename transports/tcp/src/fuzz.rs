@@ -2,12 +2,12 @@
 
 use std::{iter::Cycle, ptr, slice::Iter};
 
+use ferrolane_net::span_of;
 use ferrolane_uct::{Error, ErrorKind, HostSpan, MAX_HEADER, Result};
 
 use crate::{
     frame::{self, PREFIX_LEN},
-    inbox::{Inbox, span_of},
-    socket::Source,
+    inbox::{Inbox, Source},
 };
 
 /// A stream that arrives in bursts of the given sizes, with a pause before each.
@@ -18,7 +18,7 @@ struct Bursts<'a> {
 }
 
 impl Source for Bursts<'_> {
-    unsafe fn pull(&mut self, into: &[HostSpan]) -> Result<usize> {
+    unsafe fn pull(&mut self, into: &[HostSpan], _: usize) -> Result<usize> {
         assert!(into.iter().any(|span| span.len > 0), "a socket would take this for its end");
         if self.stream.is_empty() {
             return Err(Error::new(ErrorKind::PeerFailed, "the stream ended"));

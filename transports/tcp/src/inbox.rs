@@ -5,12 +5,36 @@
 
 use std::mem;
 
+use ferrolane_net::{MAX_SPANS, Stream, span_of};
 use ferrolane_uct::{Envelope, Error, HostSpan, MAX_HEADER, Result, copy_bytes};
 
-use crate::{
-    frame::{self, PREFIX_LEN},
-    socket::{MAX_SPANS, Source},
-};
+use crate::frame::{self, COPY_LIMIT, PREFIX_LEN};
+
+/// Where frames come from.
+pub(crate) trait Source {
+    /// See [`Stream::pull`].
+    ///
+    /// # Safety
+    /// There are at most [`MAX_SPANS`], all writable, with at least one byte in all.
+    unsafe fn pull(&mut self, into: &[HostSpan], any_order: usize) -> Result<usize>;
+
+    /// Whether bytes come over several sockets.
+    fn is_striped(&self) -> bool {
+        false
+    }
+}
+
+impl Source for Stream {
+    #[inline]
+    unsafe fn pull(&mut self, into: &[HostSpan], any_order: usize) -> Result<usize> {
+        // SAFETY: the caller vouches for the spans.
+        unsafe { Self::pull(self, into, any_order) }
+    }
+
+    fn is_striped(&self) -> bool {
+        Self::is_striped(self)
+    }
+}
 
 /// The buffer's size at first. It grows once the peer has sent more than that at a time.
 const READ_AHEAD: usize = 4096;
@@ -28,6 +52,8 @@ pub(crate) struct Inbox {
     drained: bool,
     /// Whether the last call got all that it asked for, and no poll has relied on that yet.
     flowing: bool,
+    /// The sender of the current payload, or of an earlier one, waits to hear that it is here.
+    has_long_payload: bool,
     /// Why nothing will follow the buffered bytes.
     failure: Option<Error>,
 }
@@ -42,6 +68,7 @@ impl Inbox {
             payload_left: 0,
             drained: false,
             flowing: false,
+            has_long_payload: false,
             failure: None,
         }
     }
@@ -50,8 +77,10 @@ impl Inbox {
         self.failure.as_ref()
     }
 
-    pub(crate) fn fail(&mut self, error: Error) {
-        self.failure.get_or_insert(error);
+    /// Says once that a payload has come whose memory its sender has lent.
+    #[inline]
+    pub(crate) fn take_long_payload(&mut self) -> bool {
+        self.payload_left <= self.end - self.start && mem::take(&mut self.has_long_payload)
     }
 
     /// Whether `receive` or `read` has something to give without asking the source.
@@ -67,7 +96,8 @@ impl Inbox {
     pub(crate) fn poll(&mut self, source: &mut impl Source) -> bool {
         // More of a long payload is probably waiting, and `read` takes it without a copy.
         if self.is_ready()
-            || (self.payload_left > self.buffer.len() && mem::take(&mut self.flowing))
+            || (self.payload_left > self.buffer.len()
+                && (mem::take(&mut self.flowing) || source.is_striped()))
         {
             return true;
         }
@@ -91,6 +121,7 @@ impl Inbox {
                 header[..len].copy_from_slice(&self.buffer[self.start + PREFIX_LEN..][..len]);
                 self.start += PREFIX_LEN + len;
                 self.payload_left = envelope.payload_len;
+                self.has_long_payload |= envelope.payload_len > COPY_LIMIT;
                 return Ok(Some(envelope));
             }
             if let Some(failure) = &self.failure {
@@ -133,8 +164,9 @@ impl Inbox {
         }
         let mut total = copied;
         if wanted > 0 {
+            let any_order = if copied + wanted == self.payload_left { wanted } else { 0 };
             // SAFETY: these are parts of the caller's spans.
-            total += unsafe { self.pull(source, unfilled, wanted) };
+            total += unsafe { self.pull(source, unfilled, (wanted, any_order)) };
         }
         self.payload_left -= total;
         match &self.failure {
@@ -157,7 +189,7 @@ impl Inbox {
         (self.start, self.end) = (0, self.end - self.start);
         let room = span_of(&mut self.buffer[self.end..]);
         // SAFETY: the span is the free end of the buffer, and a whole header would have fitted.
-        self.end += unsafe { self.ask(source, &[room], room.len) };
+        self.end += unsafe { self.ask(source, &[room], (room.len, 0)) };
     }
 
     /// Reads up to `wanted` bytes into `spans`, and whatever follows into the empty buffer.
@@ -168,7 +200,7 @@ impl Inbox {
         &mut self,
         source: &mut impl Source,
         spans: &mut Vec<HostSpan>,
-        wanted: usize,
+        (wanted, any_order): (usize, usize),
     ) -> usize {
         let mut room = wanted;
         if spans.len() < MAX_SPANS {
@@ -176,19 +208,24 @@ impl Inbox {
             room += READ_AHEAD;
         }
         // SAFETY: the caller vouches for its spans, and the last is our buffer.
-        let got = unsafe { self.ask(source, spans, room) };
+        let got = unsafe { self.ask(source, spans, (room, any_order)) };
         (self.start, self.end) = (0, got.saturating_sub(wanted));
         got.min(wanted)
     }
 
     /// # Safety
     /// As for [`Source::pull`]. The spans hold `room` bytes.
-    unsafe fn ask(&mut self, source: &mut impl Source, spans: &[HostSpan], room: usize) -> usize {
+    unsafe fn ask(
+        &mut self,
+        source: &mut impl Source,
+        spans: &[HostSpan],
+        (room, any_order): (usize, usize),
+    ) -> usize {
         if self.failure.is_some() {
             return 0;
         }
         // SAFETY: the caller vouches for the spans.
-        let result = unsafe { source.pull(spans) };
+        let result = unsafe { source.pull(spans, any_order) };
         let got = result.map_err(|error| self.failure = Some(error)).unwrap_or(0);
         (self.drained, self.flowing) = (got < room, got == room);
         // So a buffer that is full of one unfinished header has room for its rest.
@@ -199,10 +236,6 @@ impl Inbox {
     }
 }
 
-pub(crate) fn span_of(bytes: &mut [u8]) -> HostSpan {
-    HostSpan { address: bytes.as_mut_ptr() as usize, len: bytes.len() }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -211,7 +244,7 @@ mod tests {
     struct Counted(Vec<u8>, usize);
 
     impl Source for Counted {
-        unsafe fn pull(&mut self, into: &[HostSpan]) -> Result<usize> {
+        unsafe fn pull(&mut self, into: &[HostSpan], _: usize) -> Result<usize> {
             assert!(into.len() <= MAX_SPANS && into.iter().any(|span| span.len > 0));
             self.1 += 1;
             let before = self.0.len();

@@ -5,17 +5,19 @@
 
 use std::{
     mem,
+    sync::Arc,
     time::{Duration, Instant},
 };
 
-use ferrolane_uct::{ChannelId, Error, Event, Readiness, Result};
+use ferrolane_net::{Stream, Watch};
+use ferrolane_uct::{ChannelId, Error, Event, LinkCount, Readiness, Result};
 use nix::sys::{
     epoll::{Epoll, EpollEvent, EpollFlags, EpollTimeout},
     eventfd::{EfdFlags, EventFd},
 };
 use slab::Slab;
 
-use crate::{connection::Connection, outbox::IfaceBuffers, socket::Socket};
+use crate::{connection::Connection, outbox::IfaceBuffers, ticker::Ticker};
 
 /// The most active sockets that are asked directly.
 const DIRECT: usize = 2;
@@ -26,14 +28,18 @@ const POLLS_UNTIL_IDLE: u32 = 2048;
 const CONNECTIONS_PER_WEIGHT: usize = 4;
 /// Idle sockets are asked no more often than this, so they do not slow a tight polling loop.
 const IDLE_INTERVAL: Duration = Duration::from_micros(3);
-/// The doorbell's key in the epoll set. No connection has it.
+/// A loop that asks all sockets directly still looks at the timer this often.
+const TIMER_INTERVAL: Duration = Duration::from_millis(10);
+/// The keys of the doorbell and the timer in the epoll set. No connection has them.
 const DOORBELL: u64 = u64::MAX;
+const TIMER: u64 = DOORBELL - 1;
 
 pub(crate) struct Poller {
     connections: Slab<Connection>,
     /// The keys of the connections that were used lately. Only these can have buffered input.
     active: Vec<usize>,
     buffers: IfaceBuffers,
+    ticker: Ticker,
     /// Wakes a sleeper for completions that no socket announces.
     doorbell: EventFd,
     armed: bool,
@@ -46,8 +52,8 @@ impl Poller {
         let doorbell = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?;
         epoll
             .add(&doorbell, EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, DOORBELL))?;
-        let (connections, active, buffers) = Default::default();
-        Ok(Self { connections, active, buffers, doorbell, armed: false, asked: None })
+        let (connections, active, buffers, ticker) = Default::default();
+        Ok(Self { connections, active, buffers, ticker, doorbell, armed: false, asked: None })
     }
 
     pub(crate) fn is_empty(&self) -> bool {
@@ -55,22 +61,34 @@ impl Poller {
     }
 
     /// Adds a connection, and returns its key.
-    pub(crate) fn open(&mut self, epoll: &Epoll, id: ChannelId, socket: Socket) -> Result<usize> {
-        let entry = self.connections.vacant_entry();
-        let key = entry.key();
-        let mut connection = Connection::new(id, socket);
-        connection
-            .update_watch(epoll, key)
-            .map_err(|cause| Error::os("watch the TCP socket", cause))?;
-        entry.insert(connection);
-        self.activate(key);
+    pub(crate) fn open(
+        &mut self,
+        epoll: &Arc<Epoll>,
+        id: ChannelId,
+        stream: Stream,
+    ) -> Result<usize> {
+        self.ticker.open(epoll, TIMER).map_err(|cause| Error::os("create a timer", cause))?;
+        let watch = Watch(epoll.clone(), self.connections.vacant_key() as u64);
+        let key = self.connections.insert(Connection::new(id, stream, watch));
+        self.with(key, |_, _| ());
         Ok(key)
     }
 
-    pub(crate) fn close(&mut self, epoll: &Epoll, key: usize) {
+    pub(crate) fn close(&mut self, key: usize) {
         self.active.retain(|&active| active != key);
-        self.connections.remove(key).close(epoll, &mut self.buffers);
+        let connection = self.connections.remove(key);
+        let is_its = |event: &Event| matches!(event, Event::Lanes(id, _) if *id == connection.id);
+        self.buffers.events.retain(|event| !is_its(event));
+        connection.close(&mut self.buffers.events);
+        match self.is_empty() {
+            true => self.ticker = Ticker::default(),
+            false => self.ticker.remove(key),
+        }
         self.wake_for_completions();
+    }
+
+    pub(crate) fn links(&self, key: usize) -> Vec<LinkCount> {
+        self.connections[key].stream.counts()
     }
 
     /// An armed iface may have no progress to come.
@@ -81,13 +99,16 @@ impl Poller {
     /// Runs one of a channel's calls.
     pub(crate) fn with<T>(
         &mut self,
-        epoll: &Epoll,
         key: usize,
         call: impl FnOnce(&mut Connection, &mut IfaceBuffers) -> T,
     ) -> T {
         let connection = &mut self.connections[key];
         let result = call(connection, &mut self.buffers);
-        connection.sync_epoll(epoll, key, &mut self.buffers);
+        if self.armed {
+            connection.release_held();
+        }
+        connection.settle(&mut self.buffers.events);
+        self.ticker.add_if_needed(key, connection);
         self.activate(key);
         self.wake_for_completions();
         result
@@ -96,8 +117,16 @@ impl Poller {
     pub(crate) fn progress(&mut self, epoll: &Epoll, events: &mut Vec<Event>) {
         let direct = self.active.len() <= DIRECT;
         let has_idle = self.active.len() < self.connections.len();
-        let is_due = |asked: Instant| self.armed || asked.elapsed() >= IDLE_INTERVAL;
-        if !direct || (has_idle && self.asked.is_none_or(is_due)) {
+        let interval = if has_idle { IDLE_INTERVAL } else { TIMER_INTERVAL };
+        let is_due = |asked: Instant| self.armed || asked.elapsed() >= interval;
+        let is_due = match self.asked {
+            _ if !has_idle && !self.ticker.is_running() => false,
+            Some(asked) => is_due(asked),
+            // Arming asks again soon, and the wake-up was most likely for a message.
+            None if !has_idle => self.asked.replace(Instant::now()).is_some(),
+            None => true,
+        };
+        if !direct || is_due {
             self.ask_epoll(epoll);
         }
         let weight = 1 + (self.active.len() / CONNECTIONS_PER_WEIGHT) as u32;
@@ -106,11 +135,12 @@ impl Poller {
             let reported = mem::replace(&mut connection.reported, EpollFlags::empty());
             // An error or a hang-up concerns both directions.
             let concerns = |other: EpollFlags| direct || !(reported - other).is_empty();
-            let Connection { socket, inbox, outbox, .. } = connection;
-            let may_write = outbox.is_holding() || concerns(EpollFlags::EPOLLIN);
-            let wrote = may_write && outbox.flush(socket, &mut self.buffers);
-            let readable =
-                if concerns(EpollFlags::EPOLLOUT) { inbox.poll(socket) } else { inbox.is_ready() };
+            connection.stream.poll();
+            let mut wrote = connection.release_held();
+            let may_read = concerns(EpollFlags::EPOLLOUT) || connection.has_input();
+            let Connection { stream, inbox, outbox, .. } = connection;
+            wrote |= concerns(EpollFlags::EPOLLIN) && !stream.is_flushed() && outbox.flush(stream);
+            let readable = may_read && inbox.poll(stream);
             if readable {
                 events.push(Event::Readable(connection.id));
             }
@@ -118,7 +148,7 @@ impl Poller {
                 _ if readable || wrote => Some(0),
                 Some(polls @ ..POLLS_UNTIL_IDLE) => Some(polls + weight),
                 _ => {
-                    connection.outbox.shrink();
+                    connection.stream.shrink();
                     None
                 }
             };
@@ -126,30 +156,33 @@ impl Poller {
             let stays_direct = direct && is_active && !self.armed;
             connection.direct_polls =
                 if stays_direct { connection.direct_polls.saturating_add(1) } else { 0 };
-            connection.sync_epoll(epoll, key, &mut self.buffers);
+            connection.settle(&mut self.buffers.events);
+            self.ticker.add_if_needed(key, connection);
             // One that epoll could not take back has an error to report.
-            if !is_active && connection.inbox.is_ready() {
+            if !is_active && connection.has_input() {
                 connection.empty_polls = Some(0);
             }
             connection.empty_polls.is_some()
         });
-        events.append(&mut self.buffers.completed);
+        events.append(&mut self.buffers.events);
     }
 
     pub(crate) fn arm(&mut self, epoll: &Epoll) -> Readiness {
         self.armed = true;
         for &key in &self.active {
             let connection = &mut self.connections[key];
-            if connection.outbox.is_holding() {
-                connection.outbox.flush(&mut connection.socket, &mut self.buffers);
-            }
+            connection.release_held();
             connection.direct_polls = 0;
-            connection.sync_epoll(epoll, key, &mut self.buffers);
+            connection.settle(&mut self.buffers.events);
+            self.ticker.add_if_needed(key, connection);
+            if connection.stream.is_measuring() {
+                self.ticker.wake_soon();
+            }
         }
         // This also clears the doorbell.
         let has_ready_socket = self.ask_epoll(epoll);
-        let has_input = self.active.iter().any(|&key| self.connections[key].inbox.is_ready());
-        if has_ready_socket || has_input || !self.buffers.completed.is_empty() {
+        let has_input = self.active.iter().any(|&key| self.connections[key].has_input());
+        if has_ready_socket || has_input || !self.buffers.events.is_empty() {
             return Readiness::Busy;
         }
         Readiness::Idle
@@ -169,13 +202,32 @@ impl Poller {
         for event in &ready[..count] {
             let key = event.data() as usize;
             if let Some(connection) = self.connections.get_mut(key) {
-                connection.reported = event.events();
+                connection.reported |= event.events();
                 self.activate(key);
+                found = true;
+            } else if event.data() == TIMER {
+                // A tick may make room for a sender, and a poll measures the links.
+                self.on_timer();
                 found = true;
             }
         }
         self.asked = Some(Instant::now());
         found
+    }
+
+    #[cold]
+    fn on_timer(&mut self) {
+        for _ in 0..self.ticker.on_timer().unwrap_or(0) {
+            let Some(key) = self.ticker.pop() else { break };
+            let connection = &mut self.connections[key];
+            connection.is_ticking = false;
+            connection.stream.tick();
+            connection.settle(&mut self.buffers.events);
+            self.ticker.add_if_needed(key, connection);
+            if connection.has_input() || !connection.stream.is_flushed() {
+                self.activate(key);
+            }
+        }
     }
 
     fn activate(&mut self, key: usize) {
@@ -186,7 +238,7 @@ impl Poller {
 
     /// Another thread may be asleep on the iface already, and will not arm it again.
     fn wake_for_completions(&self) {
-        if self.armed && !self.buffers.completed.is_empty() {
+        if self.armed && !self.buffers.events.is_empty() {
             // The counter cannot fill up in the life of a process.
             let _ = self.doorbell.write(1);
         }

@@ -6,15 +6,13 @@ use serde::Serialize;
 
 use super::remote_region::silent;
 use crate::{
-    Access, Buffer, Endpoint, MemoryType, Protocol, Reason, Refusal, Rejection, RemoteRegion,
-    Request, Result,
+    Access, Buffer, Endpoint, MemoryType, NetworkLink, Protocol, Reason, Refusal, Rejection,
+    RemoteRegion, Request, Result,
     keys::{Picked, RouteQuery},
     memory::{Domains, Storage},
-    peer::rank_paths,
+    peer::{Connection, rank_paths},
     request::{Continuation, Subject},
-    select::{
-        Job, Plan, Purpose, Route, Table, Topology, Way, mem_type, plans, rejections, slower,
-    },
+    select::{Job, Plan, Purpose, Route, Table, Way, mem_type, plans, rejections, slower},
     transfer::{forced_by_receiver, spawn_trial},
     uct::{Backing, Cost, Direction, MemoryTypes},
     worker::Engine,
@@ -30,6 +28,8 @@ pub struct Explanation {
     pub paths: Vec<Path>,
     /// The transports that carry no put or get.
     pub rejected: Vec<Rejection>,
+    /// The network links that the messages may take, if they travel on sockets.
+    pub links: Vec<NetworkLink>,
 }
 
 /// The transport that copies between a memory type and host memory.
@@ -60,6 +60,8 @@ pub struct Path {
     pub protocol: Protocol,
     /// What the cost model expects of one operation, from its start to its end.
     pub cost: Cost,
+    /// Whether its bytes are encrypted between the processes.
+    pub encrypted: bool,
     /// The path in words.
     pub description: String,
     /// If this is a fallback, the more direct path that was lost.
@@ -162,7 +164,7 @@ impl RemoteRegion {
     /// The receiver chooses the kind of rendezvous, and the sender whether there is one.
     fn send_table(&self, local: &Arc<Storage>, job: Job) -> Result<Table> {
         let domains = self.shared().domains();
-        let (mut table, senders) = self.with_topology(|topology| {
+        let (mut table, senders) = self.with_connection(|Connection { topology, .. }| {
             let mut senders =
                 rank_paths(domains, topology, Job { remote: MemoryType::Host, ..job });
             if job.local.is_host() && local.memory.backing != Backing::Owned {
@@ -225,13 +227,13 @@ impl RemoteRegion {
     fn explanation(&self, tables: &[(Job, Table)]) -> Result<Explanation> {
         let Job { local, remote, .. } = tables[0].0;
         let mem_type = mem_types(self.shared().domains(), MemoryTypes::from(local) | remote.into());
-        self.with_topology(|topology| Explanation::new(mem_type, topology, tables))
+        self.with_connection(|conn| Explanation::new(mem_type, conn, tables))
     }
 
-    fn with_topology<T>(&self, read: impl FnOnce(&Topology) -> T) -> Result<T> {
+    fn with_connection<T>(&self, read: impl FnOnce(&Connection) -> T) -> Result<T> {
         let io = &self.shared().lock()?.io;
         io.keys.leases[self.lease()].require_live()?;
-        Ok(read(&io.peers.connections[self.link().id].topology))
+        Ok(read(&io.peers.connections[self.link().id]))
     }
 }
 
@@ -276,13 +278,16 @@ impl Explanation {
                     let table = rank_paths(domains, &conn.topology, job);
                     (job, transfers.steered(&io.peers, link.id, job, table))
                 });
-            Some(Ok(Self::new(mem_type.clone(), &conn.topology, &tables)))
+            Some(Ok(Self::new(mem_type.clone(), conn, &tables)))
         };
         let explained = shared.core.block_until(domains.config.timeout, explain);
         explained.unwrap_or_else(|| Err(endpoint.silent()))
     }
 
-    fn new(mem_type: Vec<MemTypeChoice>, topology: &Topology, tables: &[(Job, Table)]) -> Self {
+    fn new(mem_type: Vec<MemTypeChoice>, conn: &Connection, tables: &[(Job, Table)]) -> Self {
+        let topology = &conn.topology;
+        let links = Vec::from_iter(conn.lane.links().into_iter().map(|count| count.link));
+        let encrypts = topology.messages.has_lanes && conn.network.terms.is_encrypted;
         let name = |plan: &Plan| &*topology.transports[usize::from(plan.route.transport)].name;
         let paths = tables.iter().flat_map(|(job, table)| {
             let ranges = table.ranges().map(|(from, to, plan)| match job.purpose {
@@ -298,6 +303,7 @@ impl Explanation {
                     transport: name(plan).into(),
                     protocol: plan.protocol,
                     cost: plan.cost,
+                    encrypted: encrypts && usize::from(plan.route.transport) == topology.carrier,
                     description: describe(*job, plan, name(plan)) + &describe_wait(table),
                     fallback: table
                         .fallback(index)
@@ -315,7 +321,7 @@ impl Explanation {
         rejected.retain(|it| {
             it.reason != Reason::Slower || paths.iter().all(|path| path.transport != it.transport)
         });
-        Self { mem_type, paths, rejected }
+        Self { mem_type, paths, rejected, links }
     }
 }
 

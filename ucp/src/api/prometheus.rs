@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, fmt::Display};
 
-use crate::{Error, ErrorKind, Metrics, Result};
+use crate::{Error, ErrorKind, LinkCount, Metrics, Result};
 
 /// The labels that the samples have by themselves.
 const OWN_LABELS: [&str; 5] = ["worker", "transport", "protocol", "operation", "le"];
@@ -109,9 +109,28 @@ pub(super) fn render(workers: &[Metrics], labels: &[(&str, &str)]) -> String {
     });
     let help = "Copies within a shared GPU that the peer did not claim in time.";
     family("taken_back_total", "counter", help, |it, out| out.add(&[], it.traffic.taken_back));
+    let help = "The bytes that a network link has been given.";
+    family("link_sent_bytes_total", "counter", help, |it, out| write_links(it, out, |it| it.sent));
+    let help = "The bytes that have come over it.";
+    family("link_received_bytes_total", "counter", help, |it, out| {
+        write_links(it, out, |it| it.received)
+    });
+    let help = "How often it has failed.";
+    family("link_failures_total", "counter", help, |it, out| {
+        write_links(it, out, |it| it.failures)
+    });
     let help = "The time from an operation's start to its success.";
     family("latency_seconds", "histogram", help, write_latencies);
     text
+}
+
+fn write_links(metrics: &Metrics, out: &mut Samples<'_>, value: fn(&LinkCount) -> u64) {
+    for it in &metrics.traffic.links {
+        out.add(
+            &[("interface", &it.link.interface), ("peer", &it.link.peer.to_string())],
+            value(it),
+        );
+    }
 }
 
 fn write_latencies(metrics: &Metrics, out: &mut Samples<'_>) {

@@ -3,7 +3,7 @@
 use std::{
     borrow::Cow,
     fmt,
-    net::SocketAddr,
+    net::{IpAddr, SocketAddr},
     ops::RangeInclusive,
     os::fd::{AsFd, BorrowedFd},
     panic::AssertUnwindSafe,
@@ -70,8 +70,14 @@ impl Context {
         let address =
             Arc::new(Address(AddressFields { worker: id, secret, network: network.collect() }));
         let shared = Shared::start(self, id)?;
+        shared.lock()?.io.peers.lanes.places.clone_from(&address.0.network);
         let listener = shared.lock()?.connector.listen(&secret.0, sockets)?;
         Ok(Worker { shared, address, listener, event_fd: Arc::new(EventFdWaker(event_fd)) })
+    }
+
+    /// The interfaces that `FERROLANE_NET_DEVICES` picks, with the best first, and their addresses.
+    pub fn interfaces(&self) -> Vec<(String, IpAddr)> {
+        self.interfaces.picked()
     }
 
     /// The range of `FERROLANE_PORTS`, if it is set.
@@ -109,7 +115,7 @@ impl Worker {
     /// picks a free port, within `FERROLANE_PORTS`.
     ///
     /// Outside loopback a token is required, unless `FERROLANE_ALLOW_UNAUTHENTICATED` is set.
-    /// TCP payloads are not encrypted.
+    /// With no token, encryption keeps out only those who just listen.
     pub fn listen(&self, address: &str) -> Result<Listener> {
         Listener::new(&self.shared, address)
     }

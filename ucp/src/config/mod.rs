@@ -65,6 +65,14 @@ pub struct SettingValue {
     pub help: &'static str,
 }
 
+/// Where TCP is encrypted. The values travel in greetings, and the higher one wins.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Encrypt {
+    Never = 0,
+    Auto = 1,
+    Always = 2,
+}
+
 /// The settings in force. Those that this crate uses often are parsed into fields.
 pub(crate) struct Config {
     pub listed: Vec<SettingValue>,
@@ -73,6 +81,7 @@ pub(crate) struct Config {
     pub forced: Option<Protocol>,
     pub sharing: SharingMode,
     pub allow_unauthenticated: bool,
+    pub encrypt: Encrypt,
     pub timeout: Duration,
     pub spin: Duration,
     pub message_window: usize,
@@ -169,6 +178,11 @@ impl Config {
                 _ => SharingMode::Auto,
             },
             allow_unauthenticated: values.flag("allow_unauthenticated") == Some(true),
+            encrypt: match values.text("encrypt") {
+                Some("never") => Encrypt::Never,
+                Some("always") => Encrypt::Always,
+                _ => Encrypt::Auto,
+            },
             timeout: values.duration("timeout").unwrap_or_default(),
             spin: values.duration("spin").unwrap_or_default(),
             message_window: values.size("message_window").unwrap_or_default(),

@@ -54,8 +54,8 @@ pub(super) const SETTINGS: &[Setting] = &[
         kind: SettingKind::Text,
         default: "",
         help: "The network interfaces on which a worker's address can be reached, and to which \
-               listeners are limited: `all`, a list, or `^` and a list. Unless it is set, an \
-               address works on its own host only.",
+               listeners and outgoing connections are limited: `all`, a list, or `^` and a list. \
+               Unless it is set, an address works on its own host only.",
     },
     Setting {
         name: "ports",
@@ -76,6 +76,13 @@ pub(super) const SETTINGS: &[Setting] = &[
         kind: SettingKind::Flag,
         default: "n",
         help: "Allows listening outside loopback with no token, for anybody on another host.",
+    },
+    Setting {
+        name: "encrypt",
+        kind: SettingKind::Choice(&["auto", "always", "never"]),
+        default: "auto",
+        help: "Where TCP is encrypted: between hosts, also within a host, or nowhere. It is used if \
+               either side wants it. `always` also refuses network transports that cannot encrypt.",
     },
     Setting {
         name: "timeout",

@@ -2,6 +2,7 @@
 
 use std::{
     mem::replace,
+    net::SocketAddr,
     os::fd::OwnedFd,
     sync::Arc,
     time::{Duration, Instant},
@@ -14,7 +15,7 @@ use crate::{
     Result,
     base::ListenerId,
     uct::Uuid,
-    wire::{Frame, Greeting, Proof, Welcome, WireTicket, out_of_turn},
+    wire::{Frame, Greeting, Policy, Proof, StreamName, Terms, Welcome, WireTicket, out_of_turn},
 };
 
 /// How long a socket may take to prove the secret while others are waiting to be accepted.
@@ -26,6 +27,9 @@ pub(super) struct Listener {
     pub secret: Vec<u8>,
     /// The name of the listener's abstract Unix socket, to which a dialer on the same host moves.
     pub local_name: Option<u64>,
+    /// Where other hosts reach it.
+    pub places: Vec<SocketAddr>,
+    pub policy: Policy,
     pub timeout: Duration,
 }
 
@@ -40,6 +44,8 @@ pub(super) enum Step {
     Moved,
     /// Give the socket to the handshake that has this cookie.
     Join(Uuid),
+    /// Give the socket to the stream of this name.
+    Lane(StreamName),
     /// Open the channel that the dialer offers.
     Open {
         peer: Introduction,
@@ -51,7 +57,7 @@ pub(super) enum Step {
 
 enum Stage {
     Proving { greeting: Greeting, received: Vec<u8> },
-    Proved { version: u16 },
+    Proved(Terms),
     Greeted(Introduction),
     Ended,
 }
@@ -67,7 +73,7 @@ pub(super) struct Acceptor {
 impl Acceptor {
     /// Also returns the greeting, which the listener sends unasked.
     pub(super) fn new(listener: Arc<Listener>, now: Instant) -> Result<(Self, Output)> {
-        let (greeting, cookie) = (Greeting::new()?, Uuid::random()?);
+        let (greeting, cookie) = (Greeting::new(listener.policy)?, Uuid::random()?);
         let stage = Stage::Proving { greeting, received: Vec::new() };
         let output = Output::Bytes(greeting.as_bytes().into());
         Ok((Self { listener, started: now, cookie, stage }, output))
@@ -98,14 +104,21 @@ impl Acceptor {
                     Err(_) => return Err(out_of_turn()),
                 }
             }
-            (Stage::Proved { version }, Input::Frame((Frame::Hello(hello), fds), remote)) => {
-                let peer = Introduction::new(worker.identity(), (hello, fds), remote, version)?;
+            (Stage::Proved(terms), Input::Frame((Frame::Hello(hello), fds), remote)) => {
+                let salt = Uuid::random()?;
+                let peer =
+                    Introduction::new(worker.identity(), (hello, fds), remote, terms.salted(salt))?;
                 self.stage = Stage::Greeted(peer);
                 let mut hello = worker.hello();
                 (hello.cookie, hello.local_name) = (self.cookie, self.listener.local_name);
+                let of_worker = replace(&mut hello.places, self.listener.places.clone());
+                hello
+                    .places
+                    .extend(of_worker.iter().filter(|it| !self.listener.places.contains(it)));
+                hello.salt = salt;
                 Step::Send(Output::Frame(Frame::Hello(hello)))
             }
-            (Stage::Proved { .. }, Input::Frame((Frame::Join(cookie), _), _)) => Step::Join(cookie),
+            (Stage::Proved(_), Input::Frame((Frame::Join(cookie), _), _)) => Step::Join(cookie),
             (Stage::Greeted(_), Input::Frame((Frame::Moved, _), _)) => Step::Moved,
             (Stage::Greeted(peer), Input::Frame((Frame::Open { transport, ticket }, fds), _)) => {
                 Step::Open { peer, transport, ticket, fds }
@@ -115,13 +128,16 @@ impl Acceptor {
     }
 
     fn judge(&mut self, greeting: &Greeting, proof: &Proof, user: Result<()>) -> Step {
+        if let Some(name) = proof.lane() {
+            return Step::Lane(name);
+        }
         let output = |welcome: Welcome| Output::Bytes(welcome.as_bytes().into());
         match (greeting.welcome(&self.listener.secret, proof), user) {
             (Err(_), _) => Step::Refuse(output(Welcome::REFUSED)),
             (_, Err(_)) => Step::Refuse(output(Welcome::OTHER_USER)),
-            (Ok((welcome, version)), Ok(())) => {
-                self.stage = Stage::Proved { version };
-                Step::Send(output(welcome))
+            (Ok((welcome, terms)), Ok(())) => {
+                self.stage = Stage::Proved(terms);
+                Step::Send(Output::LastBytes(welcome.as_bytes().into(), terms))
             }
         }
     }

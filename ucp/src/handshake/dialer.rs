@@ -2,12 +2,15 @@
 
 use std::{collections::VecDeque, mem::take, time::Instant};
 
-use super::{Input, Introduction, LocalWorker, Output, race::Race};
+use super::{
+    Input, Introduction, LocalWorker, Output,
+    race::{Credentials, Race},
+};
 use crate::{
     Error, ErrorKind, Refusal, Result,
     base::TransportId,
     sys::{Place, Remote, hung_up_early},
-    wire::{Frame, out_of_turn},
+    wire::{Frame, Policy, Terms, out_of_turn},
 };
 
 /// Names a socket among those of one dial. It is never reused.
@@ -54,7 +57,7 @@ enum Stage {
     /// We have sent `Hello` or `Join` on the socket that won.
     Asking {
         socket: SocketId,
-        version: u16,
+        terms: Terms,
     },
     Offering(TransportId),
 }
@@ -62,6 +65,7 @@ enum Stage {
 pub(super) struct Dialer {
     places: Vec<Place>,
     secret: Vec<u8>,
+    policy: Policy,
     deadline: Instant,
     /// The transports whose channels turned out not to open, with the reasons.
     refused: Vec<(TransportId, Refusal)>,
@@ -73,11 +77,25 @@ pub(super) struct Dialer {
 
 impl Dialer {
     /// Starts a dial, which connects to the first place that proves `secret`.
-    pub(super) fn new(places: Vec<Place>, secret: &[u8], now: Instant, deadline: Instant) -> Self {
+    pub(super) fn new(
+        places: Vec<Place>,
+        (secret, policy): (&[u8], Policy),
+        now: Instant,
+        deadline: Instant,
+    ) -> Self {
         let (stage, next_socket) = (Stage::Racing(Race::new(&places, 0, now)), places.len());
         let (secret, (refused, purpose, actions)) = (secret.into(), Default::default());
-        let mut this =
-            Self { places, secret, deadline, refused, purpose, stage, next_socket, actions };
+        let mut this = Self {
+            places,
+            secret,
+            policy,
+            deadline,
+            refused,
+            purpose,
+            stage,
+            next_socket,
+            actions,
+        };
         this.on_time(now);
         this
     }
@@ -174,18 +192,23 @@ impl Dialer {
     ) -> Result<()> {
         match (&mut self.stage, input) {
             (Stage::Racing(race), input) => {
-                let won = race.handle((socket, input), &self.secret, now, &mut self.actions)?;
-                let Some(version) = won else { return Ok(()) };
+                let is_for_channel = matches!(self.purpose, Purpose::Channel(..));
+                let credentials =
+                    Credentials { secret: &self.secret, policy: self.policy, is_for_channel };
+                let won = race.handle((socket, input), credentials, now, &mut self.actions)?;
+                let Some(terms) = won else { return Ok(()) };
+                self.actions.push_back(Action::Send(socket, Output::LastBytes(Vec::new(), terms)));
                 let frame = match &self.purpose {
                     Purpose::Channel(first, _) => Frame::Join(first.peer.hello.cookie),
                     _ => Frame::Hello(worker.hello()),
                 };
                 self.actions.push_back(Action::Send(socket, Output::Frame(frame)));
-                self.stage = Stage::Asking { socket, version };
+                self.stage = Stage::Asking { socket, terms };
                 Ok(())
             }
-            (Stage::Asking { version, .. }, Ok(Input::Frame((Frame::Hello(hello), fds), from))) => {
-                let peer = Introduction::new(worker.identity(), (hello, fds), from, *version)?;
+            (Stage::Asking { terms, .. }, Ok(Input::Frame((Frame::Hello(hello), fds), from))) => {
+                let terms = terms.salted(hello.salt);
+                let peer = Introduction::new(worker.identity(), (hello, fds), from, terms)?;
                 self.on_hello(Greeted { socket, peer }, worker, now)
             }
             (_, Ok(Input::Frame((Frame::Joined, _), _))) => {
@@ -230,7 +253,9 @@ impl Dialer {
             _ if !needs_socket => self.offer(on, transport, ChannelSocket::NotNeeded),
             Remote::Unix { .. } => self.offer(on, transport, ChannelSocket::Loopback),
             // The same port again, so that one firewall rule or forwarded port is enough.
-            Remote::Tcp(at) => self.race(&[Place::Tcp(at)], Purpose::Channel(on, transport), now),
+            Remote::Tcp(at, _) => {
+                self.race(&[Place::Tcp(at)], Purpose::Channel(on, transport), now)
+            }
         }
         Ok(())
     }

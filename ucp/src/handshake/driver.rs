@@ -16,6 +16,7 @@ use crate::{
     Result,
     base::ListenerId,
     sys::{FdKind, Interfaces, Place, Timer, Watcher},
+    wire::Policy,
 };
 
 /// How long accepting stays paused, unless a handshake ends sooner and makes room.
@@ -26,6 +27,7 @@ const LONGEST_TIMEOUT: Duration = Duration::from_secs(u32::MAX as u64);
 pub(crate) struct Handshakes {
     watcher: Watcher,
     interfaces: Arc<Interfaces>,
+    policy: Policy,
     timeout: Duration,
     listening: Listening,
     incoming: Incoming,
@@ -41,12 +43,23 @@ impl Handshakes {
     pub(crate) fn new(
         watcher: &Watcher,
         interfaces: Arc<Interfaces>,
-        timeout: Duration,
+        (policy, timeout): (Policy, Duration),
     ) -> Result<Self> {
         let timer = Timer::new(watcher, FdKind::HandshakeTimer)?;
         let (watcher, timeout) = (watcher.clone(), timeout.min(LONGEST_TIMEOUT));
         let (listening, incoming, outgoing, due, events) = Default::default();
-        Ok(Self { watcher, interfaces, timeout, listening, incoming, outgoing, timer, due, events })
+        Ok(Self {
+            watcher,
+            interfaces,
+            policy,
+            timeout,
+            listening,
+            incoming,
+            outgoing,
+            timer,
+            due,
+            events,
+        })
     }
 
     pub(crate) fn take_events(&mut self) -> Vec<Event> {
@@ -60,7 +73,12 @@ impl Handshakes {
         secret: &[u8],
         sockets: Vec<(Socket, Place)>,
     ) -> Result<()> {
-        self.listening.open(id, (secret, self.timeout), sockets, &self.watcher)
+        self.listening.open(
+            id,
+            (secret, self.policy, self.timeout),
+            sockets,
+            (&self.watcher, &self.interfaces),
+        )
     }
 
     /// Closes the listener's sockets, and ends its unfinished handshakes.
@@ -79,10 +97,15 @@ impl Handshakes {
         worker: &mut impl LocalWorker,
         now: Instant,
     ) {
-        let dialer = Dialer::new(places, secret, now, now + self.timeout);
+        let dialer = Dialer::new(places, (secret, self.policy), now, now + self.timeout);
         self.outgoing.insert(
             id,
-            Outgoing::new(id, dialer, self.watcher.clone(), self.interfaces.ports.clone()),
+            Outgoing::new(
+                id,
+                dialer,
+                self.watcher.clone(),
+                (self.interfaces.clone(), self.timeout),
+            ),
         );
         self.run_dial(id, worker, now, |_| ());
     }

@@ -58,8 +58,13 @@ impl Incoming {
         now: Instant,
     ) -> Result<Instant> {
         socket.set_nonblocking(true).map_err(failed)?;
-        let (index, secret) = (self.handshakes.vacant_key(), &listener.secret);
-        let mut socket = HandshakeSocket::new(socket, secret, watcher, (FdKind::Incoming, index))?;
+        let (index, secret) = (self.handshakes.vacant_key(), &*listener.secret);
+        let mut socket = HandshakeSocket::new(
+            socket,
+            (secret, listener.timeout),
+            watcher,
+            (FdKind::Incoming, index),
+        )?;
         let (acceptor, greeting) = Acceptor::new(listener, now)?;
         socket.send(greeting)?;
         self.unproved.insert(index);
@@ -126,6 +131,11 @@ impl Incoming {
                 let first = self.by_cookie.remove(&cookie).ok_or_else(out_of_turn)?;
                 self.handshakes[first].joined = Some(socket.duplicate()?);
                 socket.send(Output::Frame(Frame::Joined)).map(|()| None)
+            }
+            Step::Lane(name) => {
+                // It may have been dialled just before its connection ended, so it is no stranger.
+                worker.join_stream(&name, socket.duplicate()?.into());
+                Ok(None)
             }
             Step::Open { peer, transport, ticket, fds } => {
                 let mut fds = fds.into_iter();

@@ -7,7 +7,7 @@ use crate::{
     base::MIN_MESSAGE_WINDOW,
     sys::Remote,
     uct::{Identity, Uuid},
-    wire::Hello,
+    wire::{Hello, Terms},
 };
 
 /// A peer's hello, and what the kernel says of it.
@@ -16,9 +16,7 @@ pub(crate) struct Introduction {
     pub remote: Remote,
     /// The peer's pidfd, if it has sent one.
     pub exit: Option<OwnedFd>,
-    /// The version of the wire format that both sides have agreed on.
-    #[cfg_attr(not(test), allow(dead_code, reason = "this release speaks only one version"))]
-    pub version: u16,
+    pub terms: Terms,
 }
 
 impl Introduction {
@@ -26,9 +24,10 @@ impl Introduction {
         own: Identity,
         (mut hello, mut fds): (Box<Hello>, Vec<OwnedFd>),
         remote: Remote,
-        version: u16,
+        terms: Terms,
     ) -> Result<Self> {
-        if hello.message_window < MIN_MESSAGE_WINDOW || hello.description.transports.len() > 256 {
+        let longest_list = hello.description.transports.len().max(hello.places.len());
+        if hello.message_window < MIN_MESSAGE_WINDOW || longest_list > 256 {
             return Err(Error::new(ErrorKind::Protocol, "its hello is outside the limits"));
         }
         // Transports trust pointers that come from their own process. So a peer counts as this
@@ -37,7 +36,7 @@ impl Introduction {
         if hello.identity == own && !is_us {
             hello.identity.process = Uuid::random()?;
         }
-        Ok(Self { hello, remote, exit: fds.pop(), version })
+        Ok(Self { hello, remote, exit: fds.pop(), terms })
     }
 
     /// The peer's name in errors and warnings.
@@ -45,7 +44,7 @@ impl Introduction {
         let Hello { worker, pid, .. } = *self.hello;
         match self.remote {
             Remote::Unix { pid: ours } => format!("peer {worker} (pid {})", ours.unwrap_or(pid)),
-            Remote::Tcp(address) => format!("peer {worker} (pid {pid} at {})", address.ip()),
+            Remote::Tcp(address, _) => format!("peer {worker} (pid {pid} at {})", address.ip()),
         }
     }
 }

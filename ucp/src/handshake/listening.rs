@@ -10,7 +10,8 @@ use super::acceptor::Listener;
 use crate::{
     Result,
     base::ListenerId,
-    sys::{FdKind, Place, Watched, Watcher},
+    sys::{FdKind, Interfaces, Place, Watched, Watcher},
+    wire::Policy,
 };
 
 /// Removes a Unix socket's file when dropped, unless another file has replaced it.
@@ -51,15 +52,18 @@ impl Listening {
     pub(super) fn open(
         &mut self,
         id: ListenerId,
-        (secret, timeout): (&[u8], Duration),
+        (secret, policy, timeout): (&[u8], Policy, Duration),
         sockets: Vec<(Socket, Place)>,
-        watcher: &Watcher,
+        (watcher, interfaces): (&Watcher, &Interfaces),
     ) -> Result<()> {
         let local_name = sockets.iter().find_map(|(_, place)| match place {
             Place::Abstract(name) => Some(*name),
             _ => None,
         });
-        let listener = Arc::new(Listener { id, secret: secret.into(), local_name, timeout });
+        let places =
+            interfaces.reaching(&Vec::from_iter(sockets.iter().filter_map(|it| it.1.tcp())));
+        let listener =
+            Arc::new(Listener { id, secret: secret.into(), local_name, places, policy, timeout });
         for (socket, place) in sockets {
             let file = SocketFile::of(&place);
             let socket = watcher.watch(socket, FdKind::Listener, self.sockets.vacant_key());

@@ -1,11 +1,14 @@
 //! The handshake, which turns a socket into a connection between two workers.
 //!
 //! 1. Both sides prove that they hold the secret. With none, they check each other's user.
+//!    Between hosts the socket then becomes a stream, which is encrypted and can move to other sockets.
 //! 2. Each sends a [`Hello`]. A dialer that finds its peer on this host moves to a Unix socket.
 //! 3. The dialer picks the transport for messages. If that needs a TCP socket of its own, the dialer
 //!    opens a second one to the same port, and sends `Join` on it.
 //! 4. The dialer sends `Open`, and the listener answers `Opened`. After a refusal the dialer starts
 //!    again, with the next transport.
+//!
+//! A further socket of a stream sends that stream's name in place of a proof, and is handed to it.
 //!
 //! [`dialer`], [`race`] and [`acceptor`] are state machines: they take input and the time, and do no
 //! I/O. [`Handshakes`] owns the sockets and a timer, and runs the machines on the service thread.
@@ -24,15 +27,17 @@ mod tests;
 
 use std::os::fd::OwnedFd;
 
+use socket2::Socket;
+
 pub(crate) use driver::Handshakes;
 pub(crate) use introduction::Introduction;
 
 use crate::{
     Refusal, Result,
     base::{ConnId, ListenerId, TransportId},
-    sys::{Remote, Watched},
+    sys::Remote,
     uct::{Identity, Ticket},
-    wire::{Control, Delivery, Frame, Hello},
+    wire::{Control, Delivery, Frame, Hello, StreamName, Terms},
 };
 
 /// Names a dial until it ends. The worker picks it, and keeps it small enough for an `epoll` label.
@@ -75,10 +80,13 @@ pub(crate) trait LocalWorker {
     /// Takes the control socket over, with the frames that are still queued in both directions.
     fn adopt(
         &mut self,
-        control: Watched<Control>,
+        control: Control,
         peer: Introduction,
         channel: Self::Channel,
     ) -> Result<ConnId>;
+
+    /// Gives a socket to the stream of this name, if there is one.
+    fn join_stream(&mut self, name: &StreamName, socket: Socket);
 }
 
 /// An event for the worker, which must collect them after each call of [`Handshakes`].
@@ -105,4 +113,6 @@ enum Input {
 enum Output {
     Bytes(Vec<u8>),
     Frame(Frame),
+    /// These bytes end the proofs, and the frames travel on these terms.
+    LastBytes(Vec<u8>, Terms),
 }

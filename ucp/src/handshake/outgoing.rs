@@ -1,6 +1,11 @@
 //! Runs a [`Dialer`] on real sockets.
 
-use std::{collections::BTreeMap, io, sync::Arc, time::Instant};
+use std::{
+    collections::BTreeMap,
+    io,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use super::{
     DialId, Event, Input, LocalWorker,
@@ -10,7 +15,7 @@ use super::{
 use crate::{
     Error, ErrorKind, Refusal, Result,
     base::{ConnId, TransportId},
-    sys::{FdKind, Place, Ports, Watcher, hung_up_early},
+    sys::{FdKind, Interfaces, Place, Watcher, hung_up_early},
     wire::{Frame, WireTicket},
 };
 
@@ -23,12 +28,18 @@ pub(super) struct Outgoing {
     /// These sockets share one `epoll` label, so each event makes the dial read all of them.
     sockets: BTreeMap<SocketId, HandshakeSocket>,
     watcher: Watcher,
-    ports: Ports,
+    interfaces: Arc<Interfaces>,
+    timeout: Duration,
 }
 
 impl Outgoing {
-    pub(super) fn new(id: DialId, dialer: Dialer, watcher: Watcher, ports: Ports) -> Self {
-        Self { id, dialer, sockets: BTreeMap::new(), watcher, ports }
+    pub(super) fn new(
+        id: DialId,
+        dialer: Dialer,
+        watcher: Watcher,
+        (interfaces, timeout): (Arc<Interfaces>, Duration),
+    ) -> Self {
+        Self { id, dialer, sockets: BTreeMap::new(), watcher, interfaces, timeout }
     }
 
     /// Carries out the dialer's actions and feeds it what has arrived. Returns the result if the
@@ -72,7 +83,7 @@ impl Outgoing {
     }
 
     fn connect(&mut self, id: SocketId, place: &Place) -> Result<Option<Input>> {
-        let dialed = place.dial();
+        let dialed = self.interfaces.dial(place)?;
         let socket = match (dialed.as_ref().map_err(io::Error::kind), place) {
             (Err(io::ErrorKind::WouldBlock), Place::Abstract(_) | Place::Path(_)) => {
                 return Ok(Some(Input::BacklogFull));
@@ -82,7 +93,7 @@ impl Outgoing {
             }
             _ => dialed.map_err(failed)?,
         };
-        let (secret, label) = (self.dialer.secret(), (FdKind::Outgoing, self.id));
+        let (secret, label) = ((self.dialer.secret(), self.timeout), (FdKind::Outgoing, self.id));
         self.sockets.insert(id, HandshakeSocket::new(socket, secret, &self.watcher, label)?);
         Ok(None)
     }
@@ -99,7 +110,7 @@ impl Outgoing {
             ChannelSocket::NotNeeded => (None, None),
             ChannelSocket::Joined(id) => (Some(take(id)?.duplicate()?), None),
             ChannelSocket::Loopback => {
-                Some(self.ports.loopback_pair().map_err(Refusal::from)?).unzip()
+                Some(self.interfaces.ports.loopback_pair().map_err(Refusal::from)?).unzip()
             }
         };
         let (socket, mut fds) = (take(socket)?, Vec::new());

@@ -15,7 +15,7 @@ use super::{
 use crate::{
     Error, ErrorKind, Result,
     sys::Place,
-    wire::{Greeting, Proof, Welcome, out_of_turn},
+    wire::{Greeting, Policy, Proof, SocketUse, Terms, Welcome, out_of_turn},
 };
 
 /// The delay between the starts of two places. It shrinks so that all start within `ALL_STARTED`.
@@ -23,6 +23,14 @@ pub(super) const STAGGER: Duration = Duration::from_millis(200);
 const ALL_STARTED: Duration = Duration::from_millis(600);
 /// No event tells when a Unix listener's backlog has room again, so it is tried at this interval.
 pub(super) const BACKLOG_RETRY: Duration = Duration::from_millis(5);
+
+/// What a dialer's proofs are made of.
+#[derive(Clone, Copy)]
+pub(super) struct Credentials<'a> {
+    pub secret: &'a [u8],
+    pub policy: Policy,
+    pub is_for_channel: bool,
+}
 
 /// The exchange of proofs with one place.
 struct Attempt {
@@ -35,14 +43,14 @@ struct Attempt {
 }
 
 impl Attempt {
-    /// Returns the agreed version once the listener has proved itself.
+    /// Returns the terms once the listener has proved itself.
     fn advance(
         &mut self,
         input: Input,
-        secret: &[u8],
+        Credentials { secret, policy, is_for_channel }: Credentials<'_>,
         now: Instant,
         actions: &mut VecDeque<Action>,
-    ) -> Result<Option<u16>> {
+    ) -> Result<Option<Terms>> {
         let (bytes, user) = match input {
             Input::Bytes(bytes, user) => (bytes, user),
             Input::Frame(..) => return Err(out_of_turn()),
@@ -57,7 +65,13 @@ impl Attempt {
             return greeting.confirm(secret, proof, &welcome).map(Some);
         }
         if let Ok(greeting) = Greeting::read_from_bytes(&self.received) {
-            let proof = greeting.answer(secret)?;
+            let socket = match self.place.tcp() {
+                _ if is_for_channel => SocketUse::Channel,
+                Some(at) if at.ip().to_canonical().is_loopback() => SocketUse::Loopback,
+                Some(_) => SocketUse::Network,
+                None => SocketUse::Unix,
+            };
+            let proof = greeting.answer(secret, policy, socket)?;
             user?;
             actions.push_back(Action::Send(self.socket, Output::Bytes(proof.as_bytes().into())));
             self.received.clear();
@@ -109,23 +123,25 @@ impl Race {
         }
     }
 
-    /// Returns the agreed version if this socket has won, and an error if no place is left.
+    /// Returns the terms if this socket has won, and an error if no place is left.
     pub(super) fn handle(
         &mut self,
         (socket, input): (SocketId, Result<Input>),
-        secret: &[u8],
+        credentials: Credentials<'_>,
         now: Instant,
         actions: &mut VecDeque<Action>,
-    ) -> Result<Option<u16>> {
+    ) -> Result<Option<Terms>> {
         let Some(at) = self.attempts.iter().position(|it| it.socket == socket) else {
             return Ok(None);
         };
-        input.and_then(|it| self.attempts[at].advance(it, secret, now, actions)).or_else(|error| {
-            self.failures.push(error.context(self.attempts.remove(at).place));
-            self.next_start = now;
-            let is_lost = self.attempts.is_empty() && self.waiting.is_empty();
-            if is_lost { Err(self.failure()) } else { Ok(None) }
-        })
+        input.and_then(|it| self.attempts[at].advance(it, credentials, now, actions)).or_else(
+            |error| {
+                self.failures.push(error.context(self.attempts.remove(at).place));
+                self.next_start = now;
+                let is_lost = self.attempts.is_empty() && self.waiting.is_empty();
+                if is_lost { Err(self.failure()) } else { Ok(None) }
+            },
+        )
     }
 
     /// The error of a race that no place has won. It says what happened at each place that was

@@ -16,13 +16,15 @@ use super::{
 use crate::{
     Error, ErrorKind, PeerId, Reason,
     base::MIN_MESSAGE_WINDOW,
+    config::Encrypt,
     sys::{Place, hung_up_early},
     uct::Uuid,
-    wire::{Description, WireTicket},
+    wire::{Description, Policy, WireTicket},
 };
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 const TICK: Duration = Duration::from_nanos(1);
+const POLICY: Policy = Policy { host: Uuid([0; 16]), encrypt: Encrypt::Auto };
 const LOCAL: Place = Place::Abstract(7);
 
 fn tcp(port: u16) -> Place {
@@ -53,6 +55,8 @@ impl LocalWorker for FakeWorker {
             description: Description { transports: Vec::new(), copiers: Default::default() },
             cookie: Uuid([0; 16]),
             local_name: None,
+            salt: Uuid([0; 16]),
+            places: Vec::new(),
         })
     }
 
@@ -84,7 +88,11 @@ impl LocalWorker for FakeWorker {
         unreachable!("only the driver opens channels")
     }
 
-    fn adopt(&mut self, _: Watched<Control>, _: Introduction, (): ()) -> Result<ConnId> {
+    fn adopt(&mut self, _: Control, _: Introduction, (): ()) -> Result<ConnId> {
+        unreachable!("only the driver has sockets")
+    }
+
+    fn join_stream(&mut self, _: &StreamName, _: Socket) {
         unreachable!("only the driver has sockets")
     }
 }
@@ -136,12 +144,18 @@ impl Pair {
     /// Both are on one host, and the listener's secret is `right`.
     fn new(places: &[Place], secret: &[u8]) -> Self {
         let (start, worker) = (Instant::now(), |id| FakeWorker { host: 0, id, first_transport: 0 });
-        let listener =
-            Listener { id: 0, secret: b"right".into(), local_name: Some(7), timeout: TIMEOUT };
+        let listener = Listener {
+            id: 0,
+            secret: b"right".into(),
+            local_name: Some(7),
+            places: Vec::new(),
+            policy: POLICY,
+            timeout: TIMEOUT,
+        };
         Self {
             start,
             now: start,
-            dialer: Dialer::new(places.into(), secret, start, start + TIMEOUT),
+            dialer: Dialer::new(places.into(), (secret, POLICY), start, start + TIMEOUT),
             dialing: worker(1),
             listening: worker(2),
             listener: Arc::new(listener),
@@ -176,11 +190,12 @@ impl Pair {
             match self.dialer.next_action() {
                 Some(Action::End(result)) => return result,
                 Some(Action::Connect(socket, place)) => self.connect(socket, place),
+                Some(Action::Send(_, Output::LastBytes(..))) => {}
                 Some(Action::Send(socket, output)) => {
                     self.in_flight.push_back((socket, Side::Listener, output))
                 }
                 Some(Action::Offer(on, transport, socket)) => {
-                    assert_eq!((on.peer.hello.worker, on.peer.version), (PeerId(2), 2));
+                    assert_eq!((on.peer.hello.worker, on.peer.terms.version), (PeerId(2), 2));
                     self.offers.push((transport, socket));
                     let ticket = Ticket { bytes: Vec::new(), fds: Vec::new() };
                     let ticket = WireTicket::split(&ticket, &mut Vec::new());
@@ -206,7 +221,7 @@ impl Pair {
             self.tell_dialer(socket, Ok(Input::BacklogFull));
         } else if !self.silent_places.contains(&place) {
             let remote = if let Place::Tcp(at) = place {
-                Remote::Tcp(at)
+                Remote::Tcp(at, at.ip())
             } else {
                 Remote::Unix { pid: None }
             };
@@ -238,7 +253,7 @@ impl Pair {
             (_, Output::Frame(frame)) => {
                 vec![Input::Frame((frame, Vec::new()), self.remotes[&socket])]
             }
-            (_, Output::Bytes(mut bytes)) => {
+            (_, Output::Bytes(mut bytes) | Output::LastBytes(mut bytes, _)) => {
                 (self.alter)(&to, &mut bytes);
                 let user = if matches!(to, Side::Listener) { self.user.clone() } else { Ok(()) };
                 bytes.iter().map(|&byte| Input::Bytes(vec![byte], user.clone())).collect()
@@ -262,13 +277,14 @@ impl Pair {
             Step::Wait => return,
             Step::Send(output) => return self.in_flight.push_back((socket, Side::Dialer, output)),
             Step::Refuse(output) => ("proof", Some(output)),
+            Step::Lane(_) => unreachable!("no dial is for a lane"),
             Step::Moved => ("Moved", None),
             Step::Join(cookie) => {
                 assert!(self.acceptors.iter().any(|(&id, it)| id != socket && it.cookie == cookie));
                 ("Join", Some(Output::Frame(Frame::Joined)))
             }
             Step::Open { peer, .. } => {
-                assert_eq!((peer.hello.worker, peer.version), (PeerId(1), 2));
+                assert_eq!((peer.hello.worker, peer.terms.version), (PeerId(1), 2));
                 let left = self.refusals_left.checked_sub(1);
                 self.refusals_left = left.unwrap_or(0);
                 let answer = left.map_or(Ok(()), |_| Err(Refusal::new(Reason::Failed, "no")));

@@ -1,7 +1,7 @@
 //! One path for a connection's packets: a transport's channel, the packets that wait for room in
 //! it, and the payload that is coming out of it.
 
-use std::{collections::VecDeque, mem::MaybeUninit};
+use std::{collections::VecDeque, mem::MaybeUninit, os::fd::OwnedFd};
 
 use crate::{
     Result,
@@ -9,7 +9,9 @@ use crate::{
     memory::{BufferRef, Checked},
     request::Continuation,
     uct,
-    uct::{Channel, Envelope, HostSpan, Posted, SharedWords, Token, copy_short},
+    uct::{
+        Channel, Envelope, HostSpan, LinkCount, NewLane, Posted, SharedWords, Token, copy_short,
+    },
     wire::Label,
 };
 
@@ -63,15 +65,35 @@ pub(crate) struct Lane {
     /// Packets leave in order, so new ones wait behind these.
     pub queue: VecDeque<QueuedPacket>,
     payload: Option<Payload>,
+    /// What the channel had counted when it was closed.
+    last_links: Vec<LinkCount>,
 }
 
 impl Lane {
     pub(crate) fn new(channel: Box<dyn Channel>) -> Self {
-        Self { channel: Some(channel), queue: VecDeque::new(), payload: None }
+        Self {
+            channel: Some(channel),
+            queue: VecDeque::new(),
+            payload: None,
+            last_links: Vec::new(),
+        }
     }
 
     pub(crate) fn close(&mut self) {
+        self.last_links = self.links();
+        self.last_links.iter_mut().for_each(|link| link.sockets = 0);
         self.channel = None;
+    }
+
+    /// The network links of a channel on sockets.
+    pub(crate) fn links(&self) -> Vec<LinkCount> {
+        self.channel.as_ref().map_or_else(|| self.last_links.clone(), |channel| channel.links())
+    }
+
+    pub(crate) fn add_lane(&mut self, socket: OwnedFd, origin: NewLane) {
+        if let Some(channel) = &mut self.channel {
+            channel.add_lane(socket, origin);
+        }
     }
 
     /// Whether the peer's side of the channel has all that the channel took.

@@ -88,8 +88,8 @@ impl Receiver {
                     ..Arrival::new(link.clone(), (Space::Tagged, received.tag), &[], 0)
                 };
                 let landed = received.len - rest.len;
-                storage.append_to(Piece::new(piece.offset, landed), &mut arrival.bytes);
-                arrival.bytes.resize(received.len, 0);
+                // Later bytes may have landed too, by other sockets.
+                storage.append_to(Piece::new(piece.offset, received.len), &mut arrival.bytes);
                 rest.address = arrival.bytes.as_mut_ptr() as usize + landed;
                 self.landings[id] = Some(Landing::Arrival(Box::new(arrival), None));
             }

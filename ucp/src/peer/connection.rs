@@ -7,6 +7,7 @@ use foldhash::HashSet;
 use super::{
     closing::{Activity, Closing},
     credit::{ReceiveCredit, SendCredit},
+    lanes::Network,
     order::Order,
 };
 use crate::{
@@ -33,6 +34,7 @@ pub(crate) struct Connection {
     pub link: Arc<Link>,
     pub identity: Identity,
     pub remote: Remote,
+    pub network: Box<Network>,
     pub topology: Topology,
     pub lane: Lane,
     pub closing: Closing,
@@ -46,7 +48,7 @@ pub(crate) struct Connection {
     /// The peer has asked us to copy to or from a region of device memory, since it could not.
     pub has_needed_our_device: bool,
     pub(super) receive_credit: ReceiveCredit,
-    pub(super) control: Option<Watched<Control>>,
+    pub(super) control: Option<Control>,
     /// The peer's pidfd, until it has exited.
     pub(super) exit: Option<Watched<OwnedFd>>,
     /// It is among the connections that each poll looks at.
@@ -188,6 +190,7 @@ impl Connection {
         for space in [Space::Tagged, Space::Active(0), Space::Notifications] {
             counters.count_inbound(Operation::sending(space), self.receive_credit.traffic(space));
         }
+        counters.count_links(&self.lane.links());
         counters
     }
 

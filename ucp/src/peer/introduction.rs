@@ -3,11 +3,13 @@
 use std::{os::fd::OwnedFd, sync::Arc};
 
 use foldhash::HashSet;
+use socket2::Socket;
 
 use super::{
     closing::Closing,
     connection::{Connection, Descriptions, RemoteTransport},
     credit::{ReceiveCredit, SendCredit},
+    lanes::Network,
     order::Order,
     peers::{PeerEvent, Peers},
 };
@@ -20,9 +22,12 @@ use crate::{
     memory::{Domains, StagingPool},
     request::{ConnectionCounters, Link},
     select::{Sharing, SurveyedTransport, Topology, Verdict},
-    sys::{FdKind, Remote, Watched, watch_for_silence},
+    sys::{FdKind, Remote, watch_for_silence},
     uct::{Channel, ChannelId, Channels, Identity, MemoryTypes, Peer, Query, Scope, Ticket, Uuid},
-    wire::{Control, Description, Frame, Hello, TransportOffer, out_of_turn},
+    wire::{
+        Control, Description, Frame, Hello, StreamKind, StreamName, Terms, TransportOffer,
+        out_of_turn,
+    },
 };
 
 /// The size at which transports are compared as carriers of messages.
@@ -32,7 +37,7 @@ fn as_peer(identity: Identity, remote: Remote, offer: &TransportOffer) -> Peer {
     let peer = Peer::new(identity, offer.address.clone());
     match remote {
         Remote::Unix { pid } => peer.over_unix_socket(pid),
-        Remote::Tcp(_) => peer,
+        Remote::Tcp(..) => peer,
     }
 }
 
@@ -85,8 +90,7 @@ impl Peers {
         let mut transports = std::mem::take(&mut self.connections[id].transports);
         let conn = &self.connections[id];
         let topology = self.survey(
-            conn.identity,
-            conn.remote,
+            (conn.identity, conn.remote, &conn.network.terms),
             description,
             conn.topology.carrier,
             &mut transports,
@@ -114,12 +118,27 @@ impl Peers {
     fn reach(
         &self,
         transport: TransportId,
-        peer: &Peer,
+        (peer, terms): (&Peer, &Terms),
         needs: MemoryTypes,
     ) -> Result<(), Refusal> {
         let query = Query::new(peer, Scope::Network, needs);
         query.require_access(self.domains.transports[transport].caps.access)?;
-        self.ifaces.get(transport)?.reach(&query)
+        let iface = self.ifaces.get(transport)?;
+        iface.reach(&query)?;
+        let can_encrypt =
+            self.domains.transports[transport].caps.messages.is_some_and(|it| it.has_lanes);
+        // What would reach the peer's host memory on another host may cross a network on this one.
+        let crosses_network = || {
+            let mut elsewhere = peer.clone();
+            elsewhere.identity.host.0[0] ^= 1;
+            peer.identity.host != self.domains.identity.host
+                || iface.reach(&Query::new(&elsewhere, Scope::Network, MemoryTypes::HOST)).is_ok()
+        };
+        if terms.refuses_plain && !can_encrypt && crosses_network() {
+            let message = "it does not encrypt, and one side has FERROLANE_ENCRYPT=always";
+            return Err(Refusal::new(Reason::Unencrypted, message));
+        }
+        Ok(())
     }
 
     fn offer_for<'a>(
@@ -147,8 +166,8 @@ impl Peers {
         }
         let offer = self.offer_for(transport, &peer.hello.description);
         let offer = offer.filter(|offer| offer.usage.control).ok_or_else(not_on_peer)?;
-        let peer = as_peer(peer.hello.identity, peer.remote, offer);
-        self.reach(transport, &peer, MemoryTypes::HOST)?;
+        let (terms, peer) = (&peer.terms, as_peer(peer.hello.identity, peer.remote, offer));
+        self.reach(transport, (&peer, terms), MemoryTypes::HOST)?;
         let auxiliary = !(domain.usage.payload && offer.usage.payload);
         Ok((peer, (auxiliary, messages.cost.time_ns(TYPICAL_MESSAGE, 1))))
     }
@@ -181,21 +200,38 @@ impl Peers {
         self.ifaces.get_mut(transport)?.channels().ok_or_else(unsupported)
     }
 
+    /// The peer as a channel of this transport is to see it, and the ways there.
+    fn prepare_channel(
+        &self,
+        transport: TransportId,
+        (peer, is_dialer): (&Introduction, bool),
+    ) -> Result<(Peer, Box<Network>), Refusal> {
+        let ((mut seen, _), network) =
+            (self.judge_carrier(transport, peer)?, self.lanes.survey(peer, is_dialer));
+        let session = || network.session(StreamKind::Channel, self.domains.config.timeout).into();
+        let messages = self.domains.transports[transport].caps.messages;
+        seen.session = messages.is_some_and(|it| it.has_lanes).then(session);
+        Ok((seen, network.into()))
+    }
+
     fn add_connection(
         &mut self,
-        id: ConnId,
-        control: Watched<Control>,
+        mut control: Control,
         peer: Introduction,
-        carrier: TransportId,
-        channel: Box<dyn Channel>,
+        (id, carrier, channel, network): <Self as LocalWorker>::Channel,
     ) -> Result<ConnId> {
         let (name, Introduction { hello, remote, exit, .. }) = (peer.name(), peer);
-        if !remote.is_unix() {
-            watch_for_silence(control.socket(), self.domains.config.timeout)
+        if let Some(socket) = control.socket().filter(|_| !remote.is_unix()) {
+            watch_for_silence(socket, self.domains.config.timeout)
                 .map_err(|cause| Error::os("set the socket's time-outs", cause))?;
         }
         let watch = |exit| self.watcher.watch(exit, FdKind::Exit, id.index as usize);
         let exit = exit.map(watch).transpose()?;
+        self.lanes.add(
+            (id, &network),
+            &mut control,
+            (&self.watcher, self.domains.config.timeout),
+        )?;
         let (opened, end, final_counters) = Default::default();
         let link = Arc::new(Link { id, peer: hello.worker, name, opened, end, final_counters });
         let mut transports: Vec<_> =
@@ -204,13 +240,18 @@ impl Peers {
             self.domains.transport_named(&offer.name).map(|transport| transport as u8)
         });
         let peers_transports = peers_transports.collect();
-        let topology =
-            self.survey(hello.identity, remote, hello.description, carrier, &mut transports);
+        let topology = self.survey(
+            (hello.identity, remote, &network.terms),
+            hello.description,
+            carrier,
+            &mut transports,
+        );
         let Domains { config, identity, .. } = &*self.domains;
         self.connections.insert(Connection {
             link,
             identity: hello.identity,
             remote,
+            network,
             topology,
             lane: Lane::new(channel),
             closing: Closing::default(),
@@ -241,8 +282,7 @@ impl Peers {
     /// Asks every transport about the peer, and notes in `transports` how each one sees it.
     fn survey(
         &self,
-        identity: Identity,
-        remote: Remote,
+        (identity, remote, terms): (Identity, Remote, &Terms),
         description: Description,
         carrier: TransportId,
         transports: &mut [RemoteTransport],
@@ -255,7 +295,7 @@ impl Peers {
                 domain.may_carry_payload()?;
                 domain.md()?;
                 let peer = remote_transport.peer.as_ref().ok_or_else(not_on_peer)?;
-                self.reach(transport, peer, MemoryTypes::from_bits_retain(needs))
+                self.reach(transport, (peer, terms), MemoryTypes::from_bits_retain(needs))
             };
             let mut verdicts: Vec<Verdict> = Vec::new();
             for verdict in (0..=MemoryTypes::all().bits()).map(judge) {
@@ -274,7 +314,7 @@ impl Peers {
 }
 
 impl LocalWorker for Peers {
-    type Channel = (ConnId, TransportId, Box<dyn Channel>);
+    type Channel = (ConnId, TransportId, Box<dyn Channel>, Box<Network>);
 
     fn identity(&self) -> Identity {
         self.domains.identity
@@ -290,6 +330,8 @@ impl LocalWorker for Peers {
             description: self.description(),
             cookie: Uuid([0; 16]),
             local_name: None,
+            salt: Uuid([0; 16]),
+            places: self.lanes.places.clone(),
         })
     }
 
@@ -307,10 +349,15 @@ impl LocalWorker for Peers {
         transport: TransportId,
         socket: Option<OwnedFd>,
     ) -> Result<(Self::Channel, String, Ticket), Refusal> {
-        let ((seen, _), id) = (self.judge_carrier(transport, peer)?, self.connections.next_id());
+        let ((seen, network), id) =
+            (self.prepare_channel(transport, (peer, true))?, self.connections.next_id());
         let (channel, ticket) =
             self.channels(transport)?.offer(&seen, ChannelId(id.index), socket)?;
-        Ok(((id, transport, channel), self.domains.transports[transport].name.to_string(), ticket))
+        Ok((
+            (id, transport, channel, network),
+            self.domains.transports[transport].name.to_string(),
+            ticket,
+        ))
     }
 
     fn accept_channel(
@@ -321,22 +368,27 @@ impl LocalWorker for Peers {
         socket: Option<OwnedFd>,
     ) -> Result<Self::Channel, Refusal> {
         let transport = self.domains.transport_named(transport).ok_or_else(not_on_peer)?;
-        let ((seen, _), id) = (self.judge_carrier(transport, peer)?, self.connections.next_id());
+        let ((seen, network), id) =
+            (self.prepare_channel(transport, (peer, false))?, self.connections.next_id());
         let missing = || Refusal::new(Reason::Failed, "its socket did not arrive");
         let socket =
             self.needs_socket(transport).then(|| socket.ok_or_else(missing)).transpose()?;
         let channel =
             self.channels(transport)?.accept(&seen, ChannelId(id.index), socket, ticket)?;
-        Ok((id, transport, channel))
+        Ok((id, transport, channel, network))
     }
 
     fn adopt(
         &mut self,
-        mut control: Watched<Control>,
+        mut control: Control,
         peer: Introduction,
-        (id, transport, channel): Self::Channel,
+        channel: Self::Channel,
     ) -> Result<ConnId> {
-        control.relabel(FdKind::Control, id.index as usize);
-        self.add_connection(id, control, peer, transport, channel)
+        control.relabel(&self.watcher, FdKind::Control, channel.0.index as usize);
+        self.add_connection(control, peer, channel)
+    }
+
+    fn join_stream(&mut self, name: &StreamName, socket: Socket) {
+        self.accept_lane(name, socket);
     }
 }

@@ -11,7 +11,7 @@ use foldhash::HashMap;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use slab::Slab;
 
-use super::{connection::Connection, introduction::Probed};
+use super::{connection::Connection, introduction::Probed, lanes::Lanes};
 use crate::{
     Counters, Error, ErrorKind, Operation, PeerId, Result, WaitsFor,
     base::{ConnId, RequestId, Spares, StepCounter, WINDOWS},
@@ -156,6 +156,7 @@ pub(crate) struct Peers {
     pub connections: Connections,
     /// Connections are made of these, and use their endpoints.
     pub ifaces: Ifaces,
+    pub lanes: Lanes,
     /// The kinds of message that new peers are told to hold back.
     pub is_congested: [bool; WINDOWS],
     pub(super) domains: Arc<Domains>,
@@ -183,7 +184,7 @@ impl Peers {
     pub(crate) fn new(
         (domains, id): (&Arc<Domains>, PeerId),
         watcher: Watcher,
-        ifaces: Ifaces,
+        (ifaces, lanes): (Ifaces, Lanes),
         probes: EventSender<Probed>,
     ) -> Self {
         let (connections, events, pending_sends, spares, polled) = Default::default();
@@ -192,6 +193,7 @@ impl Peers {
             forgotten: ConnectionCounters::new(domains.transports.len()),
             connections,
             ifaces,
+            lanes,
             is_congested,
             domains,
             id,
@@ -302,8 +304,10 @@ impl Peers {
 
     pub(crate) fn forget(&mut self, id: ConnId) {
         let mut conn = self.connections.remove(id);
+        self.lanes.remove(id, &conn.network);
         conn.order.note_replays();
         self.unflushed = self.unflushed.take().or_else(|| conn.order.first_orphan());
+        conn.lane.close();
         let counters = conn.all_counters();
         self.forgotten.merge(&counters);
         let _ = conn.link.final_counters.set(counters.read(&self.domains));

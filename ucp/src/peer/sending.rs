@@ -3,7 +3,6 @@
 
 use std::{os::fd::OwnedFd, sync::Arc};
 
-use nix::sys::epoll::EpollFlags;
 use zerocopy::IntoBytes;
 
 use super::peers::{PeerEvent, Peers};
@@ -12,7 +11,6 @@ use crate::{
     base::{ConnId, Space, WINDOWS},
     lane::{Issuer, QueuedPacket, Sent},
     select::UsedPath,
-    sys::Watched,
     uct,
     uct::{HostSpan, Posted},
     wire::{Answer, Control, Frame, Grant, kind},
@@ -229,21 +227,14 @@ impl Peers {
         }
     }
 
-    fn control(&mut self, id: ConnId) -> Option<&mut Watched<Control>> {
+    pub(super) fn control(&mut self, id: ConnId) -> Option<&mut Control> {
         self.connections.get_mut(id)?.control.as_mut()
     }
 
     pub(crate) fn flush_control(&mut self, id: ConnId) {
-        if let Some(Err(error)) = self.control(id).map(flush_watched) {
-            self.break_control(id, error);
+        match self.control(id).map(Control::flush) {
+            Some(Err(error)) => self.break_control(id, error),
+            _ => self.tend_control(id),
         }
     }
-}
-
-/// Sends what the socket takes, and asks for an event when it will take the rest.
-fn flush_watched(control: &mut Watched<Control>) -> Result<()> {
-    let mut interest = EpollFlags::EPOLLIN;
-    interest.set(EpollFlags::EPOLLOUT, !control.flush()?);
-    control.set_interest(interest);
-    Ok(())
 }

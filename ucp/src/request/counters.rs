@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 use super::pending::Operation;
-use crate::{Protocol, memory::Domains, select::UsedPath};
+use crate::{Protocol, memory::Domains, select::UsedPath, uct::LinkCount};
 
 /// The puts, gets, atomics and sends that were started on one endpoint, and what its peer has sent.
 /// Notifications count only as they come.
@@ -23,6 +23,8 @@ pub struct Counters {
     pub taken_back: u64,
     /// What the peer has started, for the kinds that have any.
     pub inbound: Vec<InboundCount>,
+    /// What each network link has carried, if the messages travel on sockets.
+    pub links: Vec<LinkCount>,
 }
 
 /// The messages of one kind that have come, or the puts, gets or atomics that this worker has served.
@@ -93,6 +95,7 @@ pub(crate) struct ConnectionCounters {
     pub taken_back: u64,
     /// Operations and bytes, in the order of [`INBOUND`].
     inbound: [(u64, u64); INBOUND.len()],
+    links: Vec<LinkCount>,
 }
 
 fn add(sum: &mut (u64, u64), (operations, bytes): (u64, u64)) {
@@ -107,6 +110,7 @@ impl ConnectionCounters {
             errors: vec![0; transports],
             taken_back: 0,
             inbound: Default::default(),
+            links: Vec::new(),
         }
     }
 
@@ -131,7 +135,22 @@ impl ConnectionCounters {
         }
     }
 
+    pub(crate) fn count_links(&mut self, links: &[LinkCount]) {
+        for count in links {
+            match self.links.iter_mut().find(|sum| sum.link == count.link) {
+                Some(sum) => {
+                    (sum.sockets, sum.failures) =
+                        (sum.sockets + count.sockets, sum.failures + count.failures);
+                    (sum.sent, sum.received) =
+                        (sum.sent + count.sent, sum.received + count.received);
+                }
+                None => self.links.push(count.clone()),
+            }
+        }
+    }
+
     pub(crate) fn merge(&mut self, other: &Self) {
+        self.count_links(&other.links);
         let ours = self.paths.iter_mut().flatten().chain(&mut self.inbound);
         let theirs = other.paths.iter().flatten().chain(&other.inbound);
         ours.zip(theirs).for_each(|(sum, &counts)| add(sum, counts));
@@ -167,6 +186,7 @@ impl ConnectionCounters {
         });
         Counters {
             inbound: inbound.collect(),
+            links: self.links.clone(),
             paths: paths.collect(),
             fallbacks,
             errors,

@@ -1,13 +1,19 @@
 //! The `net_devices` setting.
 
-use std::{collections::BTreeSet, fs, net::IpAddr, path::Path};
+use std::{
+    collections::BTreeSet,
+    fs,
+    net::{IpAddr, SocketAddr},
+    path::Path,
+};
 
 use nix::{
     ifaddrs::{InterfaceAddress, getifaddrs},
     net::if_::InterfaceFlags,
+    sys::socket::SockaddrStorage,
 };
 
-use super::Ports;
+use super::{Ports, routes::OwnAddresses};
 use crate::{
     Error, Result,
     config::{Config, split_list, unknown},
@@ -36,11 +42,12 @@ const OF_CONTAINERS: [&str; 16] = [
     "weave",
 ];
 
-/// Where we may listen.
+/// Where we may listen, and from where we may dial.
 pub(crate) struct Interfaces {
     /// The addresses of the interfaces that the user picked, if any were, with the best first.
     picked: Option<Vec<IpAddr>>,
     pub ports: Ports,
+    pub(super) own: OwnAddresses,
 }
 
 /// The host's network interfaces, with an entry for each address.
@@ -49,7 +56,10 @@ pub(super) fn list() -> Result<impl Iterator<Item = InterfaceAddress>> {
 }
 
 pub(super) fn ip_of(interface: &InterfaceAddress) -> Option<IpAddr> {
-    let address = interface.address?;
+    ip_in(interface.address?)
+}
+
+pub(super) fn ip_in(address: SockaddrStorage) -> Option<IpAddr> {
     let v4 = address.as_sockaddr_in().map(|v4| v4.ip().into());
     v4.or(address.as_sockaddr_in6().map(|v6| v6.ip().into()))
 }
@@ -115,7 +125,7 @@ impl Interfaces {
     pub(crate) fn pick(config: &Config) -> Result<Self> {
         let ports = Ports::pick(config)?;
         if config.text(SETTING).is_empty() {
-            return Ok(Self { picked: None, ports });
+            return Ok(Self { picked: None, ports, own: OwnAddresses::default() });
         }
         let wrong = |why| config.wrong(SETTING, why);
         let (deny, items) = split_list(config.text(SETTING)).map_err(wrong)?;
@@ -130,11 +140,34 @@ impl Interfaces {
                 && it.flags.contains(InterfaceFlags::IFF_UP)
                 && ip_of(it).is_some()
         });
-        let addresses = Vec::from_iter(best_first(all).filter_map(|it| ip_of(&it)));
+        let mut all = Vec::from_iter(best_first(all));
+        all.sort_by_key(|it| items.iter().position(|item| selects(item, &it.interface_name)));
+        let addresses = Vec::from_iter(all.iter().filter_map(ip_of));
         if addresses.iter().all(is_link_local) {
             return Err(wrong("no interface that it picks is up and has an address".into()));
         }
-        Ok(Self { picked: Some(addresses), ports })
+        Ok(Self { picked: Some(addresses), ports, own: OwnAddresses::default() })
+    }
+
+    pub(super) fn is_limited(&self) -> bool {
+        self.picked.is_some()
+    }
+
+    /// The addresses at which other hosts reach a socket that listens here.
+    pub(crate) fn reaching(&self, bound: &[SocketAddr]) -> Vec<SocketAddr> {
+        let mut found =
+            Vec::from_iter(bound.iter().filter(|at| !at.ip().is_unspecified()).copied());
+        for any in bound.iter().filter(|at| at.ip().is_unspecified()) {
+            let all =
+                best_first(list().into_iter().flatten().collect()).filter_map(|it| ip_of(&it));
+            // On its own, `[::]` takes IPv4 too.
+            let is_taken =
+                |ip: &IpAddr| ip.is_ipv6() == any.is_ipv6() || any.is_ipv6() && bound.len() == 1;
+            found.extend(all.filter(is_taken).map(|ip| SocketAddr::new(ip, any.port())));
+        }
+        found.retain(|at| self.admit(at.ip()) && !is_link_local(&at.ip()));
+        found.truncate(MAX_ADDRESSES);
+        found
     }
 
     /// The IP addresses at which a worker listens for peers that have its address.

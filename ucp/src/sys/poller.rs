@@ -9,6 +9,7 @@ use std::{
     },
 };
 
+use ferrolane_net::Watch;
 use nix::sys::{
     epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout},
     eventfd::{EfdFlags, EventFd},
@@ -28,7 +29,7 @@ pub(crate) struct ReadyFd {
 }
 
 pub(crate) struct Poller {
-    epoll: Epoll,
+    epoll: Arc<Epoll>,
     stop: EventFd,
     last_worker: AtomicU32,
 }
@@ -39,7 +40,7 @@ impl Poller {
         let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).map_err(failed)?;
         let stop = EventFd::from_flags(EfdFlags::EFD_CLOEXEC).map_err(failed)?;
         epoll.add(&stop, EpollEvent::new(EpollFlags::EPOLLIN, STOP)).map_err(failed)?;
-        Ok(Arc::new(Self { epoll, stop, last_worker: AtomicU32::new(0) }))
+        Ok(Arc::new(Self { epoll: Arc::new(epoll), stop, last_worker: AtomicU32::new(0) }))
     }
 
     /// Makes the watcher of a new worker, with a number of its own.
@@ -86,6 +87,8 @@ pub(crate) enum FdKind {
     Outgoing,
     HandshakeTimer,
     Control,
+    /// The control streams are due for a tick.
+    LaneTimer,
     Exit,
 }
 
@@ -107,6 +110,11 @@ impl Watcher {
     fn event(&self, kind: FdKind, index: usize, flags: EpollFlags) -> EpollEvent {
         let data = (u64::from(self.worker) << 32) | ((kind as u64) << INDEX_BITS);
         EpollEvent::new(flags, data | index as u64)
+    }
+
+    /// With this a stream adds its sockets by itself.
+    pub(crate) fn for_stream(&self, kind: FdKind, index: usize) -> Watch {
+        Watch(self.poller.epoll.clone(), self.event(kind, index, EpollFlags::empty()).data())
     }
 
     /// Asks for one event from a descriptor that somebody else owns.

@@ -2,7 +2,7 @@
 
 use std::{
     fmt, io,
-    net::SocketAddr,
+    net::{IpAddr, SocketAddr},
     os::unix::fs::FileTypeExt,
     path::{Path, PathBuf},
     time::Duration,
@@ -115,7 +115,7 @@ fn unix_path(text: &str) -> Option<&str> {
     scheme.eq_ignore_ascii_case("unix").then_some(path)
 }
 
-fn start_connecting(socket: &Socket, to: SocketAddr) -> io::Result<()> {
+pub(super) fn start_connecting(socket: &Socket, to: SocketAddr) -> io::Result<()> {
     match socket.connect(&to.into()) {
         Err(cause) if cause.raw_os_error() != Some(nix::libc::EINPROGRESS) => return Err(cause),
         _ => {}
@@ -156,17 +156,17 @@ impl fmt::Display for Place {
 #[derive(Debug, Clone, Copy)]
 pub(crate) enum Remote {
     /// `pid` is the peer's pid in our pid namespace, if it is visible there.
-    Unix {
-        pid: Option<u32>,
-    },
-    Tcp(SocketAddr),
+    Unix { pid: Option<u32> },
+    /// Its address, and ours.
+    Tcp(SocketAddr, IpAddr),
 }
 
 impl Remote {
     pub(crate) fn of(socket: &Socket) -> Result<Self> {
-        let address = socket.peer_addr().map_err(|cause| Error::os("identify the peer", cause))?;
-        Ok(match address.as_socket() {
-            Some(address) => Self::Tcp(address),
+        let ends = socket.peer_addr().and_then(|theirs| Ok((theirs, socket.local_addr()?)));
+        let (theirs, ours) = ends.map_err(|cause| Error::os("identify the peer", cause))?;
+        Ok(match theirs.as_socket().zip(ours.as_socket()) {
+            Some((theirs, ours)) => Self::Tcp(theirs, ours.ip()),
             None => {
                 let pid = getsockopt(socket, PeerCredentials).ok().map(|peer| peer.pid() as u32);
                 Self::Unix { pid: pid.filter(|&pid| pid != 0) }

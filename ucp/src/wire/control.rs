@@ -120,6 +120,21 @@ impl Decoder {
     }
 }
 
+fn record(body: &[u8], fd_count: usize) -> Vec<u8> {
+    let prefix =
+        Prefix { body_len: (body.len() as u32).into(), fd_count: (fd_count as u32).into() };
+    [prefix.as_bytes(), body].concat()
+}
+
+fn body_of(frame: &Frame) -> Vec<u8> {
+    postcard::to_stdvec(frame).expect("frames always serialize")
+}
+
+/// The record of a frame that has no descriptors.
+pub(super) fn encode(frame: &Frame) -> Vec<u8> {
+    record(&body_of(frame), 0)
+}
+
 fn malformed(why: impl std::fmt::Display) -> Error {
     Error::new(ErrorKind::Protocol, format!("it sent a malformed control frame: {why}"))
 }
@@ -146,7 +161,7 @@ fn fit_buffer(socket: &Socket, usual: &mut Option<usize>, for_descriptors: bool)
     }
 }
 
-pub(crate) struct Control {
+pub(crate) struct ControlSocket {
     socket: Socket,
     decoder: Decoder,
     unsent: VecDeque<Unsent>,
@@ -154,7 +169,7 @@ pub(crate) struct Control {
     usual_buffer: Option<usize>,
 }
 
-impl Control {
+impl ControlSocket {
     pub(crate) fn new(socket: Socket) -> Self {
         Self { socket, decoder: Decoder::default(), unsent: VecDeque::new(), usual_buffer: None }
     }
@@ -165,20 +180,17 @@ impl Control {
 
     /// Queues a frame for [`Self::flush`].
     pub(crate) fn queue(&mut self, frame: &Frame, fds: &[Arc<OwnedFd>]) {
-        let body = postcard::to_stdvec(frame).expect("frames always serialize");
+        let body = body_of(frame);
         let (earlier, last) = fds.split_at(fds.len().saturating_sub(FDS_PER_RECORD));
         let records = earlier.chunks(FDS_PER_RECORD).map(|fds| (&[][..], fds));
         let must_wait = !self.is_flushed();
         for (body, fds) in records.chain([(&body[..], last)]) {
-            let prefix = Prefix {
-                body_len: (body.len() as u32).into(),
-                fd_count: (fds.len() as u32).into(),
-            };
+            let bytes = record(body, fds.len());
             let (fds, kept) = match must_wait {
                 true => (Vec::new(), fds.iter().cloned().map(KeptFd::new).collect()),
                 false => (fds.into(), Vec::new()),
             };
-            self.unsent.push_back(Unsent { bytes: [prefix.as_bytes(), body].concat(), fds, kept });
+            self.unsent.push_back(Unsent { bytes, fds, kept });
         }
     }
 
@@ -266,7 +278,7 @@ impl Control {
     }
 }
 
-impl AsFd for Control {
+impl AsFd for ControlSocket {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.socket.as_fd()
     }
@@ -281,7 +293,7 @@ mod tests {
     #[test]
     fn descriptors_stay_with_their_frames_past_the_kernels_batch() {
         let (a, b) = Socket::pair(Domain::UNIX, Type::STREAM, None).unwrap();
-        let (mut sender, mut receiver) = (Control::new(a), Control::new(b));
+        let (mut sender, mut receiver) = (ControlSocket::new(a), ControlSocket::new(b));
         let fd = Arc::new(OwnedFd::from(std::fs::File::open("/dev/null").unwrap()));
         let counts = [0, 1, 0, FDS_PER_RECORD + 7, 2];
         for count in counts {

@@ -1,6 +1,6 @@
 //! What travels on a control socket after the handshake's proofs.
 
-use std::{os::fd::OwnedFd, sync::Arc};
+use std::{net::SocketAddr, os::fd::OwnedFd, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
@@ -51,6 +51,8 @@ pub(crate) enum Frame {
     /// The sender has aborted the connection, but keeps this socket open until shared memory has
     /// been released.
     Broken,
+    /// Comes with a further loopback socket for the channel.
+    Lane,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -68,6 +70,10 @@ pub(crate) struct Hello {
     pub cookie: Uuid,
     /// Set by the listener: the name of an abstract Unix socket on which it also listens.
     pub local_name: Option<u64>,
+    /// Set by the listener: what the secrets of further sockets depend on.
+    pub salt: Uuid,
+    /// Where the sender takes further sockets.
+    pub places: Vec<SocketAddr>,
 }
 
 /// A worker's transports.

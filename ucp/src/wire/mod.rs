@@ -2,13 +2,16 @@
 
 mod auth;
 mod control;
+mod control_stream;
 mod frames;
 mod names;
 mod packet;
+mod terms;
 pub(crate) use auth::{Greeting, Proof, Welcome};
 #[cfg(any(test, feature = "fuzzing"))]
 pub(crate) use control::Decoder;
-pub(crate) use control::{Control, Delivery};
+pub(crate) use control::{ControlSocket, Delivery};
+pub(crate) use control_stream::Control;
 pub(crate) use frames::{
     Description, Frame, Grant, Hello, RegionInfo, TransportOffer, WireTicket, out_of_turn,
 };
@@ -18,3 +21,4 @@ pub(crate) use packet::{
     ATOMIC_OPS, Answer, Claim, CopyTerms, Label, MAX_PIECES, NO_ID, Operands, Packet, Pieces,
     RequestHeader, Rts, kind, violation,
 };
+pub(crate) use terms::{Policy, SocketUse, StreamKind, StreamName, Terms};

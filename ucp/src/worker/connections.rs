@@ -83,6 +83,12 @@ impl Engine {
         self.io.requests.wakeups.wake_waiters();
     }
 
+    pub(super) fn on_lane_timer(&mut self) {
+        for id in self.io.peers.tick_controls() {
+            self.on_control(id);
+        }
+    }
+
     fn read_control(&mut self, id: ConnId) -> Result<()> {
         let (mut revoked, mut handled) = (Vec::new(), 0);
         let result = loop {
@@ -130,6 +136,7 @@ impl Engine {
                 peers.connections[id].closing.on_closed()?;
                 regions.on_closed(id);
             }
+            Frame::Lane => fds.into_iter().for_each(|socket| peers.on_lane(id, socket)),
             Frame::Confirmed => peers.connections[id].on_confirmed()?,
             Frame::Broken => {
                 peers.break_connection(id, Error::new(ErrorKind::PeerFailed, "it hung up"))

@@ -23,12 +23,13 @@ use crate::{
     lane::{Ifaces, Issuer, LocalTransport},
     memory::{Domains, deferred_free},
     message::{Receiver, Sender},
-    peer::{Connector, PeerEvent, Peers},
+    peer::{Connector, Lanes, PeerEvent, Peers},
     request::{Continuation, Done, Observer, Outcome, Requests, Wakeups},
     stream::{Raises, StreamWords, Watches},
     sys::{EventHandler, EventSender, FdKind, Housekeeping, Interfaces, WakeFds, Watcher},
     transfer::{Bundles, FileJob, FileOperations, Io, Server, Tasks, Transfers, end_in_transport},
     uct::{Event, Token},
+    wire::Policy,
 };
 
 /// How soon work that no descriptor reports is looked at again.
@@ -79,7 +80,7 @@ pub(crate) struct Engine {
 }
 
 /// The parts of an engine that can fail to start.
-pub(super) struct Descriptors(Watcher, Driver, Housekeeping, Handshakes);
+pub(super) struct Descriptors(Watcher, Driver, Housekeeping, Handshakes, Lanes);
 
 impl Descriptors {
     pub(super) fn open(
@@ -87,8 +88,16 @@ impl Descriptors {
         domains: &Domains,
         interfaces: Arc<Interfaces>,
     ) -> Result<Self> {
-        let handshakes = Handshakes::new(watcher, interfaces, domains.config.timeout)?;
-        Ok(Self(watcher.clone(), Driver::new(watcher)?, Housekeeping::new(watcher)?, handshakes))
+        let policy = Policy { host: domains.identity.host, encrypt: domains.config.encrypt };
+        let lanes = Lanes::new(interfaces.clone());
+        let handshakes = Handshakes::new(watcher, interfaces, (policy, domains.config.timeout))?;
+        Ok(Self(
+            watcher.clone(),
+            Driver::new(watcher)?,
+            Housekeeping::new(watcher)?,
+            handshakes,
+            lanes,
+        ))
     }
 
     pub(super) fn takeover(&self) -> Arc<Takeover> {
@@ -111,13 +120,18 @@ impl Engine {
         id: PeerId,
         descriptors: Descriptors,
     ) -> Self {
-        let Descriptors(watcher, driver, housekeeping, handshakes) = descriptors;
+        let Descriptors(watcher, driver, housekeeping, handshakes, lanes) = descriptors;
         let ifaces = Ifaces::open(domains, events_to(core, domains));
         let wakeups = Wakeups::new(id, domains.config.log);
         let io = Io {
             domains: domains.clone(),
             requests: Requests::new(wakeups, Observer::new(&domains.config), driver.clock.clone()),
-            peers: Peers::new((domains, id), watcher.clone(), ifaces, events_to(core, domains)),
+            peers: Peers::new(
+                (domains, id),
+                watcher.clone(),
+                (ifaces, lanes),
+                events_to(core, domains),
+            ),
             keys: Keys::new(
                 domains,
                 &housekeeping,
@@ -231,7 +245,7 @@ impl Engine {
                     true
                 }
                 Event::Readable(channel) => self.on_readable(channel),
-                _ => false,
+                other => self.on_rare_event(other),
             };
         }
         if self.transfers.needs_polling(&self.io.tasks) {
@@ -243,6 +257,15 @@ impl Engine {
             self.settle();
         }
         worked
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn on_rare_event(&mut self, event: Event) -> bool {
+        let Io { peers, requests, .. } = &mut self.io;
+        let Event::Lanes(channel, event) = event else { return false };
+        let id = peers.connections.at(channel.0 as usize);
+        id.map(|id| peers.on_lane_event(&mut requests.wakeups, id, *event)).is_some()
     }
 
     #[inline]
@@ -461,6 +484,7 @@ impl Engine {
             (FdKind::Iface, _) if driver.mode() == Mode::Watched => return false,
             (FdKind::Housekeeping, _) => self.keep_house(),
             (FdKind::Control, Some(id)) => self.on_control(id),
+            (FdKind::LaneTimer, _) => self.on_lane_timer(),
             (FdKind::Exit, Some(id)) => self.on_exit(id),
             (FdKind::Iface | FdKind::Control | FdKind::Exit, _) => {}
             (

@@ -137,6 +137,7 @@ impl Peer {
     /// Its address is readable.
     pub(super) unsafe fn from_c(peer: &flp_peer) -> Self {
         Self {
+            session: None,
             identity: Identity::from_c(peer.identity),
             // SAFETY: the caller vouches for it.
             address: unsafe { slice::from_raw_parts(peer.address, peer.address_len) }.to_vec(),

@@ -78,16 +78,23 @@ Path = TypedDict(
         "transport": str,
         "protocol": str,
         "cost": Cost,
+        "encrypted": bool,
         "description": str,
         "fallback": Rejection | None,
     },
 )
 
 
+class NetworkLink(TypedDict):
+    interface: str
+    peer: str
+
+
 class Explanation(TypedDict):
     mem_type: list[MemTypeChoice]
     paths: list[Path]
     rejected: list[Rejection]
+    links: list[NetworkLink]
 
 
 class FileBackend(TypedDict):
@@ -124,6 +131,13 @@ class InboundCount(TypedDict):
     bytes: int
 
 
+class LinkCount(NetworkLink):
+    sockets: int
+    sent: int
+    received: int
+    failures: int
+
+
 class Counters(TypedDict):
     paths: list[PathCount]
     fallbacks: int
@@ -131,6 +145,7 @@ class Counters(TypedDict):
     troubles: list[TroubleCount]
     taken_back: int
     inbound: list[InboundCount]
+    links: list[LinkCount]
 
 
 class WorkerCounters(TypedDict):

@@ -15,7 +15,7 @@ use crate::{
     sys::Place,
     uct::{Axis, Cost, Identity, MemoryTypes, SignalWords, Ticket, Uuid, View},
     wire::{
-        control::Control,
+        control::ControlSocket,
         names::{AddressFields, KeyFields},
     },
 };
@@ -113,6 +113,8 @@ fn hello() -> Box<Hello> {
         description: description(),
         cookie: SECRET,
         local_name: Some(9),
+        salt: Uuid(*b"a  grain of salt"),
+        places: vec!["10.0.0.7:80".parse().unwrap()],
     })
 }
 
@@ -138,7 +140,7 @@ fn frames() {
         Hello(hello()) => &[
             b"\0the host's  uuidthe process uuid\xac\x02\x07\x80\x20\x01\0\x01",
             &description_record(),
-            b"a secret of 16 B\x01\x09",
+            b"a secret of 16 B\x01\x09a  grain of salt\x01\0\x0a\0\0\x07\x50",
         ],
         Moved => &[b"\x01"],
         Join(SECRET) => &[b"\x02a secret of 16 B"],
@@ -157,13 +159,14 @@ fn frames() {
         Closed => &[b"\x0d"],
         Confirmed => &[b"\x0e"],
         Broken => &[b"\x0f"],
+        Lane => &[b"\x10"],
     });
 }
 
 #[test]
 fn records() {
     let (ours, theirs) = Socket::pair(Domain::UNIX, Type::STREAM, None).unwrap();
-    let (mut sender, mut sent) = (Control::new(ours.try_clone().unwrap()), Vec::new());
+    let (mut sender, mut sent) = (ControlSocket::new(ours.try_clone().unwrap()), Vec::new());
     sender.queue(&Frame::Revoke(5), &vec![descriptor(); 254]);
     assert_eq!(sender.flush(), Ok(true));
     ours.shutdown(std::net::Shutdown::Write).unwrap();

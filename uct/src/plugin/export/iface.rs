@@ -124,6 +124,8 @@ pub(super) unsafe extern "C" fn progress(iface: *mut c_void, reply: flp_reply) -
                         reply.failed(token.0, ptr::read(error))
                     }
                     Event::Readable(id) => reply.readable(id.0),
+                    // The C table gives a channel no further sockets.
+                    Event::Lanes(_, ref news) => drop(ptr::read(news)),
                 }
                 next = next.add(1);
             }

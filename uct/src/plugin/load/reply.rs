@@ -179,6 +179,7 @@ unsafe extern "C" fn set_caps(reply: flp_reply, caps: *const flp_caps, size: usi
         max_payload: given.max_payload,
         cost: Cost::from_c(given.message_cost),
         needs_socket: given.needs_socket,
+        has_lanes: false,
     });
     reply.device_access = given.device_access;
 }

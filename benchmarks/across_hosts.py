@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Measures `tcp` with several sockets, with encryption and over two links, beside other libraries."""
+"""Measures `tcp` on several sockets, encrypted and over two links, beside other libraries."""
 
 import argparse
 import json
@@ -62,7 +62,9 @@ class Loopback:
         """It has no test of lists, and one thread."""
         times, settings = {}, {"UCX_TLS": "tcp,cuda_copy", **tuning}
         for counts, memory in (({LONG: 2}, self.options.memory), ({SHORT: 20_000}, "host")):
-            times |= measuring.run_ucx(self.options.ucx, counts, ["-m", memory], self.cpus, settings)
+            times |= measuring.run_ucx(
+                self.options.ucx, counts, ["-m", memory], self.cpus, settings
+            )
         return times
 
     def script(self, command: Sequence[str], wheel: Path, settings: Settings) -> Times:
@@ -79,7 +81,9 @@ class Loopback:
     def nixl(self, tuning: Settings) -> Times:
         """It runs on UCX."""
         settings = {**measuring.PEER_SETTINGS, "UCX_TLS": "tcp,cuda_copy", **tuning}
-        return self.script([sys.executable, str(HERE / "nixl_perf.py")], self.options.nixl, settings)
+        return self.script(
+            [sys.executable, str(HERE / "nixl_perf.py")], self.options.nixl, settings
+        )
 
     def mooncake(self, tuning: Settings) -> Times:
         """It listens for anybody, so it gets a network namespace."""

@@ -74,7 +74,9 @@ def main() -> None:
     target.start()
     theirs.close()
     side, (name, base) = Side(*buffer), pipe.recv()
-    print(json.dumps([measure(side, name, base, it, order["seconds"]) for it in shapes]), flush=True)
+    print(
+        json.dumps([measure(side, name, base, it, order["seconds"]) for it in shapes]), flush=True
+    )
     target.kill()
     os._exit(0)
 

@@ -18,6 +18,8 @@ const KIND: usize = 0;
 const REGION: usize = 8;
 const OFFSET: usize = 24;
 const LEN: usize = 32;
+/// The kind of a packet that brings pieces ahead of their request.
+const PAIRS: u8 = 12;
 
 pub(super) fn add(suite: &mut Suite) {
     suite.case("a_passive_target_over_ipv4", || passive_target("127.0.0.1:0", Kind::Heap));
@@ -81,7 +83,8 @@ fn a_list_needs_no_round_trip_per_piece() -> Outcome {
         let mut sent = Vec::new();
         eventually("every piece has been asked for", || {
             sent.extend(tap.take_sent());
-            let described = sent.iter().map(|header| (header.len() - OFFSET) / size_of::<Piece>());
+            let start = |header: &[u8]| if header[KIND] == PAIRS { 1 } else { OFFSET };
+            let described = sent.iter().map(|it| (it.len() - start(it)) / size_of::<Piece>());
             Ok(described.sum::<usize>() == PIECES)
         })?;
         assert!(sent.len() <= PIECES / 100, "the list took {} messages", sent.len());

@@ -167,9 +167,15 @@ impl Sides {
 
 fn explain_afresh(node: &mut Node, (memory, key): (Memory, Key)) -> Outcome<Vec<Row>> {
     let (buffer, region) = (memory.allocate(&node.context)?, node.endpoints[0].import(&key)?);
-    let before = node.endpoints[0].counters();
+    // A link counts the trials' packets too.
+    let counted = || {
+        let mut counters = node.endpoints[0].counters();
+        counters.links.clear();
+        counters
+    };
+    let before = counted();
     let explanation = region.explain(&buffer)?;
-    assert_eq!(node.endpoints[0].counters(), before, "explaining was counted");
+    assert_eq!(counted(), before, "explaining was counted");
     // A new lease has learned nothing from `explain`, and must come to the same path by itself.
     node.imports = vec![region, node.endpoints[0].import(&key)?];
     node.buffers.insert(0, buffer);

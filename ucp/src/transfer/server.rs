@@ -22,7 +22,9 @@ use crate::{
     request::{Continuation, Done},
     select::{Purpose, Route, Way},
     uct::{Atomic, HostSpan, Layout, gate},
-    wire::{Answer, Claim, CopyTerms, Pieces, RequestHeader, kind, violation},
+    wire::{
+        Answer, Claim, CopyTerms, MAX_PACKED, MAX_SCATTERED, Pieces, RequestHeader, kind, violation,
+    },
 };
 
 /// A request of a peer's, from its arrival until our reply has left.
@@ -52,7 +54,7 @@ struct IncomingRequest {
 struct Load {
     requests: usize,
     slots: usize,
-    /// The pairs of pieces of the copy that is arriving.
+    /// The pairs of pieces of the request that is arriving.
     pairs: Vec<Piece>,
 }
 
@@ -203,11 +205,10 @@ impl Server {
         let (request, Admitted { storage, pieces, bytes, .. }) = (&mut self.incoming[id], admitted);
         io.peers.connections[request.conn].has_needed_our_device |= admitted.is_device_region;
         let most = io.peers.connections[request.conn].topology.messages.max_payload.min(FRAGMENT);
-        if *bytes > most {
-            return Err(Error::new(
-                ErrorKind::OutOfRange,
-                format!("one request moves at most {most} bytes"),
-            ));
+        let most_pieces = if storage.is_plain_host { MAX_SCATTERED } else { MAX_PACKED };
+        if *bytes > most || pieces.len() > most_pieces {
+            let message = format!("one request moves at most {most} bytes in {most_pieces} pieces");
+            return Err(Error::new(ErrorKind::OutOfRange, message));
         }
         let mut spans = io.spares.spans.take();
         if storage.is_plain_host {
@@ -229,13 +230,15 @@ impl Server {
         pieces: Pieces<'_>,
         payload_len: usize,
     ) -> Result<()> {
-        if pieces.iter().try_fold(0usize, |sum, piece| sum.checked_add(piece.len))
+        let earlier = std::mem::take(&mut self.loads[conn].pairs);
+        let pieces = earlier.iter().copied().chain(pieces.iter());
+        if pieces.clone().try_fold(0usize, |sum, piece| sum.checked_add(piece.len))
             != Some(payload_len)
         {
             return Err(violation("a put whose payload is not as long as its pieces"));
         }
         self.open(io, conn, ask, |server, io, id| {
-            let admitted = admit(io, &mut server.incoming[id], ask, Operation::Put, pieces.iter())?;
+            let admitted = admit(io, &mut server.incoming[id], ask, Operation::Put, pieces)?;
             let spans = server.payload_spans(io, id, &admitted)?;
             match admitted.storage.is_plain_host {
                 true => io.spares.pieces.give(admitted.pieces),
@@ -243,7 +246,9 @@ impl Server {
             }
             io.peers.connections[conn].lane.expect_payload(spans, PayloadOwner::Put(id));
             Ok(())
-        })
+        })?;
+        io.spares.pieces.give(earlier);
+        Ok(())
     }
 
     /// Whether more of a put's payload may land. The lease is what keeps its memory alive.
@@ -272,8 +277,10 @@ impl Server {
         ask: &RequestHeader,
         pieces: Pieces<'_>,
     ) -> Result<()> {
+        let earlier = std::mem::take(&mut self.loads[conn].pairs);
+        let pieces = earlier.iter().copied().chain(pieces.iter());
         self.open(io, conn, ask, |server, io, id| {
-            let admitted = admit(io, &mut server.incoming[id], ask, Operation::Get, pieces.iter())?;
+            let admitted = admit(io, &mut server.incoming[id], ask, Operation::Get, pieces)?;
             let spans = server.payload_spans(io, id, &admitted)?;
             if admitted.storage.is_plain_host {
                 server.pin(io, id);
@@ -285,7 +292,9 @@ impl Server {
             }
             io.spares.spans.give(spans);
             Ok(())
-        })
+        })?;
+        io.spares.pieces.give(earlier);
+        Ok(())
     }
 
     /// Copies between the request's slot and device memory or a view, and then replies.
@@ -317,7 +326,7 @@ impl Server {
         [packed, pieces].into_iter().for_each(|pieces| io.spares.pieces.give(pieces));
     }
 
-    /// Keeps pairs of pieces for the copy that follows them.
+    /// Keeps pairs of pieces for the request that follows them.
     pub(crate) fn on_pairs(&mut self, io: &mut Io, conn: ConnId, pairs: Pieces<'_>) -> Result<()> {
         let gathered = &mut self.loads[conn].pairs;
         if gathered.len() + pairs.iter().len() > 2 * MAX_HANDED_PIECES {

@@ -15,12 +15,13 @@ use crate::{
     base::{CREDITS, ConnId, DEPTH, ExportId, FRAGMENT, PROMPT_REQUESTS, TaskId},
     lane::{Operand, Sent},
     memory::BufferRef,
+    peer::Peers,
     request::Continuation,
     select::{Route, Way},
-    uct::{Atomic, Direction, HostSpan},
+    uct::{Atomic, Direction, HostSpan, Layout},
     wire::{
-        ATOMIC_OPS, Claim, CopyTerms, MAX_PIECES, Operands, RegionInfo, RequestHeader, kind,
-        violation,
+        ATOMIC_OPS, Claim, CopyTerms, MAX_PACKED, MAX_PIECES, MAX_SCATTERED, Operands, RegionInfo,
+        RequestHeader, kind, violation,
     },
 };
 
@@ -139,6 +140,27 @@ pub(super) struct TwoSided {
     pub claim: Claim,
 }
 
+/// Whether this is one fragment whose pieces lie end to end on our side, as in a staging buffer.
+fn is_packed_here(layout: Layout<'_>) -> bool {
+    matches!(layout, Layout::Pieces { local, .. } if local.len() <= MAX_PACKED
+        && local.windows(2).all(|it| it[0].offset + it[0].len == it[1].offset))
+}
+
+/// Sends ahead the first pieces of a put's or a get's header, until the rest fit.
+fn send_surplus_pieces(peers: &mut Peers, conn: ConnId, header: &mut Vec<u8>) {
+    const START: usize = size_of::<RequestHeader>();
+    while let count = (header.len() - START) / size_of::<Piece>()
+        && count > MAX_PIECES
+    {
+        let end = START + ((count - 1) / 2).min(MAX_PIECES) * 2 * size_of::<Piece>();
+        let last = std::mem::replace(&mut header[START - 1], kind::PAIRS);
+        peers.expect_more(conn);
+        peers.send_header(conn, &header[START - 1..end]);
+        header[START - 1] = last;
+        header.drain(START..end);
+    }
+}
+
 impl TwoSided {
     pub(super) fn step(
         &self,
@@ -188,10 +210,19 @@ impl TwoSided {
                 let most = peers.connections[conn].topology.messages.max_payload.min(FRAGMENT);
                 let spans = if is_put { &mut payload } else { &mut request.into };
                 *spans = spares.spans.take();
-                task.cursor.cut(layout, (most, MAX_PIECES), |span| {
-                    spans.push(local.host_span(span.local, span.len));
+                let is_packed = is_staged_by_peer && is_packed_here(layout);
+                let limits = (most, if is_packed { MAX_PACKED } else { MAX_SCATTERED });
+                task.cursor.cut(layout, limits, |span| {
+                    let ours = local.host_span(span.local, span.len);
+                    match spans.last_mut() {
+                        Some(last) if last.address + last.len == ours.address => {
+                            last.len += ours.len
+                        }
+                        _ => spans.push(ours),
+                    }
                     header.extend_from_slice(Piece::new(span.remote, span.len).as_bytes());
                 });
+                send_surplus_pieces(peers, conn, &mut header);
                 // Each of these takes one of the peer's staging buffers.
                 if is_staged_by_peer {
                     request.credits = CREDITS / DEPTH;

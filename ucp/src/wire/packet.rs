@@ -16,8 +16,11 @@ use crate::{
 #[cfg(target_endian = "big")]
 compile_error!("the wire format is little-endian");
 
-/// The most pieces that one request describes.
+/// The most pieces that a request's own header describes. Packets of pairs may bring more before it.
 pub(crate) const MAX_PIECES: usize = 500;
+/// The most pieces of a put or a get, if its payload is scattered on either side, and if it is not.
+pub(crate) const MAX_SCATTERED: usize = 1024;
+pub(crate) const MAX_PACKED: usize = 2048;
 /// In place of an id: nobody waits for an answer.
 pub(crate) const NO_ID: u32 = u32::MAX;
 

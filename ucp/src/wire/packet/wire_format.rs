@@ -144,6 +144,7 @@ fn numbers_of_variants() {
 fn limits() {
     assert_eq!((FRAGMENT, MAX_HEADER, NO_ID), (1 << 20, 8 << 10, u32::MAX));
     assert_eq!((MAX_PIECES, MAX_HANDED_PIECES, CREDITS, DEPTH), (500, 1 << 15, 256, 8));
+    assert_eq!((super::MAX_SCATTERED, super::MAX_PACKED), (1024, 2048));
     assert_eq!((charge_for(0), MIN_MESSAGE_WINDOW, SHARED_WORDS), (192, 64 << 10, 64));
 }
 

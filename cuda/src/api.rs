@@ -27,6 +27,9 @@ macro_rules! check_signature {
     (cuStreamGetCaptureInfo_v2: $($type:ty),*) => {};
     // We pass a number, since CUDA 11 gives some of the names to other attributes.
     (cuDeviceGetAttribute: $($type:ty),*) => {};
+    // We pass numbers, since the bindings of older toolkits lack the types.
+    (cuFlushGPUDirectRDMAWrites: $($type:ty),*) => {};
+    (cuMemGetHandleForAddressRange: $($type:ty),*) => {};
     ($name:ident: $($type:ty),*) => {
         #[cfg(test)]
         const _: unsafe fn($($type),*) -> CUresult = cudarc::driver::sys::$name;
@@ -186,6 +189,11 @@ entry_points! {
     cuMemHostGetDevicePointer_v2(mapped: *mut CUdeviceptr, address: *mut c_void, flags: c_uint);
     cuPointerGetAttributes(count: c_uint, attributes: *mut CUpointer_attribute,
         values: *mut *mut c_void, address: CUdeviceptr);
+    [beside_captures]
+    cuMemGetHandleForAddressRange(handle: *mut c_void, address: CUdeviceptr, len: usize,
+        kind: c_uint, flags: u64);
+    [beside_captures]
+    cuFlushGPUDirectRDMAWrites(target: c_uint, scope: c_uint);
 
     [beside_captures]
     cuIpcGetMemHandle(handle: *mut CUipcMemHandle, address: CUdeviceptr);

@@ -73,6 +73,20 @@ impl Device {
         }
     }
 
+    /// Whether its running work sees what a network adapter has written, with no flush.
+    pub fn orders_rdma_writes(self) -> Result<bool> {
+        const WRITES_ORDERING: u32 = 118;
+        const FOR_THE_OWNER: i32 = 100;
+        Ok(self.numbered_attribute(WRITES_ORDERING)? >= FOR_THE_OWNER)
+    }
+
+    /// Whether [`Context::flush_rdma_writes`] works on it.
+    pub fn can_flush_rdma_writes(self) -> Result<bool> {
+        const FLUSH_WRITES_OPTIONS: u32 = 117;
+        const BY_THE_HOST: i32 = 1;
+        Ok(self.numbered_attribute(FLUSH_WRITES_OPTIONS)? & BY_THE_HOST != 0)
+    }
+
     pub(crate) fn attribute(self, attribute: CUdevice_attribute) -> Result<i32> {
         self.numbered_attribute(attribute as u32)
     }

@@ -33,6 +33,7 @@ mod memory;
 mod module;
 mod pointer;
 mod pool;
+mod rdma;
 mod stream;
 mod vmm;
 

@@ -309,7 +309,8 @@ Status cuFileDriverGetProperties(Properties* properties) {
     *properties = {};
     properties->max_direct_io_kib = MAX_ENTRY / 1024;
     properties->max_batch = MAX_BATCH;
-    if (getenv("SIM_CUFILE_DIRECT")) properties->major = 2, properties->status_flags = 0x3ff;
+    properties->status_flags = 1 << 11;  // It is deprecated, and so promises nothing.
+    if (getenv("SIM_CUFILE_DIRECT")) properties->major = 2, properties->status_flags |= 0x3ff;
     return {};
 }
 

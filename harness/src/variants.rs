@@ -29,8 +29,8 @@ impl TransportSet {
     /// Two contexts of one process.
     pub const SELF: Self =
         Self { name: "self", tls: "self,cuda_copy", carriers: &["self", "cuda_copy"] };
-    /// The libfabric plugin, [between hosts](Case::between_hosts). Its cases are skipped unless
-    /// `FERROLANE_TEST_OFI` is the plugin's path.
+    /// libfabric, [between hosts](Case::between_hosts). Its cases are skipped unless
+    /// `FERROLANE_TEST_OFI` is `y`, or names adapters, which both sides then share.
     pub const OFI: Self = Self { name: "ofi", tls: "ofi,cuda_copy", carriers: &["ofi"] };
     /// Each of the above.
     pub const EACH: [Self; 6] = [Self::ALL, Self::SHM, Self::CMA, Self::TCP, Self::SELF, Self::OFI];
@@ -61,9 +61,9 @@ impl Suite {
         body: impl FnOnce() -> Outcome + 'static,
     ) -> &mut Case {
         let name = format!("{}::{name}", set.name);
-        let plugin = env::var_os("FERROLANE_TEST_OFI").filter(|_| set == TransportSet::OFI);
-        if set == TransportSet::OFI && plugin.is_none() {
-            return self.case(name, || skip("FERROLANE_TEST_OFI names no libfabric plugin"));
+        let devices = env::var("FERROLANE_TEST_OFI").ok().filter(|_| set == TransportSet::OFI);
+        if set == TransportSet::OFI && devices.is_none() {
+            return self.case(name, || skip("FERROLANE_TEST_OFI is not set"));
         }
         let body = move || {
             if set == TransportSet::SHM {
@@ -72,10 +72,9 @@ impl Suite {
             body()
         };
         let case = self.case(name, body).set("tls", set.tls);
-        match plugin {
-            Some(plugin) => {
-                case.between_hosts().set("plugin_path", plugin).set("ofi_devices", INTERFACE)
-            }
+        match devices.as_deref() {
+            Some("y") => case.between_hosts().set("ofi_devices", INTERFACE),
+            Some(adapters) => case.set("ofi_devices", adapters),
             None => case,
         }
     }

@@ -93,6 +93,18 @@ pub fn place_of_adapter(name: &str) -> Option<Place> {
     classes.into_iter().find_map(|class| place_at(&rooted(class).join(name).join("device")))
 }
 
+/// The names of the RDMA devices that are hardware and have a link up.
+pub fn active_adapters() -> Vec<String> {
+    let class = rooted("sys/class/infiniband");
+    let is_active = |name: &String| {
+        let (device, ports) = (class.join(name), class.join(name).join("ports"));
+        let is_up = |port| read(&ports.join(port), "state").is_some_and(|it| it == "4: ACTIVE");
+        // Soft-RoCE and Soft-iWARP name the network interface that they run on.
+        !device.join("parent").exists() && names(&ports).into_iter().any(is_up)
+    };
+    names(&class).into_iter().filter(is_active).chain(names(&rooted("sys/class/cxi"))).collect()
+}
+
 /// A device's real folder lies inside those of its bridges, and they in one like `pci0000:3a`.
 fn place_at(link: &Path) -> Option<Place> {
     let folder = link.canonicalize().ok()?;

@@ -52,6 +52,7 @@ mod refusal;
 mod settings;
 mod stream;
 mod threads;
+mod variables;
 mod view;
 #[cfg(test)]
 mod wire_format;
@@ -101,4 +102,5 @@ pub use self::{
     network::{LaneEvent, NewLane, Session},
     stream::{Hold, HoldWords, KeepAlive, OpenStream, SignalWords, Step, Streams},
     threads::{give_way, is_crowded, start_thread, try_yield},
+    variables::add_variable,
 };

@@ -36,6 +36,7 @@ int device_attribute(int attribute, int gpu) {
     case 98: return settings().flush;      // CAN_FLUSH_REMOTE_WRITES
     case 122: return settings().words_64;  // CAN_USE_64_BIT_STREAM_MEM_OPS
     case 123: return settings().wait_nor;  // CAN_USE_STREAM_WAIT_VALUE_NOR
+    case 118: return 100;  // GPU_DIRECT_RDMA_WRITES_ORDERING, for the owner
     case 19:   // CAN_MAP_HOST_MEMORY
     case 31:   // CONCURRENT_KERNELS
     case 41:   // UNIFIED_ADDRESSING
@@ -49,6 +50,8 @@ int device_attribute(int attribute, int gpu) {
     case 110:  // GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED
     case 113:  // READ_ONLY_HOST_REGISTER_SUPPORTED
     case 115:  // MEMORY_POOLS_SUPPORTED
+    case 117:  // GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS, by the host
+    case 124:  // DMA_BUF_SUPPORTED
         return 1;
     default: require(attribute > 0 && attribute < 148); return 0;
     }

@@ -65,7 +65,13 @@ int gpu_of(Location location);
 int ordinal_of(int gpu);
 
 // The device attributes that calls honour.
-enum Ability { SHARED_VMM = 103, RDMA_WITH_VMM = 110, READ_ONLY_PINS = 113 };
+enum Ability {
+    SHARED_VMM = 103,
+    RDMA_WITH_VMM = 110,
+    READ_ONLY_PINS = 113,
+    RDMA_FLUSH = 117,
+    DMA_BUF = 124,
+};
 
 inline bool has(Ability ability) { return !settings().lacking.count(ability); }
 

@@ -34,10 +34,10 @@ pub(super) fn inside(whole: &Memory) -> Memory {
 pub(super) struct Memories(Vec<Arc<dyn Md>>);
 
 impl Memories {
-    pub(super) fn new(subject: Arc<dyn Md>, environment: &Environment) -> Outcome<Self> {
+    pub(super) fn new(subject: Arc<dyn Md>, environment: &Environment) -> Self {
         let builtin = ferrolane::builtin_transports();
-        let builtin = builtin.iter().map(|transport| Ok(transport.open(environment)?));
-        [Ok(subject)].into_iter().chain(builtin).collect::<Outcome<_>>().map(Self)
+        let builtin = builtin.iter().filter_map(|transport| transport.open(environment).ok());
+        Self([subject].into_iter().chain(builtin).collect())
     }
 
     /// A range of `len` bytes.

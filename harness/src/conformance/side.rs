@@ -103,7 +103,7 @@ impl Side {
             pending: HashMap::new(),
             keys: Vec::new(),
             exposed: Vec::new(),
-            memories: Memories::new(md.clone(), &environment)?,
+            memories: Memories::new(md.clone(), &environment),
             md,
             results: Vec::new(),
             readable: HashSet::new(),

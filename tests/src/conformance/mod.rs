@@ -12,6 +12,8 @@ pub(crate) fn add(suite: &mut Suite) {
             "self" | "cuda_copy" => Reach::Process,
             "shm" | "cma" | "cuda_ipc" => Reach::Host,
             "tcp" => Reach::Network,
+            // Its crate runs these cases, on each provider.
+            "ofi" => continue,
             other => panic!("say here how far {other} reaches"),
         };
         conformance::add(suite, transport.clone(), reach);

@@ -138,6 +138,9 @@ fn compatibility_mode_is_taken_only_by_name() -> Outcome {
         assert_path(&by_name, ("cufile", "compat", Protocol::Direct));
         assert_rejected(&by_name.rejected, "posix", Reason::Disabled);
     }
+    let options = FileOptions::new().direct(true);
+    let direct = Rig { options, ..Rig::on(&[CUFILE], Kind::Cuda)? }.sample(8)?.file;
+    assert_path(&direct.explain(Cuda)?, ("cufile", "compat", Protocol::Direct));
     Ok(())
 }
 

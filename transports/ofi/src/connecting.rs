@@ -3,7 +3,10 @@
 //! Providers connect at the first operation, and until that succeeds they say to try again, for
 //! ever if a firewall is in the way.
 
-use std::time::{Duration, Instant};
+use std::{
+    fmt::Display,
+    time::{Duration, Instant},
+};
 
 use ferrolane_uct::{Reason, Refusal, Result};
 
@@ -52,10 +55,10 @@ impl ConnectState {
 }
 
 #[cold]
-fn unreachable(code: Code, timeout: Duration) -> Refusal {
+pub(crate) fn unreachable(cause: impl Display, timeout: Duration) -> Refusal {
     Refusal::new(
         Reason::Failed,
-        format!("libfabric did not reach the peer within {timeout:?}: {code}"),
+        format!("libfabric did not reach the peer within {timeout:?}: {cause}"),
     )
     .with_remedy("check FERROLANE_OFI_DEVICES on both sides, and any firewall between them")
 }

@@ -27,7 +27,7 @@ use crate::{
     md::Shared,
     messages::{Messaging, OfiChannel},
     random,
-    rma::{Initiator, OfiEndpoint},
+    rma::{OfiEndpoint, Transfers},
     routes::{IfaceAddress, Rail, Route, damaged, decode, encode},
 };
 
@@ -50,7 +50,7 @@ pub(crate) struct OfiIface {
     address: IfaceAddress,
     /// The locks are never contended, since every call comes under the worker's lock.
     messaging: Arc<Mutex<Messaging>>,
-    initiator: Option<Arc<Mutex<Initiator>>>,
+    transfers: Option<Arc<Mutex<Transfers>>>,
     /// It holds the ports' descriptors only during a sleep, since that slows each of their events.
     epoll: Epoll,
     watched: Vec<RawFd>,
@@ -62,13 +62,13 @@ pub(crate) struct OfiIface {
 impl OfiIface {
     pub(crate) fn open(shared: &Arc<Shared>) -> Result<Self> {
         let secret = random()?;
-        let mut messaging = Messaging::open(shared, secret)?;
-        let rails = shared.nics.iter().zip(messaging.ports()).map(|(nic, port)| {
-            let (format, fabric) = (nic.info.address_format(), nic.info.fabric().to_owned());
+        let messaging = Messaging::open(shared, secret)?;
+        let rails = shared.nics.iter().zip(messaging.faces()).map(|(nic, (port, beacon))| {
             Ok(Rail {
                 name: port.name()?,
-                format,
-                fabric,
+                format: nic.info.address_format(),
+                network: nic.network.clone(),
+                beacon,
                 is_local: nic.is_local(),
                 gb_s: nic.put.gb_s,
             })
@@ -86,14 +86,20 @@ impl OfiIface {
         let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).map_err(failed)?;
         epoll.add(messaging.doorbell(), EpollEvent::new(EpollFlags::EPOLLIN, 0)).map_err(failed)?;
         let (shared, messaging) = (shared.clone(), Arc::new(Mutex::new(messaging)));
-        let (initiator, watched, rounds, has_skipped) = Default::default();
-        Ok(Self { shared, address, messaging, initiator, epoll, watched, rounds, has_skipped })
+        let (transfers, watched, rounds, has_skipped) = Default::default();
+        Ok(Self { shared, address, messaging, transfers, epoll, watched, rounds, has_skipped })
     }
 
     fn routes(&self, peer: &Peer) -> Result<(IfaceAddress, Vec<Route>), Refusal> {
         let address = IfaceAddress::read(&peer.address)?;
-        let routes =
-            self.address.routes(&address, peer.identity.host == self.shared.identity.host)?;
+        let same_host = peer.identity.host == self.shared.identity.host;
+        let is_near = same_host && address.namespace == self.address.namespace;
+        if is_near && !self.shared.config.carries_messages {
+            // Each buffer that is lent to such a peer would be registered with every adapter.
+            return Err(Refusal::new(Reason::Disabled, "unasked, it is used only between hosts")
+                .with_remedy("set FERROLANE_OFI_DEVICES"));
+        }
+        let routes = self.address.routes(&address, same_host)?;
         Ok((address, routes))
     }
 }
@@ -143,12 +149,12 @@ impl Iface for OfiIface {
 
     fn connect(&mut self, peer: &Peer) -> Result<Box<dyn Endpoint>, Refusal> {
         let (address, routes) = self.routes(peer)?;
-        let new = || Arc::new(Mutex::new(Initiator::new(&self.shared)));
-        Ok(Box::new(OfiEndpoint::new(self.initiator.get_or_insert_with(new), &address, &routes)))
+        let new = || Arc::new(Mutex::new(Transfers::new(&self.shared)));
+        Ok(Box::new(OfiEndpoint::new(self.transfers.get_or_insert_with(new), &address, routes)))
     }
 
     fn channels(&mut self) -> Option<&mut dyn Channels> {
-        Some(self)
+        self.shared.config.carries_messages.then_some(self)
     }
 
     fn exporter(&mut self) -> Option<&mut dyn Exporter> {
@@ -159,8 +165,8 @@ impl Iface for OfiIface {
         let everything = self.rounds.is_multiple_of(IDLE_PERIOD);
         self.rounds = self.rounds.wrapping_add(1);
         let before = events.len();
-        if let Some(initiator) = &self.initiator {
-            initiator.lock().progress(everything, events);
+        if let Some(transfers) = &self.transfers {
+            transfers.lock().progress(everything, events);
         }
         // Somebody waits for these completions, so messages may sit out one round.
         self.has_skipped = events.len() > before && !everything && !self.has_skipped;
@@ -173,14 +179,14 @@ impl Iface for OfiIface {
 
     fn arm(&mut self) -> Readiness {
         self.rounds = 0;
-        let (mut messaging, initiator) =
-            (self.messaging.lock(), self.initiator.as_ref().map(|it| it.lock()));
+        let (mut messaging, transfers) =
+            (self.messaging.lock(), self.transfers.as_ref().map(|it| it.lock()));
         let mut readiness = sooner(
             messaging.arm(),
-            initiator.as_ref().map_or(Readiness::Idle, |it| it.readiness()),
+            transfers.as_ref().map_or(Readiness::Idle, |it| it.readiness()),
         );
         for port in
-            messaging.ports().map(|port| &*port).chain(initiator.iter().flat_map(|it| it.ports()))
+            messaging.ports().map(|port| &*port).chain(transfers.iter().flat_map(|it| it.ports()))
         {
             if readiness != Readiness::Busy {
                 readiness = sooner(readiness, watch(port, &self.epoll, &mut self.watched));

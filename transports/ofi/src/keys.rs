@@ -10,6 +10,7 @@ use crate::{
         Port,
         sys::{FI_REMOTE_READ, FI_REMOTE_WRITE},
     },
+    lanes::Rates,
     md::Shared,
     registration::Located,
     routes::{damaged, decode, encode},
@@ -33,6 +34,10 @@ pub(crate) struct Import {
     access: Access,
     /// By the owner's adapter.
     pub rkeys: Vec<Option<RemoteKey>>,
+    /// It is on a GPU that sees a put only once the adapter has read from it.
+    pub needs_flush: bool,
+    #[serde(skip)]
+    pub rates: Rates,
 }
 
 /// `ports` are those that peers address, by adapter.
@@ -46,30 +51,42 @@ pub(crate) unsafe fn export<'a>(
     access: Access,
 ) -> Result<(Ticket, Attachment), Refusal> {
     let write = if access == Access::ReadWrite { FI_REMOTE_WRITE } else { 0 };
-    let located = Located::new(shared, memory, FI_REMOTE_READ | write)?;
+    // SAFETY: the caller vouches for the memory.
+    let located = unsafe { Located::new(shared, memory, FI_REMOTE_READ | write) }?;
     let (mut rkeys, mut mrs) = (Vec::new(), Vec::new());
-    for (port, rate) in ports.zip(&located.rates) {
-        let Some(gb_s) = *rate else {
+    for (nic, port) in ports.enumerate() {
+        let Some(gb_s) = located.rates.of(nic) else {
             rkeys.push(None);
             continue;
         };
+        let domain = port.domain.clone();
         // SAFETY: the caller vouches for the memory.
-        let mr = located.register(|range| unsafe { port.register(range) })?;
+        let mr = located.register(&domain, |range| unsafe { port.register(range) })?;
         rkeys.push(Some(RemoteKey { key: mr.key, base: mr.base, gb_s }));
         mrs.push(mr);
     }
-    let import = Import { len: memory.len, memory_type: memory.memory_type, access, rkeys };
+    let (Memory { len, memory_type, .. }, Located { gpu, rates, .. }) = (*memory, located);
+    let needs_flush = gpu.is_some_and(|gpu| gpu.needs_flush);
+    let import = Import { len, memory_type, access, rkeys, needs_flush, rates };
     Ok((Ticket { bytes: encode(&import), fds: Vec::new() }, Attachment::new(*memory, mrs)))
 }
 
 impl Import {
     /// The attachment's addresses are offsets into the region.
     pub(crate) fn attach(ticket: &Ticket) -> Result<Attachment, Refusal> {
-        let import: Arc<Self> = Arc::new(decode(&ticket.bytes).ok_or_else(|| damaged("ticket"))?);
+        let mut import: Self = decode(&ticket.bytes).ok_or_else(|| damaged("ticket"))?;
+        let rates = import.rkeys.iter().map(|rkey| rkey.map(|rkey| rkey.gb_s));
+        import.rates = Rates::new(rates.collect(), !import.memory_type.is_host());
+        let import = Arc::new(import);
         let mut memory = Memory::host(0, import.len, Backing::Foreign);
         (memory.memory_type, memory.access) = (import.memory_type, import.access);
         memory.cookie = Arc::as_ptr(&import) as u64;
         Ok(Attachment::new(memory, import))
+    }
+
+    #[inline]
+    pub(crate) fn rkey(&self, adapter: usize) -> Result<RemoteKey, Refusal> {
+        self.rkeys.get(adapter).copied().flatten().ok_or_else(|| damaged("ticket"))
     }
 
     /// # Safety

@@ -1,13 +1,15 @@
 //! Ferrolane's transport for InfiniBand, RoCE, EFA, Slingshot and whatever else libfabric drives.
 //!
-//! It is built as a plugin, and loads libfabric at run time, so building it needs neither the
-//! library nor its headers. A Rust program may also link it and pass [`Ofi`] to its context's
-//! builder. `docs/ofi.md` is its manual.
+//! It loads libfabric at run time, and only where there is a use for it, so building it needs
+//! neither the library nor its headers. `docs/ofi.md` is its manual.
 
 mod connecting;
+mod discovery;
 mod fabric;
+mod gpu;
 mod iface;
 mod keys;
+mod lanes;
 mod md;
 mod messages;
 mod nearness;
@@ -16,6 +18,7 @@ mod registration;
 mod rma;
 mod routes;
 mod settings;
+mod subnet;
 
 use std::sync::Arc;
 
@@ -40,8 +43,6 @@ unsafe impl Transport for Ofi {
         Ok(Arc::new(md::OfiMd::open(environment)?))
     }
 }
-
-ferrolane_uct::export_plugin!(Ofi);
 
 fn random() -> Result<u64> {
     Ok(u128::from_ne_bytes(Uuid::random()?.0) as u64)

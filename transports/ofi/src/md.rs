@@ -10,13 +10,15 @@ use ferrolane_uct::{
 };
 
 use crate::{
+    discovery,
     fabric::sys::{FI_ATOMIC, FI_HMEM, FI_MR_LOCAL},
     iface::OfiIface,
     keys::Import,
+    lanes::Rates,
     messages::MAX_PAYLOAD,
-    nic::{self, Nic},
+    nic::Nic,
     registration::Registration,
-    settings::Config,
+    settings::{self, Config},
 };
 
 /// What a context's workers share.
@@ -25,6 +27,7 @@ pub(crate) struct Shared {
     pub config: Config,
     pub nics: Vec<Nic>,
     pub caps: Caps,
+    pub host_rates: Rates,
     gpus: OnceLock<Vec<Place>>,
 }
 
@@ -40,12 +43,17 @@ pub(crate) struct OfiMd(Arc<Shared>);
 
 impl OfiMd {
     pub(crate) fn open(environment: &Environment) -> Result<Self, Refusal> {
+        if settings::is_left_out(&environment.settings) {
+            return Err(Refusal::new(Reason::Disabled, "FERROLANE_TLS leaves it out")
+                .with_remedy("allow ofi there"));
+        }
         let config = Config::read(&environment.settings);
-        let nics = nic::find(&config)?;
+        let nics = discovery::find(&config)?;
         Ok(Self(Arc::new(Shared {
             identity: environment.identity,
+            caps: caps(&nics, config.carries_messages),
+            host_rates: Rates::new(nics.iter().map(|nic| Some(nic.put.gb_s)).collect(), false),
             config,
-            caps: caps(&nics),
             nics,
             gpus: OnceLock::new(),
         })))
@@ -53,7 +61,7 @@ impl OfiMd {
 }
 
 /// Selection sees the best adapter's costs.
-fn caps(nics: &[Nic]) -> Caps {
+fn caps(nics: &[Nic], carries_messages: bool) -> Caps {
     let best = |cost: fn(&Nic) -> Cost| {
         nics.iter().map(cost).fold(cost(&nics[0]), |a, b| if b.gb_s > a.gb_s { b } else { a })
     };
@@ -75,7 +83,8 @@ fn caps(nics: &[Nic]) -> Caps {
     if all_have(FI_ATOMIC) {
         caps.links.push(Link::new(Operation::Atomic, Host, Host, best(|nic| nic.put)));
     }
-    caps.messages = Some(MessageCaps::new(MAX_PAYLOAD, best(|nic| nic.message)));
+    caps.messages =
+        carries_messages.then(|| MessageCaps::new(MAX_PAYLOAD, best(|nic| nic.message)));
     caps.nics = nics.iter().map(Nic::describe).collect();
     caps
 }

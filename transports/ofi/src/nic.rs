@@ -1,30 +1,20 @@
-//! Finds the adapters to use, and prices them.
+//! An adapter, its price, and what its provider does not do by itself.
 
-use std::{
-    collections::BTreeSet,
-    env,
-    sync::{Arc, OnceLock},
-};
+use std::sync::{Arc, OnceLock};
 
 use ferrolane_topology::{PciAddress, Place, live};
-use ferrolane_uct::{Cost, Reason, Refusal, Result};
+use ferrolane_uct::{Cost, Result};
 
 use crate::{
-    fabric::{
-        Domain, Info, Library,
-        sys::{FI_ATOMIC, FI_HMEM},
-    },
+    fabric::{Domain, Info},
     messages::MAX_PACKET,
-    settings::{Config, GpuDirect},
+    subnet,
 };
 
 /// Providers that move bytes with the CPU, and Linux's drivers that imitate RDMA hardware.
 const SOFTWARE: [&str; 5] = ["tcp", "net", "sockets", "udp", "shm"];
 const IMITATIONS: [&str; 2] = [SOFT_ROCE, "siw"];
 const SOFT_ROCE: &str = "rxe";
-/// Providers whose atomics are instructions of the target's CPU. Any other's would not be atomic
-/// with those of the owner, of `shm`, and of peers that send theirs as messages.
-const CPU_ATOMICS: [&str; 3] = ["ofi_rxm", "ofi_rxd", "shm"];
 
 /// RxM cuts a longer message up, and in libfabric 2.6 it crashes if it is closed with half of one.
 const RXM_EAGER: usize = 16 << 10;
@@ -43,6 +33,11 @@ const GOODPUT: f64 = 0.9;
 pub(crate) struct Nic {
     pub info: Arc<Info>,
     pub place: Option<Place>,
+    /// Adapters with the same one reach each other with no router.
+    pub network: String,
+    /// Its provider gives a put to a queue pair, and reports the acknowledgement as the delivery,
+    /// although the bytes may still be in the peer's adapter. A read on that pair waits for them.
+    pub acknowledges_early: bool,
     pub put: Cost,
     pub message: Cost,
     /// Opened with the first worker, since some providers start threads.
@@ -50,7 +45,7 @@ pub(crate) struct Nic {
 }
 
 impl Nic {
-    fn new(info: Info) -> Self {
+    pub(crate) fn new(info: Info) -> Self {
         let (put, message) = match is_hardware(&info) {
             false => (SOFTWARE_PUT, SOFTWARE_MESSAGE),
             true => {
@@ -64,7 +59,10 @@ impl Nic {
         // Some providers do not tell the address. EFA's domains are named `DEVICE-rdm`.
         let place =
             place.or_else(|| live::place_of_adapter(info.device().trim_end_matches("-rdm")));
-        Self { info: Arc::new(info), place, put, message, domain: OnceLock::new() }
+        let network = subnet::of(info.source()).unwrap_or_else(|| info.fabric().to_owned());
+        let acknowledges_early = info.has_layer("verbs") && info.has_layer("ofi_rxm");
+        let (info, domain) = (Arc::new(info), OnceLock::new());
+        Self { info, place, network, acknowledges_early, put, message, domain }
     }
 
     pub(crate) fn domain(&self) -> Result<&Arc<Domain>> {
@@ -78,7 +76,7 @@ impl Nic {
 
     /// The longest message to give the provider.
     pub(crate) fn max_packet(&self) -> usize {
-        if layers(&self.info).any(|layer| layer == "ofi_rxm") { RXM_EAGER } else { MAX_PACKET }
+        if self.info.has_layer("ofi_rxm") { RXM_EAGER } else { MAX_PACKET }
     }
 
     pub(crate) fn is_soft_roce(&self) -> bool {
@@ -91,7 +89,7 @@ impl Nic {
     }
 
     pub(crate) fn describe(&self) -> ferrolane_uct::Nic {
-        let mut details = format!("{} on {}", self.info.provider(), self.info.fabric());
+        let mut details = format!("{} on {}", self.info.provider(), self.network);
         if let Some(Place { pci, numa_node, .. }) = &self.place {
             details += &format!(", PCI {pci}");
             details.extend(numa_node.map(|node| format!(", NUMA node {node}")));
@@ -100,89 +98,10 @@ impl Nic {
     }
 }
 
-fn layers(info: &Info) -> impl Iterator<Item = &str> {
-    info.provider().split(';')
+pub(crate) fn is_software_provider(info: &Info) -> bool {
+    SOFTWARE.iter().any(|layer| info.has_layer(layer))
 }
 
-fn is_software_provider(info: &Info) -> bool {
-    layers(info).any(|layer| SOFTWARE.contains(&layer))
-}
-
-fn is_hardware(info: &Info) -> bool {
+pub(crate) fn is_hardware(info: &Info) -> bool {
     !is_software_provider(info) && !IMITATIONS.iter().any(|it| info.device().starts_with(it))
-}
-
-fn is_usable(info: &Info) -> bool {
-    // A link-local address means nothing without the dialer's own interface. The other two are
-    // second faces of an adapter, with less to offer.
-    let is_odd = info.fabric().starts_with("fe80:")
-        || info.fabric() == "efa-direct"
-        || info.device().ends_with("-xrc");
-    !is_odd && info.limits().len >= MAX_PACKET && info.limits().vector > 0
-}
-
-/// The allowed adapters of the best provider that has any: at least one.
-pub(crate) fn find(config: &Config) -> Result<Vec<Nic>, Refusal> {
-    let library = Library::get()?;
-    let list = |provider: &str, extra| -> Result<Vec<Info>> {
-        Ok(Info::list(library, provider, extra)?.into_iter().filter(is_usable).collect())
-    };
-    let offers = list(&config.provider, 0)?;
-    let exists = |name: &&String| offers.iter().any(|it| it.device().eq_ignore_ascii_case(name));
-    let unknown = config.devices.names.iter().find(|name| !exists(name));
-    let best = offers.iter().find(|offer| config.devices.allow(offer.device()));
-    let (Some(best), None) = (best, unknown) else {
-        return Err(no_device(config, &offers, unknown));
-    };
-    require_no_cache(best)?;
-
-    let provider = best.provider().to_owned();
-    let one_each = |offers: Vec<Info>| {
-        let mut seen = BTreeSet::new();
-        let wanted = |it: &Info| it.provider() == provider && config.devices.allow(it.device());
-        let offers = offers.into_iter().filter(wanted);
-        offers.filter(|offer| seen.insert(offer.device().to_owned())).collect::<Vec<_>>()
-    };
-    let wants_gpu = match config.gpu_direct {
-        GpuDirect::Auto => is_hardware(best),
-        other => other == GpuDirect::Always,
-    };
-    let wants_atomics = layers(best).any(|layer| CPU_ATOMICS.contains(&layer));
-    let (mut chosen, mut extras) = (one_each(offers), 0);
-    for (extra, _) in [(FI_HMEM, wants_gpu), (FI_ATOMIC, wants_atomics)].iter().filter(|it| it.1) {
-        let richer = one_each(list(&provider, extras | extra)?);
-        if richer.len() == chosen.len() {
-            (chosen, extras) = (richer, extras | extra);
-        }
-    }
-    Ok(chosen.into_iter().map(Nic::new).collect())
-}
-
-fn no_device(config: &Config, offers: &[Info], unknown: Option<&String>) -> Refusal {
-    let who = match &*config.provider {
-        "" => "libfabric".to_owned(),
-        provider => format!("libfabric's provider `{provider}`"),
-    };
-    if offers.is_empty() {
-        let message = format!("{who} offers no reliable-datagram endpoint with put and get");
-        return Refusal::new(Reason::NoDevice, message).with_remedy("see `fi_info -t FI_EP_RDM`");
-    }
-    let message = match unknown {
-        Some(name) => format!("{who} has no device `{name}`"),
-        None => format!("FERROLANE_OFI_DEVICES leaves out every device of {who}"),
-    };
-    let known = Vec::from_iter(BTreeSet::from_iter(offers.iter().map(Info::device))).join(", ");
-    Refusal::new(Reason::NoDevice, message)
-        .with_remedy(format!("set FERROLANE_OFI_DEVICES to some of {known}"))
-}
-
-/// libfabric's own cache keeps a closed key valid, widens its rights, and patches `mmap`. Only the
-/// environment turns it off, and a library cannot safely change that.
-fn require_no_cache(info: &Info) -> Result<(), Refusal> {
-    let is = |name, value| env::var(name).is_ok_and(|set| set == value);
-    if is_software_provider(info) || is("FI_MR_CACHE_MAX_COUNT", "0") {
-        return Ok(());
-    }
-    let message = "libfabric's registration cache would keep revoked keys valid";
-    Err(Refusal::new(Reason::Disabled, message).with_remedy("set FI_MR_CACHE_MAX_COUNT=0"))
 }

@@ -2,56 +2,62 @@
 
 use std::sync::Arc;
 
-use ferrolane_cuda::{Context, Driver};
-use ferrolane_topology::{Distance, PciAddress, Place, live};
 use ferrolane_uct::{Access, Attachment, Memory, Reason, Refusal, Result};
 use parking_lot::Mutex;
 
 use crate::{
     fabric::{
-        Mr, Port, Range,
+        Domain, Mr, Port, Range,
         sys::{FI_MR_ENDPOINT, FI_READ, FI_SEND, FI_WRITE},
     },
+    gpu::Gpu,
+    lanes::Rates,
     md::Shared,
-    nearness,
     nic::Nic,
-    settings::GpuDirect,
 };
 
 /// Some memory, and how well each adapter reaches it.
 pub(crate) struct Located {
-    range: Range,
-    /// By adapter, in GB/s. One that must not be used has none.
-    pub rates: Vec<Option<f64>>,
-    /// The primary context of its GPU, if the program uses that.
-    context: Option<Context>,
+    range: Range<'static>,
+    pub rates: Rates,
+    pub gpu: Option<Gpu>,
 }
 
 impl Located {
-    pub(crate) fn new(shared: &Shared, memory: &Memory, rights: u64) -> Result<Self, Refusal> {
-        let gpu = (!memory.memory_type.is_host()).then(|| find_gpu(memory)).transpose()?;
-        let rates = match &gpu {
-            Some(gpu) => gpu.rates(shared),
-            None => shared.nics.iter().map(|nic| Some(nic.put.gb_s)).collect(),
-        };
-        if rates.iter().all(Option::is_none) {
+    /// # Safety
+    /// The memory has not been freed.
+    pub(crate) unsafe fn new(
+        shared: &Shared,
+        memory: &Memory,
+        rights: u64,
+    ) -> Result<Self, Refusal> {
+        // SAFETY: the caller vouches for the memory.
+        let gpu =
+            (!memory.memory_type.is_host()).then(|| unsafe { Gpu::of(memory) }).transpose()?;
+        let rates = gpu
+            .as_ref()
+            .map_or_else(|| shared.host_rates.clone(), |it| Rates::new(it.rates(shared), true));
+        if (0..shared.nics.len()).all(|nic| rates.of(nic).is_none()) {
             return Err(Refusal::new(Reason::NoPeerAccess, "no adapter is on the GPU's NUMA node")
                 .with_remedy(
                     "add one to FERROLANE_OFI_DEVICES, or set FERROLANE_OFI_GPU_DIRECT=always",
                 ));
         }
-        let (gpu, context) = gpu.map_or((None, None), |it| (Some(it.ordinal), it.context));
-        Ok(Self {
-            range: Range { address: memory.address, len: memory.len.max(1), gpu, rights },
-            rates,
-            context,
-        })
+        let range = Range::host(memory.address, memory.len.max(1), rights);
+        Ok(Self { range: Range { gpu: gpu.as_ref().map(Gpu::ordinal), ..range }, rates, gpu })
     }
 
-    /// Providers ask the driver about GPU memory, and this may be a thread with no context.
-    pub(crate) fn register(&self, call: impl FnOnce(Range) -> Result<Mr>) -> Result<Mr, Refusal> {
-        let _entered = self.context.as_ref().and_then(|context| context.enter().ok());
-        call(self.range).map_err(|error| self.refusal(error))
+    /// Registers it with `domain`, through `register`.
+    pub(crate) fn register(
+        &self,
+        domain: &Domain,
+        mut register: impl FnMut(Range<'_>) -> Result<Mr>,
+    ) -> Result<Mr, Refusal> {
+        let registered = match &self.gpu {
+            Some(gpu) => gpu.register(domain, self.range, register),
+            None => register(self.range),
+        };
+        registered.map_err(|error| self.refusal(error))
     }
 
     /// Says what the user can do about a registration that failed.
@@ -64,36 +70,6 @@ impl Located {
             None => "check the limit on locked memory, `ulimit -l`",
         })
     }
-}
-
-struct Gpu {
-    ordinal: u32,
-    place: Option<Place>,
-    context: Option<Context>,
-}
-
-impl Gpu {
-    fn rates(&self, shared: &Shared) -> Vec<Option<f64>> {
-        let nowhere = Place::new(PciAddress { domain: 0, bus: 0, device: 0, function: 0 });
-        let nics =
-            shared.nics.iter().map(|it| (it.place.as_ref().unwrap_or(&nowhere), it.put.gb_s));
-        let own = self.place.as_ref().unwrap_or(&nowhere);
-        let rates = nearness::rates(own, shared.gpus(), &Vec::from_iter(nics));
-        let is_forced = shared.config.gpu_direct == GpuDirect::Always;
-        let worth = |(distance, gb_s)| (is_forced || distance != Distance::Sockets).then_some(gb_s);
-        rates.into_iter().map(worth).collect()
-    }
-}
-
-fn find_gpu(memory: &Memory) -> Result<Gpu, Refusal> {
-    let gpus = Driver::if_initialised().and_then(|driver| driver.devices().ok());
-    let wanted = memory.device.map(|device| device.uuid.0);
-    let gpu = gpus.into_iter().flatten().find(|gpu| gpu.uuid().is_ok_and(|it| Some(it) == wanted));
-    let gpu =
-        gpu.ok_or_else(|| Refusal::new(Reason::NoDevice, "the memory's GPU is not visible"))?;
-    let place =
-        gpu.pci_address().ok().and_then(|address| live::place_of(PciAddress::parse(&address)?));
-    Ok(Gpu { ordinal: gpu.ordinal(), place, context: gpu.active_context().ok().flatten() })
 }
 
 pub(crate) struct Registration {
@@ -113,12 +89,14 @@ impl Registration {
         // Soft-RoCE gives key 0 to all that has no remote right, and RxM takes no key twice.
         let rights =
             if shared.nics.iter().any(Nic::is_soft_roce) { rights | FI_SEND } else { rights };
-        let located = Located::new(shared, memory, rights)?;
-        let unbound = shared.nics.iter().zip(&located.rates).map(|(nic, rate)| {
+        // SAFETY: the caller vouches for the memory.
+        let located = unsafe { Located::new(shared, memory, rights) }?;
+        let unbound = shared.nics.iter().enumerate().map(|(at, nic)| {
             let domain = nic.domain()?;
-            let is_due = rate.is_some() && !domain.limits.needs(FI_MR_ENDPOINT);
+            let is_due = located.rates.of(at).is_some() && !domain.limits.needs(FI_MR_ENDPOINT);
             // SAFETY: the caller vouches for the memory.
-            is_due.then(|| located.register(|range| unsafe { domain.register(range) })).transpose()
+            let register = |range: Range<'_>| unsafe { domain.register(range) };
+            is_due.then(|| located.register(domain, register)).transpose()
         });
         let unbound = unbound.collect::<Result<_, Refusal>>()?;
         let registration = Arc::new(Self { located, unbound, bound: Mutex::default() });
@@ -146,8 +124,9 @@ impl Registration {
             return Ok(mr.descriptor);
         }
         bound.retain(|(_, mr)| mr.is_open());
+        let domain = port.domain.clone();
         // SAFETY: the memory outlives this, as the caller of `attach` has vouched.
-        let mr = self.located.register(|range| unsafe { port.register(range) })?;
+        let mr = self.located.register(&domain, |range| unsafe { port.register(range) })?;
         Ok(bound.push_mut((port.id, mr)).1.descriptor)
     }
 }

@@ -4,7 +4,7 @@ use ferrolane_uct::{Reason, Refusal};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 /// Begins each address and ticket, and changes with their format and that of packets.
-const FORMAT: &[u8] = b"ofi/1";
+const FORMAT: &[u8] = b"ofi/2";
 /// No host has more adapters.
 const MAX_RAILS: usize = 256;
 
@@ -25,10 +25,19 @@ pub(crate) fn damaged(what: &str) -> Refusal {
 pub(crate) struct Rail {
     pub name: Vec<u8>,
     pub format: u32,
-    pub fabric: String,
+    /// Its IP subnet, or else the provider's name for its network.
+    pub network: String,
     /// It reaches only its own network namespace.
     pub is_local: bool,
     pub gb_s: f64,
+    pub beacon: RemoteByte,
+}
+
+/// A byte that a peer's adapter lets us read.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct RemoteByte {
+    pub address: u64,
+    pub key: u64,
 }
 
 /// An iface's address. It travels only between peers that have proved themselves.
@@ -73,7 +82,7 @@ impl IfaceAddress {
         });
         // Different subnets may have a router between them, so they are the last resort.
         let (near, routed): (Vec<_>, Vec<_>) =
-            possible.partition(|it| rails(it).0.fabric == rails(it).1.fabric);
+            possible.partition(|it| rails(it).0.network == rails(it).1.network);
         let mut routes = if near.is_empty() { routed } else { near };
         // Equal numbers tend to share a switch. Workers start at random, to spread the load.
         let turn = |route: &Route| (route.ours + self.secret as u16 as usize) % self.rails.len();
@@ -91,38 +100,6 @@ impl IfaceAddress {
     }
 }
 
-/// The number of the route whose slower end is the fastest, and then its other end. A rate is that
-/// between an adapter and the memory at its end. Equal routes that share no adapter take turns.
-#[inline]
-pub(crate) fn fastest(
-    routes: impl Iterator<Item = Route> + Clone,
-    ours: impl Fn(usize) -> Option<f64>,
-    theirs: impl Fn(usize) -> Option<f64>,
-    turn: usize,
-) -> Option<usize> {
-    let rated = routes.enumerate().filter_map(|(at, it)| {
-        let (a, b) = (ours(it.ours)?, theirs(it.theirs)?);
-        Some((at, it, (a.min(b), a.max(b))))
-    });
-    let (first, _, best) =
-        rated.clone().reduce(|best, it| if it.2 > best.2 { it } else { best })?;
-    if turn == 0 {
-        return Some(first);
-    }
-    let apart = || {
-        let mut is_taken = [[false; 2]; MAX_RAILS];
-        rated.clone().filter(move |&(_, Route { ours, theirs }, rates)| {
-            let (ours, theirs) = (ours % MAX_RAILS, theirs % MAX_RAILS);
-            let is_free = rates == best && !is_taken[ours][0] && !is_taken[theirs][1];
-            if is_free {
-                (is_taken[ours][0], is_taken[theirs][1]) = (true, true);
-            }
-            is_free
-        })
-    };
-    apart().nth(turn.checked_rem(apart().count())?).map(|(at, ..)| at)
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -131,9 +108,10 @@ mod tests {
         let rail = |&(fabric, gb_s): &(&str, f64)| Rail {
             name: Vec::new(),
             format: 2,
-            fabric: fabric.into(),
+            network: fabric.into(),
             is_local: fabric == "lo",
             gb_s,
+            beacon: RemoteByte::default(),
         };
         IfaceAddress {
             secret: 0,
@@ -174,33 +152,5 @@ mod tests {
         assert_eq!(pairs(&ours, &address(&[("c", 40.0)]), false), Ok(vec![(1, 0), (0, 0)]));
         let other = IfaceAddress { provider: "efa".into(), ..ours.clone() };
         assert_eq!(pairs(&ours, &other, false), Err(Reason::NotOnPeer));
-    }
-
-    #[test]
-    fn each_end_takes_the_adapter_beside_its_gpu() {
-        let address = address(&[("ib", 40.0); 3]);
-        let routes = address.routes(&address, false).unwrap();
-        let pick = |ours: [Option<f64>; 3], theirs: [Option<f64>; 3]| {
-            let at = fastest(routes.iter().copied(), |nic| ours[nic], |nic| theirs[nic], 0)?;
-            Some((routes[at].ours, routes[at].theirs))
-        };
-        let (host, near, far) = ([Some(40.0); 3], Some(40.0), Some(16.0));
-        assert_eq!(pick(host, host), Some((0, 0)));
-        assert_eq!(pick([far, near, None], host), Some((1, 1)));
-        assert_eq!(pick([far, near, None], [None, far, near]), Some((1, 2)));
-        assert_eq!(pick(host, [None; 3]), None);
-    }
-
-    #[test]
-    fn a_gpus_adapters_take_turns() {
-        let address = address(&[("ib", 40.0); 4]);
-        let routes = address.routes(&address, false).unwrap();
-        let (ours, theirs) = ([40.0, 40.0, 16.0, 16.0], [16.0, 16.0, 40.0, 40.0]);
-        let pick = |turn| {
-            let routes = routes.iter().copied();
-            let at = fastest(routes.clone(), |nic| Some(ours[nic]), |nic| Some(theirs[nic]), turn);
-            routes.map(|it| (it.ours, it.theirs)).nth(at.unwrap()).unwrap()
-        };
-        assert_eq!([0, 1, 2, 3].map(pick), [(0, 2), (1, 3), (0, 2), (1, 3)]);
     }
 }

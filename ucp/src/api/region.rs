@@ -37,7 +37,8 @@ impl Region {
         if tickets.is_some() {
             io.keys.exports.end_freed(&mut io.keys.regions, &mut io.peers);
         }
-        let id = io.keys.regions.expose(&mut io.peers, (memory, tickets), access, Some(secret));
+        let id =
+            io.keys.regions.expose(&mut io.peers, (memory, tickets), access, (Some(secret), None));
         io.requests.wakeups.log(Topic::Key, None, || {
             let (len, memory_type) = (memory.piece.len, memory.storage.memory.memory_type);
             format!("region {id} is exposed: {len} bytes of {memory_type} memory, {access:?}")

@@ -66,7 +66,8 @@ impl Worker {
         let mut engine = shared.lock()?;
         let Io { keys, peers, .. } = &mut engine.io;
         let all = Checked { storage: &storage, piece };
-        let region = keys.regions.expose(peers, (all, None), Access::ReadWrite, Some(secret));
+        let region =
+            keys.regions.expose(peers, (all, None), Access::ReadWrite, (Some(secret), None));
         let exposure = Arc::new(keys.regions.guard(region));
         drop(engine);
         let key = Key(KeyFields { worker: self.id(), secret });

@@ -101,7 +101,7 @@ impl CachedExports {
             let was_blocked = tickets.as_ref().is_some_and(|it| it.was_blocked);
             let allocation = tickets.as_ref().and_then(|it| Some(it.allocation.as_ref()?.0));
             let borrowed_allocation = allocation.filter(|_| storage.is_borrowed);
-            let region = regions.expose(peers, (whole, tickets), storage.access, None);
+            let region = regions.expose(peers, (whole, tickets), storage.access, (None, Some(id)));
             storage.exports.fetch_add(1, Relaxed);
             let storage = BufferRef::new(storage);
             let export = CachedExport {

@@ -137,19 +137,27 @@ impl Regions {
         RegionGuard(self.events.clone(), region)
     }
 
-    /// `made` has the tickets of the range if that is device memory.
+    /// `made` has the tickets of the range if that is device memory. A cached export has no key, and
+    /// names the one peer that it is for.
     pub(crate) fn expose(
         &mut self,
         peers: &mut Peers,
         (range, made): (Checked<'_>, Option<Arc<DeviceTickets>>),
         access: Access,
-        key: Option<Uuid>,
+        (key, only_for): (Option<Uuid>, Option<ConnId>),
     ) -> RegionId {
         let Checked { storage, piece } = range;
         let extent = storage.extent_of(piece);
         let (memory, domains) = (storage.memory.part(extent.offset, extent.len), &storage.domains);
         let mut remote_keys = Vec::new();
         let tickets = (0..domains.transports.len()).filter_map(|transport| {
+            // An adapter's key pins the memory, which is wasted on a peer that it does not reach.
+            let surveyed = only_for.map(|id| &peers.connections[id].topology.transports[transport]);
+            if let Some(surveyed) = surveyed.filter(|it| !it.caps.nics.is_empty())
+                && let Err(refusal) = surveyed.reaches(memory.memory_type)
+            {
+                return Some((transport, Err(Arc::unwrap_or_clone(refusal))));
+            }
             let ticket = peers
                 .ifaces
                 .export(transport, (&memory, storage.is_borrowed), access, made.as_deref())?

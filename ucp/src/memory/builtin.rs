@@ -4,10 +4,14 @@ use std::sync::Arc;
 
 use ferrolane_tl_cuda::{CudaCopy, CudaIpc};
 use ferrolane_tl_host::{Cma, SelfTransport, Shm};
+use ferrolane_tl_ofi::Ofi;
 use ferrolane_tl_storage::{Cufile, Posix};
 use ferrolane_tl_tcp::Tcp;
 
 use crate::uct::{FileBackend, Transport};
+
+/// The transport that drives RDMA adapters.
+pub(crate) const RDMA: &str = "ofi";
 
 /// The transports that a [`Context`](crate::Context) has unless its builder says otherwise.
 pub fn builtin_transports() -> Vec<Arc<dyn Transport>> {
@@ -18,6 +22,7 @@ pub fn builtin_transports() -> Vec<Arc<dyn Transport>> {
         Arc::new(Tcp),
         Arc::new(CudaCopy),
         Arc::new(CudaIpc),
+        Arc::new(Ofi),
     ]
 }
 

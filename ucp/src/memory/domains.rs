@@ -1,7 +1,10 @@
 //! A context's open transports, and what they say about memory.
 
 use std::{
-    sync::{Arc, OnceLock, atomic::AtomicUsize},
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicBool, AtomicUsize},
+    },
     time::Duration,
 };
 
@@ -94,6 +97,8 @@ pub(crate) struct Domains {
     pub origins: Origins,
     /// The transports and reasons of the fallbacks that have been warned of.
     pub fallbacks: Mutex<HashSet<(u8, Reason)>>,
+    /// A connection has had no RDMA, and any adapter of this host has been warned of.
+    pub has_looked_for_adapters: AtomicBool,
     classes: Mutex<Vec<Class>>,
     providers: Providers,
     /// The mem_type endpoint's transport for each memory type, chosen when the type is first used
@@ -158,6 +163,7 @@ impl Domains {
             long_polls: AtomicUsize::new(0),
             origins: Origins::new()?,
             fallbacks,
+            has_looked_for_adapters: AtomicBool::new(false),
             classes: Mutex::new(vec![Class::OPERANDS]),
             copiers,
         })

@@ -2,7 +2,7 @@
 
 use std::{fmt, time::Instant};
 
-use super::engine::Engine;
+use super::{engine::Engine, idle_adapters};
 use crate::{
     Error, ErrorKind, Result, WorkerCounters,
     base::{ConnId, LeaseId},
@@ -54,6 +54,10 @@ impl Engine {
             let carrier = &topology.transports[topology.carrier].name;
             format!("connected with {}; messages go over {carrier}", link.name)
         });
+        if let Some(text) = idle_adapters::warning(&self.io.domains, &self.io.peers.connections[id])
+        {
+            self.io.requests.wakeups.warn(text);
+        }
         self.io.keys.add_connection(id);
         self.transfers.add_connection(id);
         self.server.add_connection(id);

@@ -3,6 +3,7 @@
 mod connections;
 mod driver;
 mod engine;
+mod idle_adapters;
 mod inbox;
 mod lock;
 mod pending;

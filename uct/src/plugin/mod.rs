@@ -14,6 +14,8 @@ mod load;
 mod panics;
 
 pub use load::Plugin;
+#[doc(hidden)]
+pub use load::log::warn_later;
 
 /// Makes a `cdylib` crate a plugin.
 ///

@@ -4,7 +4,7 @@
 
 use std::{mem::zeroed, ptr::null_mut};
 
-use ferrolane_uct::Result;
+use ferrolane_uct::{Result, plugin::warn_later};
 
 use super::{Code, Domain, library::Object, sys::*};
 
@@ -33,7 +33,7 @@ impl EventQueue {
             let (raw, mut entry) = (self.0.raw(), zeroed::<fi_eq_err_entry>());
             if ((*(*raw).ops).readerr)(raw, &mut entry, 0) > 0 {
                 let (code, number) = (Code(entry.err.abs()), entry.prov_errno);
-                tracing::warn!("libfabric reports: {code} (the provider's error {number})");
+                warn_later(format!("libfabric reports: {code} (the provider's error {number})"));
             }
         }
     }

@@ -3,6 +3,7 @@
 use std::{
     ffi::{CStr, CString, c_char, c_int},
     ptr::{NonNull, null, null_mut},
+    slice,
 };
 
 use ferrolane_uct::Result;
@@ -91,7 +92,19 @@ impl Info {
         self.text(self.part(self.top().fabric_attr).map(|it| it.prov_name))
     }
 
-    /// The name of the network, such as a subnet.
+    /// Whether this is one of the provider's layers, as `verbs` and `ofi_rxm` are of the one above.
+    pub(crate) fn has_layer(&self, name: &str) -> bool {
+        self.provider().split(';').any(|layer| layer == name)
+    }
+
+    /// The adapter's own address, in its format.
+    pub(crate) fn source(&self) -> &[u8] {
+        let fi_info { src_addr, src_addrlen, .. } = *self.top();
+        // SAFETY: it owns an address of that length.
+        self.part(src_addr).map_or(&[], |_| unsafe { slice::from_raw_parts(src_addr, src_addrlen) })
+    }
+
+    /// The provider's name for the network. That of `verbs` is the same for nearly all adapters.
     pub(crate) fn fabric(&self) -> &str {
         self.text(self.part(self.top().fabric_attr).map(|it| it.name))
     }
@@ -111,8 +124,10 @@ impl Info {
 
     pub(crate) fn limits(&self) -> Limits {
         let (tx, domain) = (self.part(self.top().tx_attr), self.part(self.top().domain_attr));
+        // `cxi` does not ask for descriptors, but without them it pins each operation's memory anew.
+        let implied = if self.has_layer("cxi") { FI_MR_LOCAL } else { 0 };
         Limits {
-            modes: domain.map_or(0, |it| it.mr_mode),
+            modes: domain.map_or(0, |it| it.mr_mode) | implied,
             key_bytes: domain.map_or(0, |it| it.mr_key_size),
             len: self.part(self.top().ep_attr).map_or(0, |it| it.max_msg_size),
             inject: tx.map_or(0, |it| it.inject_size),

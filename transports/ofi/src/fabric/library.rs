@@ -2,6 +2,7 @@
 
 use std::{
     any::type_name,
+    env,
     ffi::{CStr, c_char, c_int},
     fmt,
     mem::zeroed,
@@ -9,7 +10,7 @@ use std::{
     sync::OnceLock,
 };
 
-use ferrolane_uct::{Error, ErrorKind, Reason, Refusal, Result};
+use ferrolane_uct::{Error, ErrorKind, Reason, Refusal, Result, add_variable, plugin::warn_later};
 use nix::errno::Errno;
 
 use super::sys::{FI_ENOKEY, Ptr, fi_fabric_attr, fi_info, fid, fid_fabric};
@@ -17,7 +18,8 @@ use super::sys::{FI_ENOKEY, Ptr, fi_fabric_attr, fi_info, fid, fid_fabric};
 const FILE: &str = "libfabric.so.1";
 const OLDEST: u32 = 1 << 16 | 17;
 /// The newest version of the interface that this was written against.
-const NEWEST: u32 = 1 << 16 | 18;
+const NEWEST: u32 = WITH_DMA_BUF;
+const WITH_DMA_BUF: u32 = 1 << 16 | 20;
 
 type GetInfo = unsafe extern "C" fn(
     u32,
@@ -32,6 +34,8 @@ type GetInfo = unsafe extern "C" fn(
 pub(crate) struct Library {
     /// The version of the interface that we ask for.
     pub(super) version: u32,
+    /// Its registration cache is on, since it had been started before us or the user wants that.
+    pub has_cache: bool,
     pub(super) getinfo: GetInfo,
     pub(super) dupinfo: unsafe extern "C" fn(*const fi_info) -> *mut fi_info,
     pub(super) freeinfo: unsafe extern "C" fn(*mut fi_info),
@@ -62,6 +66,10 @@ impl Library {
         library.as_ref().map_err(Refusal::clone)
     }
 
+    pub(super) fn takes_dma_bufs(&self) -> bool {
+        self.version >= WITH_DMA_BUF
+    }
+
     fn load() -> Result<Self, libloading::Error> {
         // SAFETY: these are the functions' types in every version of this soname, and the file
         // stays loaded beside the pointers.
@@ -69,6 +77,7 @@ impl Library {
             let file = libloading::Library::new(FILE)?;
             Ok(Self {
                 version: file.get::<unsafe extern "C" fn() -> u32>("fi_version")?().min(NEWEST),
+                has_cache: start_without_cache(&file)?,
                 getinfo: *file.get("fi_getinfo")?,
                 dupinfo: *file.get("fi_dupinfo")?,
                 freeinfo: *file.get("fi_freeinfo")?,
@@ -77,6 +86,41 @@ impl Library {
                 _file: file,
             })
         }
+    }
+}
+
+/// Starts libfabric with its registration cache off if that is still possible, and says whether the
+/// cache is on all the same. It reads that setting once, and only from the environment.
+///
+/// # Safety
+/// `file` is libfabric.
+unsafe fn start_without_cache(file: &libloading::Library) -> Result<bool, libloading::Error> {
+    const NAME: &CStr = c"FI_MR_CACHE_MAX_COUNT";
+    // SAFETY: these are the functions' types, and the setting is a `size_t`. Our variable is the
+    // last one, so removing it moves no other under a thread that reads them.
+    unsafe {
+        let get = file
+            .get::<unsafe extern "C" fn(Ptr, *const c_char, *mut usize) -> c_int>("fi_param_get")?;
+        let list =
+            file.get::<unsafe extern "C" fn(*mut Ptr, *mut c_int) -> c_int>("fi_getparams")?;
+        let free = file.get::<unsafe extern "C" fn(Ptr)>("fi_freeparams")?;
+        let mut count = usize::MAX;
+        let mut read = || get(null_mut(), c"mr_cache_max_count".as_ptr(), &mut count);
+        // It knows of no setting until it has started.
+        let is_ours = read() == -libc::ENOENT && env::var_os(&*NAME.to_string_lossy()).is_none();
+        if is_ours {
+            add_variable(c"FI_MR_CACHE_MAX_COUNT=0");
+        }
+        // This is the cheapest call that starts it.
+        let mut settings = null_mut();
+        if list(&mut settings, &mut 0) == 0 && !settings.is_null() {
+            free(settings);
+        }
+        read();
+        if is_ours {
+            libc::unsetenv(NAME.as_ptr());
+        }
+        Ok(count != 0)
     }
 }
 
@@ -211,7 +255,7 @@ impl<T> Drop for Object<T> {
         let status = unsafe { ((*(*self.fid()).ops).close)(self.fid()) };
         if let Err(code) = Code::check(status as isize) {
             let kind = type_name::<T>().rsplit("::").next().unwrap_or_default();
-            tracing::error!("libfabric cannot close a `{kind}`, which stays in use: {code}");
+            warn_later(format!("libfabric cannot close a `{kind}`, which stays in use: {code}"));
         }
     }
 }

@@ -53,7 +53,7 @@ impl<T> Pool<T> {
         let pages = memmap2::MmapMut::map_anon(len);
         let pages = MmapRaw::from(pages.map_err(|cause| Error::os("allocate buffers", cause))?);
         let rights = FI_SEND | FI_RECV | FI_READ | FI_WRITE;
-        let range = Range { address: pages.as_ptr() as usize, len, gpu: None, rights };
+        let range = Range::host(pages.as_ptr() as usize, len, rights);
         // SAFETY: a chunk drops its registration before its pages.
         let mr = port.domain.limits.needs(FI_MR_LOCAL).then(|| unsafe { port.register(range) });
         self.chunks.push(Chunk { mr: mr.transpose()?, pages });

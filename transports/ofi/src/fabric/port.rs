@@ -155,7 +155,7 @@ impl Port {
     ///
     /// # Safety
     /// The memory outlives the registration.
-    pub(crate) unsafe fn register(&mut self, range: Range) -> Result<Mr> {
+    pub(crate) unsafe fn register(&mut self, range: Range<'_>) -> Result<Mr> {
         let binds = self.domain.limits.needs(FI_MR_ENDPOINT);
         // SAFETY: the caller vouches for the memory.
         let mr = unsafe { self.domain.register_for(range, binds.then_some(self)) }?;
@@ -212,7 +212,7 @@ impl Port {
         Code::check(status).map(drop)
     }
 
-    /// Starts a put, which completes once its bytes are in the peer's memory, or a get.
+    /// Starts a put or a get. Not every provider waits for a put's delivery, as this asks it to.
     ///
     /// # Safety
     /// The segments are within the limits, and their local memory has this descriptor. It and the
@@ -247,6 +247,20 @@ impl Port {
             }
         };
         Code::check(status).map(drop)
+    }
+
+    /// Gets one byte into the slot, only to learn that the peer has answered.
+    ///
+    /// # Safety
+    /// As for [`Self::send`].
+    pub(crate) unsafe fn read_byte(&self, word: Word, slot: Slot) -> Result<(), Code> {
+        let mut segments = Segments { count: 1, ..Segments::new() };
+        segments.local[0] = iovec { iov_base: slot.data.cast(), iov_len: 1 };
+        segments.remote[0] = fi_rma_iov { addr: word.address, len: 1, key: word.key };
+        // SAFETY: the caller vouches for the slot.
+        unsafe {
+            self.transfer(Direction::Get, word.peer, (&segments, slot.descriptor as usize), slot)
+        }
     }
 
     /// The bytes that an atomic needs in its slot. Its result is the first word.

@@ -50,6 +50,10 @@ impl Queue {
             };
             object.map(|object| Self { object, wait, domain: domain.clone() })
         };
+        // `efa` has a descriptor, but only its own blocking read asks the adapter to signal that.
+        if domain.info.has_layer("efa") {
+            return open(FI_WAIT_NONE);
+        }
         // For one descriptor, `tcp` would nest its epoll set in another, which slows each packet.
         if domain.info.provider() == "tcp"
             && let Some(set) = if_offered(open(FI_WAIT_POLLFD))?.filter(Self::fills_its_set)

@@ -29,6 +29,8 @@ pub(crate) const FI_MR_ALLOCATED: c_int = 1 << 5;
 pub(crate) const FI_MR_PROV_KEY: c_int = 1 << 6;
 pub(crate) const FI_MR_ENDPOINT: c_int = 1 << 9;
 pub(crate) const FI_MR_HMEM: c_int = 1 << 10;
+/// `FI_MR_DMABUF`, a flag of one registration. Since 1.20, so older headers cannot confirm it.
+pub(crate) const MR_DMABUF: u64 = 1 << 40;
 
 pub(crate) const FI_ADDR_UNSPEC: u64 = u64::MAX;
 pub(crate) const FI_EP_RDM: c_int = 3;
@@ -64,6 +66,22 @@ pub(crate) type Ptr = *mut c_void;
 /// Words that are not used here.
 type Skip<const N: usize> = [usize; N];
 
+/// `fi_mr_dmabuf`, of 1.20.
+#[repr(C)]
+pub(crate) struct DmaBuf {
+    pub fd: c_int,
+    pub offset: u64,
+    pub len: usize,
+    pub base_addr: usize,
+}
+
+/// The start of `fi_cxi_dom_ops`, whose header is installed only with that provider.
+#[repr(C)]
+pub(crate) struct CxiDomainCalls {
+    _others: Skip<2>,
+    pub enable_hybrid_mr_desc: unsafe extern "C" fn(*mut fid, bool) -> c_int,
+}
+
 /// Declares C structures, and lists their fields for the test. Names with `_` in front are padding.
 macro_rules! structures {
     ($($name:ident { $($field:ident: $type:ty),+ $(,)? })+) => {
@@ -87,7 +105,8 @@ macro_rules! structures {
 
 structures! {
     fi_info {
-        next: *mut fi_info, caps: u64, mode: u64, addr_format: u32, _addresses: Skip<5>,
+        next: *mut fi_info, caps: u64, mode: u64, addr_format: u32, src_addrlen: usize,
+        _dest_addrlen: Skip<1>, src_addr: *const u8, _peer: Skip<2>,
         tx_attr: *mut fi_tx_attr, _rx_attr: Skip<1>, ep_attr: *mut fi_ep_attr,
         domain_attr: *mut fi_domain_attr, fabric_attr: *mut fi_fabric_attr, nic: *mut fid_nic,
     }
@@ -113,6 +132,7 @@ structures! {
         close: unsafe extern "C" fn(*mut fid) -> c_int,
         bind: unsafe extern "C" fn(*mut fid, *mut fid, u64) -> c_int,
         control: unsafe extern "C" fn(*mut fid, c_int, Ptr) -> c_int,
+        ops_open: unsafe extern "C" fn(*mut fid, *const c_char, u64, *mut Ptr, Ptr) -> c_int,
     }
 
     fid_fabric { fid: fid, ops: *const fi_ops_fabric }

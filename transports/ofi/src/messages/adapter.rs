@@ -4,8 +4,9 @@ use ferrolane_uct::Result;
 
 use super::packet::{Body, Capacity, Label, Message, Packet};
 use crate::{
-    fabric::{Address, Code, Pool, Port},
+    fabric::{Address, Code, Mr, Pool, Port, Range, sys::FI_REMOTE_READ},
     nic::Nic,
+    routes::RemoteByte,
 };
 
 /// The bytes of receive buffers that are kept posted.
@@ -29,16 +30,28 @@ pub(super) struct AdapterPort {
     /// The receives that the provider should have, and has not.
     pub missing_receives: usize,
     inject: usize,
+    /// A peer reads this to learn whether it reaches the port.
+    beacon: (Mr, Box<u64>),
 }
 
 impl AdapterPort {
-    pub(super) fn open(nic: &Nic) -> Result<Self> {
-        let port = Port::open(nic.domain()?).map_err(|error| error.context(nic.info.device()))?;
+    pub(super) fn open(nic: &Nic, carries_messages: bool) -> Result<Self> {
+        let mut port =
+            Port::open(nic.domain()?).map_err(|error| error.context(nic.info.device()))?;
         let (inject, packet) = (port.domain.limits.inject.min(MAX_INJECT), nic.max_packet());
         let (pool, capacity) = (Pool::new(packet), Capacity(packet - LABEL));
-        let mut adapter = Self { port, pool, capacity, missing_receives: POSTED / packet, inject };
+        let missing_receives = if carries_messages { POSTED / packet } else { 0 };
+        let mut word = Box::new(0);
+        let range = Range::host(&raw mut *word as usize, size_of::<u64>(), FI_REMOTE_READ);
+        // SAFETY: a tuple drops its fields in order, so the word goes last.
+        let beacon = (unsafe { port.register(range) }?, word);
+        let mut adapter = Self { port, pool, capacity, missing_receives, inject, beacon };
         adapter.post_receives()?;
         Ok(adapter)
+    }
+
+    pub(super) fn beacon(&self) -> RemoteByte {
+        RemoteByte { address: self.beacon.0.base, key: self.beacon.0.key }
     }
 
     #[inline]

@@ -33,6 +33,7 @@ use crate::{
     connecting::RETRY,
     fabric::{Code, Port},
     md::Shared,
+    routes::RemoteByte,
 };
 
 /// What the packets of channels that are not open may count for. The oldest are dropped.
@@ -67,9 +68,10 @@ pub(crate) struct Messaging {
 impl Messaging {
     pub(crate) fn open(shared: &Shared, secret: u64) -> Result<Self> {
         let doorbell = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK);
+        let open = |nic| AdapterPort::open(nic, shared.config.carries_messages);
         Ok(Self {
             buffers: Buffers {
-                adapters: shared.nics.iter().map(AdapterPort::open).collect::<Result<_>>()?,
+                adapters: shared.nics.iter().map(open).collect::<Result<_>>()?,
                 spares: Vec::new(),
             },
             channels: HashMap::default(),
@@ -90,6 +92,11 @@ impl Messaging {
 
     pub(crate) fn ports(&mut self) -> impl Iterator<Item = &mut Port> {
         self.buffers.adapters.iter_mut().map(|adapter| &mut adapter.port)
+    }
+
+    /// By adapter, the port that peers address and its beacon.
+    pub(crate) fn faces(&self) -> impl Iterator<Item = (&Port, RemoteByte)> {
+        self.buffers.adapters.iter().map(|adapter| (&adapter.port, adapter.beacon()))
     }
 
     pub(crate) fn doorbell(&self) -> &EventFd {
@@ -139,7 +146,7 @@ impl Messaging {
         for (&key, channel) in
             self.channels.iter_mut().filter(|(_, channel)| channel.has_unacknowledged())
         {
-            channel.request_ack(&mut self.buffers.adapters[channel.adapter]);
+            channel.owes_question = true;
             list(&mut self.listed, key, channel);
             self.next_ack_request.get_or_insert_with(|| Instant::now() + self.timeout);
         }

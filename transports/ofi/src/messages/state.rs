@@ -33,6 +33,8 @@ pub(super) struct ChannelState {
     pub is_blocked: bool,
     /// The peer waits for a report.
     pub owes_ack: bool,
+    /// The peer is to be asked for a report. A provider that is connecting anew says to try again.
+    pub owes_question: bool,
     /// The buffers that the provider has.
     pub sends: usize,
 
@@ -65,6 +67,7 @@ impl ChannelState {
             is_listed: false,
             is_blocked: false,
             owes_ack: false,
+            owes_question: false,
             sends: 0,
             to,
             connect_state: ConnectState::default(),
@@ -97,7 +100,12 @@ impl ChannelState {
     #[inline]
     pub(super) fn is_behind(&self) -> bool {
         let owes_report = self.owes_ack || self.inbound.read - self.label.read >= WINDOW / 4;
-        (owes_report || self.unsent.is_some()) && self.error.is_none()
+        (owes_report || self.may_ask() || self.unsent.is_some()) && self.error.is_none()
+    }
+
+    #[inline]
+    fn may_ask(&self) -> bool {
+        self.owes_question && self.sends < MAX_SENDS
     }
 
     /// Says whether the message is on its way. A failure breaks the channel.
@@ -117,12 +125,15 @@ impl ChannelState {
         sent > 0
     }
 
-    /// Sends the rest of a message, or else a report.
+    /// Sends the rest of a message, or else a report, which may ask for one in return.
     #[cold]
     pub(super) fn catch_up(&mut self, adapter: &mut AdapterPort) {
         let Some(mut unsent) = self.unsent.take() else {
+            let report = if self.may_ask() { Message::QUESTION } else { Message::NONE };
             // SAFETY: it has no payload.
-            self.owes_ack &= !unsafe { self.send_packet(adapter, &Message::NONE, 0, 0) };
+            if unsafe { self.send_packet(adapter, &report, 0, 0) } {
+                (self.owes_ack, self.owes_question) = (false, false);
+            }
             return;
         };
         let (header, payload) = unsent.bytes.split_at(unsent.header_len);
@@ -136,14 +147,6 @@ impl ChannelState {
     /// Whether something that it has sent may not have arrived.
     pub(super) fn has_unacknowledged(&self) -> bool {
         self.credited < self.sent && self.error.is_none()
-    }
-
-    /// Asks the peer for a report.
-    pub(super) fn request_ack(&mut self, adapter: &mut AdapterPort) {
-        if self.sends < MAX_SENDS {
-            // SAFETY: it has no payload. With no room, the next time will do.
-            unsafe { self.send_packet(adapter, &Message::QUESTION, 0, 0) };
-        }
     }
 
     /// Returns how far it got.

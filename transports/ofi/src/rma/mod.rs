@@ -5,23 +5,31 @@
 //! addresses, and a port on which a dropped endpoint's operations are stuck is replaced. So is one
 //! on which an operation has failed, since a provider may then disable it for every peer.
 
+mod copying;
 mod endpoint;
+mod meter;
+mod path;
 mod recovery;
 mod spans;
+mod stripes;
 
 use std::{sync::Arc, time::Instant};
 
+use copying::{Ends, Rest};
 pub(crate) use endpoint::OfiEndpoint;
-use ferrolane_uct::{Direction, Event, Readiness, Result, Span, Token};
-use recovery::GRACE;
+use ferrolane_cuda::Context;
+use ferrolane_uct::{Direction, Event, Readiness, Result, Token};
+use path::Path;
+use recovery::{GRACE, abandoned};
 use slab::Slab;
-use spans::{Bases, Cursor};
+use stripes::{Stripe, Stripes};
 
 use crate::{
-    connecting::{ConnectState, RETRY},
-    fabric::{Address, Code, Pool, Port, Segments},
+    connecting::RETRY,
+    fabric::{Address, Code, Pool, Port, Word},
+    gpu,
     md::Shared,
-    routes::Route,
+    routes::RemoteByte,
 };
 
 /// The most that one peer has in a port's queue, where that is long enough for four of them.
@@ -35,21 +43,12 @@ struct Sender {
     operations: usize,
 }
 
-/// A route to a peer.
-struct Path {
-    route: Route,
-    name: Vec<u8>,
-    /// The id of the port that last used it, and what that one knows.
-    known: Option<(u64, Address)>,
-    connect_state: ConnectState,
-}
-
 /// An endpoint's state, which outlives it until its operations have ended.
 struct Link {
     paths: Vec<Path>,
-    /// What the provider has of it.
-    in_flight: usize,
     operations: usize,
+    /// The user has been told of a failed lane.
+    has_warned: bool,
 }
 
 /// All that posting a part of an operation takes.
@@ -61,33 +60,84 @@ struct Destination {
     peer: Address,
 }
 
+impl Destination {
+    fn word(self, RemoteByte { address, key }: RemoteByte) -> Word {
+        Word { peer: self.peer, address, key }
+    }
+}
+
+/// Who waits for an operation.
+enum Owner {
+    Caller(Token, Ends),
+    Atomic(Token),
+    Stripe(Stripe),
+    /// Its path, which is not used before.
+    Proof,
+}
+
+/// Work on one path.
 struct Operation {
-    token: Token,
-    destination: Destination,
+    owner: Owner,
+    to: Destination,
     /// Its parts that the provider has, and one more while it has a [`Rest`].
     parts: usize,
-    is_atomic: bool,
+    /// What to read once they have ended.
+    read_after: Option<RemoteByte>,
     result: Result<u64>,
 }
 
-/// A put or a get, but for its spans.
-#[derive(Clone, Copy)]
-struct Copying {
-    direction: Direction,
-    bases: Bases,
-    descriptor: usize,
-    cursor: Cursor,
+impl Operation {
+    #[inline]
+    fn new(owner: Owner, to: Destination) -> Self {
+        Self { owner, to, parts: 1, read_after: None, result: Ok(0) }
+    }
 }
 
-/// What there was no room for of a list. Its link takes nothing else until it is posted.
-struct Rest {
-    operation: usize,
-    link: usize,
-    copying: Copying,
-    spans: Vec<Span>,
+/// All of a worker's one-sided work.
+pub(crate) struct Transfers {
+    initiator: Initiator,
+    stripes: Stripes,
 }
 
-pub(crate) struct Initiator {
+impl Transfers {
+    pub(crate) fn new(shared: &Arc<Shared>) -> Self {
+        Self { initiator: Initiator::new(shared), stripes: Stripes::default() }
+    }
+
+    pub(crate) fn ports(&self) -> impl Iterator<Item = &Port> {
+        self.initiator.senders.iter().map(|(_, sender)| &sender.port)
+    }
+
+    /// Ports with nothing in flight are polled only if `everything` is asked for.
+    #[inline]
+    pub(crate) fn progress(&mut self, everything: bool, events: &mut Vec<Event>) {
+        let Self { initiator, stripes } = self;
+        initiator.poll(everything);
+        stripes.progress(initiator);
+        if !initiator.unflushed.is_empty() {
+            initiator.flush_gpus();
+        }
+        events.append(&mut initiator.events);
+    }
+
+    pub(crate) fn readiness(&self) -> Readiness {
+        let Initiator { events, ended_stripes, must_retry, dropped, .. } = &self.initiator;
+        match (events.is_empty() && ended_stripes.is_empty(), must_retry, dropped.is_empty()) {
+            (false, ..) => Readiness::Busy,
+            (_, true, _) => Readiness::PollAfter(RETRY),
+            (.., false) => Readiness::PollAfter(GRACE / 4),
+            _ => Readiness::Idle,
+        }
+    }
+
+    fn drop_link(&mut self, link: usize) {
+        self.stripes.fail_all(&mut self.initiator, link, &abandoned());
+        self.initiator.drop_link(link);
+    }
+}
+
+/// Runs operations, each on one path.
+struct Initiator {
     shared: Arc<Shared>,
     senders: Slab<Sender>,
     /// By adapter, the sender that takes new operations.
@@ -95,6 +145,10 @@ pub(crate) struct Initiator {
     links: Slab<Link>,
     operations: Slab<Operation>,
     rests: Vec<Rest>,
+    /// Each with the number of our adapter that it took.
+    ended_stripes: Vec<(Stripe, usize, Result<u64>)>,
+    /// The gets that have ended, and that their GPU may not see yet.
+    unflushed: Vec<(Context, Token)>,
     /// The links of dropped endpoints, each with its last sign of progress.
     dropped: Vec<(usize, Instant)>,
     ended: Vec<(usize, Result<usize, Code>)>,
@@ -104,7 +158,7 @@ pub(crate) struct Initiator {
 }
 
 impl Initiator {
-    pub(crate) fn new(shared: &Arc<Shared>) -> Self {
+    fn new(shared: &Arc<Shared>) -> Self {
         Self {
             shared: shared.clone(),
             senders: Slab::new(),
@@ -112,6 +166,8 @@ impl Initiator {
             links: Slab::new(),
             operations: Slab::new(),
             rests: Vec::new(),
+            ended_stripes: Vec::new(),
+            unflushed: Vec::new(),
             dropped: Vec::new(),
             ended: Vec::new(),
             events: Vec::new(),
@@ -119,13 +175,8 @@ impl Initiator {
         }
     }
 
-    pub(crate) fn ports(&self) -> impl Iterator<Item = &Port> {
-        self.senders.iter().map(|(_, sender)| &sender.port)
-    }
-
-    /// Ports with nothing in flight are polled only if `everything` is asked for.
     #[inline]
-    pub(crate) fn progress(&mut self, everything: bool, events: &mut Vec<Event>) {
+    fn poll(&mut self, everything: bool) {
         let everything = everything | std::mem::take(&mut self.must_retry);
         for at in 0..self.senders.capacity() {
             let Some(sender) = self.senders.get(at).filter(|it| everything || it.operations > 0)
@@ -144,24 +195,17 @@ impl Initiator {
             }
         }
         if !self.rests.is_empty() {
-            let mut rests = std::mem::take(&mut self.rests);
-            rests.retain_mut(|rest| self.resume(rest));
-            self.rests = rests;
+            self.resume_all();
         }
         let has_retired = || self.senders.len() > self.current.iter().flatten().count();
         if everything && (!self.dropped.is_empty() || has_retired()) {
             self.cut_off();
         }
-        events.append(&mut self.events);
     }
 
-    pub(crate) fn readiness(&self) -> Readiness {
-        match (self.events.is_empty(), self.must_retry, self.dropped.is_empty()) {
-            (false, ..) => Readiness::Busy,
-            (_, true, _) => Readiness::PollAfter(RETRY),
-            (.., false) => Readiness::PollAfter(GRACE / 4),
-            _ => Readiness::Idle,
-        }
+    #[inline]
+    fn path(&mut self, to: Destination) -> &mut Path {
+        &mut self.links[to.link].paths[to.path]
     }
 
     /// Opens the path's port and resolves its peer, the first time.
@@ -183,7 +227,7 @@ impl Initiator {
         let peer = match path.known {
             Some((id, peer)) if id == port.id => peer,
             _ => {
-                path.connect_state = ConnectState::default();
+                path.restart();
                 path.known.insert((port.id, port.resolve(&path.name)?)).1
             }
         };
@@ -194,103 +238,45 @@ impl Initiator {
     #[inline]
     fn offer(
         &mut self,
-        (operation, destination): (usize, Destination),
+        (operation, to): (usize, Destination),
         post: impl FnOnce(&Port, crate::fabric::Slot) -> Result<(), Code>,
     ) -> Result<bool> {
-        let (Sender { port, pool, .. }, link) =
-            (&mut self.senders[destination.sender], &mut self.links[destination.link]);
-        if link.in_flight >= (port.domain.limits.queue / 4).clamp(1, MAX_IN_FLIGHT) {
+        let (Sender { port, pool, .. }, path) =
+            (&mut self.senders[to.sender], &mut self.links[to.link].paths[to.path]);
+        if path.in_flight >= (port.domain.limits.queue / 4).clamp(1, MAX_IN_FLIGHT) {
             return Ok(false);
         }
         let index = pool.take(port)?;
         let answer = post(port, pool.slot(index));
         if answer.is_ok() {
             pool.lend(index, operation);
-            link.in_flight += 1;
+            path.in_flight += 1;
         } else {
             pool.put_back(index);
             self.must_retry = true;
         }
-        link.paths[destination.path]
-            .connect_state
-            .record_attempt(answer, self.shared.config.timeout)
-    }
-
-    /// Posts as much of a transfer as there is room for, and counts the parts into `parts`.
-    ///
-    /// # Safety
-    /// The spans lie in memory that has the descriptor, and that stays until the operation ends.
-    #[inline]
-    unsafe fn post_spans(
-        &mut self,
-        (operation, destination): (usize, Destination),
-        copying: &mut Copying,
-        spans: (usize, impl Fn(usize) -> Span + Copy),
-        parts: &mut usize,
-    ) -> Result<()> {
-        let limits = self.senders[destination.sender].port.domain.limits;
-        let limits = (limits.vector.min(Segments::MAX), limits.len);
-        while copying.cursor.span < spans.0 {
-            let (segments, next) = copying.cursor.gather(spans, copying.bases, limits);
-            // SAFETY: the caller vouches for the memory, and `offer` notes the slot as lent.
-            let post = |port: &Port, slot| unsafe {
-                port.transfer(
-                    copying.direction,
-                    destination.peer,
-                    (&segments, copying.descriptor),
-                    slot,
-                )
-            };
-            if !self.offer((operation, destination), post)? {
-                break;
-            }
-            (copying.cursor, *parts) = (next, *parts + 1);
-        }
-        Ok(())
+        path.connect_state.record_attempt(answer, self.shared.config.timeout)
     }
 
     /// Notes an operation of which the provider has something, under the next vacant number.
     #[inline]
     fn admit(&mut self, operation: Operation) {
-        self.senders[operation.destination.sender].operations += 1;
-        self.links[operation.destination.link].operations += 1;
+        self.senders[operation.to.sender].operations += 1;
+        self.links[operation.to.link].operations += 1;
         self.operations.insert(operation);
-    }
-
-    /// Says whether anything is still left.
-    fn resume(&mut self, Rest { operation: id, copying, spans, .. }: &mut Rest) -> bool {
-        let Operation { destination, mut parts, ref result, .. } = self.operations[*id];
-        let posted = result.clone().and_then(|_| {
-            // SAFETY: whoever posted the operation has vouched for its memory.
-            unsafe {
-                self.post_spans(
-                    (*id, destination),
-                    copying,
-                    (spans.len(), |n| spans[n]),
-                    &mut parts,
-                )
-            }
-        });
-        self.operations[*id].parts = parts;
-        let is_left = posted.is_ok() && copying.cursor.span < spans.len();
-        if !is_left {
-            self.end_part(*id, posted.map(|()| 0));
-        }
-        is_left
     }
 
     #[inline]
     fn on_ended(&mut self, sender: usize, context: usize, result: Result<usize, Code>) {
         let pool = &mut self.senders[sender].pool;
         let Some((index, id)) = pool.reclaim(context) else { return };
-        let Operation { destination, is_atomic, .. } = self.operations[id];
+        let Operation { to, ref owner, .. } = self.operations[id];
         // SAFETY: the slot is aligned, and the provider has given it back.
-        let old = is_atomic.then(|| unsafe { pool.slot(index).data.cast::<u64>().read() });
+        let old = matches!(owner, Owner::Atomic(_))
+            .then(|| unsafe { pool.slot(index).data.cast::<u64>().read() });
         pool.put_back(index);
-        self.links[destination.link].in_flight -= 1;
-        if let Some((_, since)) =
-            self.dropped.iter_mut().find(|(link, _)| *link == destination.link)
-        {
+        self.path(to).in_flight -= 1;
+        if let Some((_, since)) = self.dropped.iter_mut().find(|(link, _)| *link == to.link) {
             *since = Instant::now();
         }
         if result.is_err() {
@@ -303,15 +289,51 @@ impl Initiator {
     #[inline]
     fn end_part(&mut self, id: usize, result: Result<u64>) {
         let operation = &mut self.operations[id];
-        operation.parts -= 1;
         if operation.result.is_ok() {
             operation.result = result;
         }
-        if operation.parts == 0 {
-            let Operation { token, destination, result, .. } = self.operations.remove(id);
-            self.senders[destination.sender].operations -= 1;
-            self.links[destination.link].operations -= 1;
-            self.events.push(Event::Completed(token, result));
+        if operation.parts > 1 {
+            operation.parts -= 1;
+        } else if let Some(byte) = operation.read_after.take().filter(|_| operation.result.is_ok())
+        {
+            self.rests.push(Rest::reading(id, byte));
+            self.must_retry = true;
+        } else {
+            let Operation { owner, to, result, .. } = self.operations.remove(id);
+            self.senders[to.sender].operations -= 1;
+            self.links[to.link].operations -= 1;
+            match owner {
+                Owner::Caller(token, ends) => self.finish(token, Some(&ends), result),
+                Owner::Atomic(token) => self.finish(token, None, result),
+                Owner::Stripe(stripe) => {
+                    let Path { meter, route, .. } = &mut self.links[to.link].paths[to.path];
+                    meter.end(stripe.len, result.is_ok(), Instant::now());
+                    self.ended_stripes.push((stripe, route.ours, result));
+                }
+                Owner::Proof => self.path(to).on_proof(result),
+            }
+        }
+    }
+
+    /// Queues the report of what the caller has posted.
+    #[inline]
+    fn finish(&mut self, token: Token, ends: Option<&Ends>, result: Result<u64>) {
+        let get = ends.filter(|ends| ends.direction == Direction::Get && result.is_ok());
+        // SAFETY: it has not been reported yet.
+        let registration = get.and_then(|ends| unsafe { ends.attachments() }.0);
+        match registration.and_then(|it| it.located.gpu.as_ref()?.to_flush()) {
+            Some(context) => self.unflushed.push((context, token)),
+            None => self.events.push(Event::Completed(token, result)),
+        }
+    }
+
+    /// One flush serves all the gets into a context's memory that have ended in this poll.
+    #[cold]
+    fn flush_gpus(&mut self) {
+        while let Some((context, _)) = self.unflushed.first().cloned() {
+            let result = gpu::flush(&context).map(|()| 0);
+            let flushed = self.unflushed.extract_if(.., |(other, _)| *other == context);
+            self.events.extend(flushed.map(|(_, token)| Event::Completed(token, result.clone())));
         }
     }
 }

@@ -4,17 +4,14 @@ use std::time::{Duration, Instant};
 
 use ferrolane_uct::{Error, ErrorKind};
 
-use super::{Initiator, Operation};
+use super::{Destination, Initiator, Operation};
 
 /// How long a dropped endpoint's operations may show no progress before they are cut off.
 pub(super) const GRACE: Duration = Duration::from_millis(200);
 
 impl Initiator {
     pub(super) fn drop_link(&mut self, link: usize) {
-        if let Some(at) = self.rests.iter().position(|rest| rest.link == link) {
-            let rest = self.rests.remove(at);
-            self.end_part(rest.operation, Err(abandoned()));
-        }
+        self.end_rests(|to| to.link == link, &abandoned());
         match self.links[link].operations {
             0 => drop(self.links.remove(link)),
             _ => self.dropped.push((link, Instant::now())),
@@ -28,9 +25,7 @@ impl Initiator {
         let stuck: Vec<_> = stuck.map(|&(link, _)| link).collect();
         for at in 0..self.senders.capacity() {
             let Some(operations) = self.senders.get(at).map(|it| it.operations) else { continue };
-            let is_stuck = |it: &&Operation| {
-                it.destination.sender == at && stuck.contains(&it.destination.link)
-            };
+            let is_stuck = |it: &&Operation| it.to.sender == at && stuck.contains(&it.to.link);
             let count = self.operations.iter().map(|(_, it)| it).filter(is_stuck).count();
             if count > 0 {
                 self.retire(at);
@@ -55,20 +50,23 @@ impl Initiator {
     #[cold]
     pub(super) fn close(&mut self, sender: usize, error: &Error) {
         self.retire(sender);
-        let rests = self
-            .rests
-            .extract_if(.., |it| self.operations[it.operation].destination.sender == sender);
-        let mut parts: Vec<_> = rests.map(|rest| rest.operation).collect();
-        for &id in self.senders[sender].pool.notes() {
-            self.links[self.operations[id].destination.link].in_flight -= 1;
-            parts.push(id);
+        self.end_rests(|to| to.sender == sender, error);
+        for id in Vec::from_iter(self.senders[sender].pool.notes().copied()) {
+            self.path(self.operations[id].to).in_flight -= 1;
+            self.end_part(id, Err(error.clone()));
         }
-        parts.into_iter().for_each(|id| self.end_part(id, Err(error.clone())));
         // Nobody hears of those ends before this.
         self.senders.remove(sender);
     }
+
+    fn end_rests(&mut self, which: impl Fn(Destination) -> bool, error: &Error) {
+        let rests = self.rests.extract_if(.., |rest| which(self.operations[rest.operation].to));
+        for rest in Vec::from_iter(rests) {
+            self.end_rest(&rest, Err(error.clone()));
+        }
+    }
 }
 
-fn abandoned() -> Error {
+pub(super) fn abandoned() -> Error {
     Error::new(ErrorKind::Closed, "the endpoint was dropped before the transfer ended")
 }

@@ -5,7 +5,7 @@ use ferrolane_uct::Span;
 use crate::fabric::{Segments, sys::fi_rma_iov};
 
 /// Where a transfer's offsets count from.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(super) struct Bases {
     pub local: usize,
     pub remote: u64,

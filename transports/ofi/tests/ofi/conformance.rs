@@ -1,4 +1,4 @@
-//! The `uct` contract, through the plugin's table.
+//! The `uct` contract.
 
 use std::sync::Arc;
 
@@ -6,13 +6,13 @@ use ferrolane_harness::{
     Suite,
     conformance::{self, Reach},
 };
-use ferrolane_uct::{Environment, Md, Refusal, Setting, Transport, Value, plugin::Plugin};
+use ferrolane_tl_ofi::Ofi;
+use ferrolane_uct::{Environment, Md, Refusal, Setting, Transport, Value};
 
-/// The plugin with fixed settings. Its capabilities choose the cases before a case's own apply.
+/// The transport with fixed settings. Its capabilities choose the cases before a case's own apply.
 struct Preset {
     name: &'static str,
     values: Vec<(&'static str, Value)>,
-    plugin: Plugin,
 }
 
 // SAFETY: it changes only the settings of `ofi`.
@@ -22,7 +22,7 @@ unsafe impl Transport for Preset {
     }
 
     fn settings(&self) -> &[Setting] {
-        self.plugin.settings()
+        Ofi.settings()
     }
 
     fn open(&self, environment: &Environment) -> Result<Arc<dyn Md>, Refusal> {
@@ -30,14 +30,12 @@ unsafe impl Transport for Preset {
         for (name, value) in &self.values {
             environment.settings.insert(name, value.clone());
         }
-        self.plugin.open(&environment)
+        Ofi.open(&environment)
     }
 }
 
 pub(crate) fn add(suite: &mut Suite, name: &'static str, settings: &[(&'static str, &str)]) {
-    // SAFETY: it is this crate's library.
-    let plugin = unsafe { Plugin::load(crate::plugin_file()) }.expect("the plugin loads");
     let values = settings.iter().map(|&(name, text)| (name, Value::Text(text.into()))).collect();
-    let preset = Arc::new(Preset { name, values, plugin });
+    let preset = Arc::new(Preset { name, values });
     suite.group("conformance", |suite| conformance::add(suite, preset, Reach::Network));
 }

@@ -10,7 +10,7 @@ use ferrolane_harness::{
 const LEN: usize = 256 << 10;
 
 pub(crate) fn over_ofi(case: &mut Case) -> &mut Case {
-    case.set("plugin_path", crate::plugin_file()).set("tls", "ofi").set("ofi_provider", "tcp")
+    case.set("tls", "ofi").set("ofi_provider", "tcp")
 }
 
 pub(crate) fn add(suite: &mut Suite) {

@@ -1,34 +1,34 @@
-//! The plugin on the installed libfabric. Without one, the cases that need it are skipped.
+//! The transport on the installed libfabric. Without one, the cases that need it are skipped.
 //!
 //! | Variable | Runs, in place of the usual cases |
 //! |---|---|
-//! | `FERROLANE_TEST_OFI_ADAPTER` | the conformance suite on `PROVIDER:DEVICE`, such as `verbs:mlx5_0` |
-//! | `FERROLANE_TEST_OFI_STRICT` | the cases for `strict.c`, which must be first in `LD_LIBRARY_PATH` |
+//! | `FERROLANE_TEST_OFI_ADAPTER` | the conformance suite on `PROVIDER:DEVICES`, such as `verbs:mlx5_0` |
+//! | `FERROLANE_TEST_OFI_DOUBLE` | the cases for `strict` or `posing`, whose C file must be first in `LD_LIBRARY_PATH` |
 
 mod conformance;
 mod faults;
+mod posing;
 mod registrations;
+mod unasked;
 mod workers;
 
-use std::{env, path::PathBuf, process::ExitCode};
+use std::{env, process::ExitCode};
 
 use ferrolane_harness::INTERFACE;
 
-/// Cargo builds it beside the tests.
-fn plugin_file() -> PathBuf {
-    env::current_exe().expect("a test has a path").with_file_name("libferrolane_ofi.so")
-}
-
 fn main() -> ExitCode {
     ferrolane_harness::main(|suite| {
+        let double = env::var("FERROLANE_TEST_OFI_DOUBLE").unwrap_or_default();
         if let Ok(adapter) = env::var("FERROLANE_TEST_OFI_ADAPTER") {
-            let (provider, device) = adapter.split_once(':').expect("it is PROVIDER:DEVICE");
+            let (provider, device) = adapter.split_once(':').expect("it is PROVIDER:DEVICES");
             conformance::add(
                 suite,
                 "adapter",
                 &[("ofi_provider", provider), ("ofi_devices", device)],
             );
-        } else if env::var_os("FERROLANE_TEST_OFI_STRICT").is_some() {
+        } else if double == "posing" {
+            suite.group("posing", posing::add);
+        } else if double == "strict" {
             conformance::add(
                 suite,
                 "strict",
@@ -48,6 +48,7 @@ fn main() -> ExitCode {
             );
             suite.group("workers", workers::add);
             suite.group("faults", faults::add);
+            suite.group("unasked", unasked::add);
         }
     })
 }

@@ -19,17 +19,17 @@ pub(crate) fn add(suite: &mut Suite) {
     });
 }
 
-fn counter(name: &CStr) -> u32 {
-    // SAFETY: the plugin has loaded the double, in which this is an `atomic_uint`.
+pub(crate) fn counter(name: &CStr) -> &'static AtomicU32 {
+    // SAFETY: the transport has loaded the double, in which this is an `atomic_uint`.
     unsafe {
         let library = libc::dlopen(c"libfabric.so.1".as_ptr(), libc::RTLD_NOW | libc::RTLD_NOLOAD);
         let counter = libc::dlsym(library, name.as_ptr()).cast::<AtomicU32>();
-        counter.as_ref().expect("the double is loaded").load(SeqCst)
+        counter.as_ref().expect("the double is loaded")
     }
 }
 
 fn counts() -> [u32; 2] {
-    [c"strict_registered", c"strict_closed"].map(counter)
+    [c"strict_registered", c"strict_closed"].map(|name| counter(name).load(SeqCst))
 }
 
 fn a_buffer_is_registered_once() -> Outcome {

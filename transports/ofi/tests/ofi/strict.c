@@ -10,36 +10,14 @@
 //   eq error   an event queue has an error
 //
 // Compile it with -DREAL="the real library's path".
-#define _GNU_SOURCE
-#include <assert.h>
-#include <dlfcn.h>
-#include <rdma/fi_endpoint.h>
-#include <rdma/fi_rma.h>
-#include <stdatomic.h>
-#include <stdbool.h>
-#include <stdlib.h>
-#include <string.h>
+#include "double.h"
+
 #include <sys/mman.h>
 
 #define MODES \
     (FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY | FI_MR_ENDPOINT | FI_MR_HMEM)
 enum { MAX_LEN = 96 << 10, MAX_VECTOR = 3, QUEUE = 64, INJECT = 64, PAGE = 4096, SERIAL_BITS = 16 };
 enum { CUDA_API_PERMITTED = 10 };  // It is newer than Debian's headers.
-
-#define real(name) ((typeof(&name))dlsym(dlopen(REAL, RTLD_NOW | RTLD_DEEPBIND), #name))
-
-// Each table is the real one but for the functions below. The originals are kept here.
-static struct { struct fi_ops_fabric fabric; struct fi_ops_domain domain; struct fi_ops_mr mr;
-                struct fi_ops ep; struct fi_ops_msg msg; struct fi_ops_rma rma;
-                struct fi_ops_ep options; struct fi_ops_cq cq; struct fi_ops_eq eq; } original, ours;
-#define PATCH(pointer, table, changes)                      \
-    do {                                                    \
-        if (!original.table.size) {                         \
-            original.table = ours.table = *(pointer);       \
-            changes;                                        \
-        }                                                   \
-        (pointer) = &ours.table;                            \
-    } while (0)
 
 struct region {
     struct fid_mr mr;
@@ -63,6 +41,7 @@ struct endpoint {
     atomic_int regions;
     struct fid *cq, *eq;
     bool calls_cuda, is_disabled;
+    double last_inject;
 };
 static struct endpoint *state(struct fid *endpoint) { return endpoint->context; }
 static atomic_bool has_eq_error;
@@ -111,7 +90,10 @@ static ssize_t send_message(struct fid_ep *ep, const struct fi_msg *msg, uint64_
 
 static ssize_t inject(struct fid_ep *ep, const void *at, size_t len, fi_addr_t to) {
     assert(len <= INJECT);
-    if (is_busy()) return -FI_EAGAIN;
+    // After a pause it is as if the connection had to be made again.
+    double pause = seconds() - state(&ep->fid)->last_inject;
+    state(&ep->fid)->last_inject += pause;
+    if (pause > 0.5 || is_busy()) return -FI_EAGAIN;
     struct iovec bytes = {(void *)at, len};
     ssize_t status = ends_in(bytes, "get lost") ? 0 : original.msg.inject(ep, at, len, to);
     if (!status) cause_faults(ep, bytes);
@@ -184,7 +166,7 @@ static int enable_endpoint(struct fid *fid, int command, void *argument) {
 }
 
 static bool has_cuda_context(void) {
-    int (*get)(void **) = dlsym(dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD), "cuCtxGetCurrent");
+    int (*get)(void **) = of_cuda("cuCtxGetCurrent");
     void *context = NULL;
     return !get(&context) && context;
 }
@@ -287,7 +269,4 @@ int fi_getinfo(uint32_t version, const char *node, const char *service, uint64_t
     return status;
 }
 
-struct fi_info *fi_dupinfo(const struct fi_info *info) { return real(fi_dupinfo)(info); }
-void fi_freeinfo(struct fi_info *info) { real(fi_freeinfo)(info); }
-const char *fi_strerror(int code) { return real(fi_strerror)(code); }
-uint32_t fi_version(void) { return real(fi_version)(); }
+int fi_getparams(struct fi_param **params, int *count) { return real(fi_getparams)(params, count); }

@@ -1,4 +1,4 @@
-//! What workers make of the plugin: its ports, its rank, and its refusals.
+//! What workers make of the transport: its ports, its rank, and its refusals.
 
 use std::{collections::BTreeSet, fs, net::Ipv4Addr};
 
@@ -11,41 +11,36 @@ use ferrolane_uct::Direction;
 
 pub(crate) fn add(suite: &mut Suite) {
     suite.all_with(
-        |case| case.set("plugin_path", crate::plugin_file()),
+        |case| case.set("ofi_devices", "lo"),
         |suite| {
             cases!(suite, [a_missing_libfabric_stops_nothing, loading_leaves_signals_alone]);
             cases!(
                 suite,
                 [wrong_names_are_refused_with_the_right_ones, it_loses_to_shm].between_hosts()
             );
-            cases!(suite, [by_default_only_loopback_opens].between_hosts());
-            cases!(
-                suite,
-                [it_loses_to_tcp]
-                    .between_hosts()
-                    .set("ofi_devices", INTERFACE)
-                    .set("tls", "ofi,tcp")
-            );
-            for (name, provider) in [("tcp", "tcp"), ("udp_rxd", "udp;ofi_rxd")] {
-                let case = suite.case(format!("transfers_are_direct_on_{name}"), || {
-                    transfers(Kind::Heap, Protocol::Direct)
-                });
-                case.between_hosts()
-                    .set("ofi_devices", "all")
-                    .set("tls", "ofi")
-                    .set("proto", "direct")
-                    .set("ofi_provider", provider);
-            }
         },
     );
+    cases!(suite, [by_name_alone_only_loopback_opens].between_hosts().set("tls", "ofi,tcp"));
+    cases!(
+        suite,
+        [it_loses_to_tcp].between_hosts().set("ofi_devices", INTERFACE).set("tls", "ofi,tcp")
+    );
+    for (name, provider) in [("tcp", "tcp"), ("udp_rxd", "udp;ofi_rxd")] {
+        let case = suite.case(format!("transfers_are_direct_on_{name}"), || {
+            transfers(Kind::Heap, Protocol::Direct)
+        });
+        case.between_hosts()
+            .set("ofi_devices", "all")
+            .set("tls", "ofi")
+            .set("proto", "direct")
+            .set("ofi_provider", provider);
+    }
 }
 
 /// For a `libfabric.so.1` that takes GPU memory.
 pub(crate) fn add_gpu_direct(suite: &mut Suite) {
     suite.all_with(
-        |case| {
-            case.simulated(1).set("plugin_path", crate::plugin_file()).set("tls", "ofi,cuda_copy")
-        },
+        |case| case.simulated(1).set("tls", "ofi,cuda_copy"),
         |suite| {
             suite
                 .case("gpu_memory_moves_directly", || transfers(Kind::Cuda, Protocol::Direct))
@@ -65,27 +60,31 @@ pub(crate) fn add_gpu_direct(suite: &mut Suite) {
     );
 }
 
-fn refusal(context: &Context) -> Option<Refusal> {
+pub(crate) fn refusal(context: &Context) -> Option<Refusal> {
     let ofi = context.transports().into_iter().find(|transport| &*transport.name == "ofi");
-    ofi.expect("the plugin is listed").refusal
+    ofi.expect("it is listed").refusal
 }
 
 pub(crate) fn require_libfabric() -> Outcome {
-    refusal(&Context::builder().set("tls", "all").build()?)
+    refusal(&Context::builder().set("tls", "all").set("ofi_devices", "lo").build()?)
         .filter(|it| it.message.contains("cannot be loaded"))
         .map_or(Ok(()), skip)
 }
 
 /// The transports and protocols that have carried something.
-fn used(pair: &Pair) -> BTreeSet<(String, Protocol)> {
+pub(crate) fn used(pair: &Pair) -> BTreeSet<(String, Protocol)> {
     let paths = pair.endpoint.counters().paths.into_iter().filter(|path| path.operations > 0);
     paths.map(|path| (path.transport, path.protocol)).collect()
 }
 
-/// Puts or gets every shape.
 fn exercise(kind: Kind) -> Outcome<Pair> {
     require_libfabric()?;
     let mut pair = Pair::new(&Launch::new())?;
+    every_shape(&mut pair, kind).map(|()| pair)
+}
+
+/// Puts or gets each one.
+pub(crate) fn every_shape(pair: &mut Pair, kind: Kind) -> Outcome {
     let (mut local, mut window) = (pair.local(kind, AREA)?, pair.window(kind, AREA)?);
     for (round, direction) in
         rounds().into_iter().zip([Direction::Put, Direction::Get].into_iter().cycle())
@@ -93,8 +92,7 @@ fn exercise(kind: Kind) -> Outcome<Pair> {
         println!("{direction:?}: {}", round.name);
         pair.transfer(direction, &mut local, &mut window, &round.shapes)?;
     }
-    pair.endpoint.flush().wait_timeout(TIMEOUT)?;
-    Ok(pair)
+    Ok(pair.endpoint.flush().wait_timeout(TIMEOUT)?)
 }
 
 fn transfers(kind: Kind, protocol: Protocol) -> Outcome {
@@ -141,7 +139,7 @@ fn assert_never_chosen(pair: &Pair) -> Outcome {
     Ok(())
 }
 
-fn by_default_only_loopback_opens() -> Outcome {
+fn by_name_alone_only_loopback_opens() -> Outcome {
     require_libfabric()?;
     let worker = Context::builder().set("net_devices", "").build()?.worker()?;
     let tables =

@@ -8,10 +8,9 @@ use super::session::Session;
 
 pub(super) const NO_MODULE: &str = "the nvidia-fs module is not loaded";
 
-/// Bits of `CUfileDriverStatusFlags`.
-const NVME_PEER_TO_PEER: u32 = 1 << 11;
-/// NVMe, NVMe-oF, SCSI, ScaleFlux and NVMesh.
-const BLOCK_DEVICES: u32 = 0b1_1111 << 4 | NVME_PEER_TO_PEER;
+/// The bits of `CUfileDriverStatusFlags` for NVMe, NVMe-oF, SCSI, ScaleFlux and NVMesh. Bit 11, for
+/// NVMe by peer-to-peer DMA, is left out: `cufile.h` has deprecated it.
+const BLOCK_DEVICES: u32 = 0b1_1111 << 4;
 
 /// File systems by their magic numbers, and the bits that promise a direct path to them.
 const FILE_SYSTEMS: &[(u32, u32)] = &[
@@ -29,7 +28,7 @@ pub(super) fn obstacle(session: &Session, file: &OpenFile) -> Option<&'static st
     let supported = session.properties.status_flags;
     let magic = fstatfs(&file.cached).map(|status| status.filesystem_type().0 as u32);
     let has_path = |&(known, bits): &(u32, u32)| magic == Ok(known) && supported & bits != 0;
-    if session.properties.nvfs_major_version == 0 && supported & NVME_PEER_TO_PEER == 0 {
+    if session.properties.nvfs_major_version == 0 {
         Some(NO_MODULE)
     } else if session.compat_is_forced {
         Some("cuFile's own settings force it")

@@ -62,6 +62,11 @@ pub(super) unsafe extern "C" fn log(level: flp_level, name: *const c_char, text:
     }
 }
 
+/// Warns as a plugin does: the subscriber runs on another thread, so a worker's lock may be held.
+pub fn warn_later(text: String) {
+    submit(FLP_LOG_WARN, text);
+}
+
 pub(super) fn submit(level: flp_level, text: String) {
     let line = Line { level, text, subscriber: dispatcher::get_default(Dispatch::clone) };
     if IS_DIRECT.get() || line.subscriber.is::<NoSubscriber>() {

@@ -7,7 +7,7 @@ mod channel;
 mod endpoint;
 mod iface;
 mod library;
-mod log;
+pub(super) mod log;
 mod md;
 mod pending;
 mod progress;

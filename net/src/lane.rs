@@ -165,6 +165,12 @@ impl<S: Socket> Lane<S> {
         self.outgoing.iter().map(|it| it.bytes.end - it.bytes.start).sum()
     }
 
+    /// The offset of the first of those.
+    #[inline]
+    pub(crate) fn first_queued(&self) -> Option<u64> {
+        self.outgoing.iter().find(|it| !it.bytes.is_empty()).map(|it| it.bytes.start)
+    }
+
     #[inline]
     pub(crate) fn queue(&mut self, bytes: Range<u64>, flags: u32, acknowledged: u64) {
         let (offset, len) = (bytes.start.into(), ((bytes.end - bytes.start) as u32).into());

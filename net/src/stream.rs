@@ -11,7 +11,9 @@ use std::{
     time::{Duration, Instant},
 };
 
-use ferrolane_uct::{CopyPool, Error, LaneEvent, LinkCount, NetworkLink, NewLane, Session};
+use ferrolane_uct::{
+    CopyPool, Error, ErrorKind, LaneEvent, LinkCount, NetworkLink, NewLane, Session,
+};
 use nix::sys::epoll::EpollFlags;
 
 use crate::{Socket, Tcp, Watch, join::Join, lane::Lane, link::Link, log::Log, reorder::Reorder};
@@ -60,6 +62,8 @@ pub struct Stream<S = Tcp> {
     /// The furthest that it has been, and the furthest when it last went back.
     highest: u64,
     resent: u64,
+    /// Sockets have taken every byte below this offset.
+    written: u64,
     /// The lane that has had the latest stripe.
     last_striped: usize,
     measured_at: Instant,
@@ -96,6 +100,7 @@ impl<S: Socket> Stream<S> {
             assigned: 0,
             highest: 0,
             resent: 0,
+            written: 0,
             last_striped: 0,
             measured_at: S::now(),
             bulk: None,
@@ -199,7 +204,13 @@ impl<S: Socket> Stream<S> {
     /// Ends the stream, and closes its sockets. It reads no lent memory from then on.
     #[cold]
     pub fn fail(&mut self, error: Error) {
-        self.failure.get_or_insert(error);
+        // A peer may read its last message and go, before it has acknowledged that.
+        if matches!(
+            self.failure.get_or_insert(error).kind(),
+            ErrorKind::PeerFailed | ErrorKind::Closed
+        ) {
+            self.log.released = self.log.released.max(self.written);
+        }
         self.lanes.clear();
         (self.deadline, self.bulk) = (None, None);
     }

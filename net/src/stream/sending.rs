@@ -118,6 +118,8 @@ impl<S: Socket> Stream<S> {
             let has_written = written(self) != before;
             has_moved |= has_written;
             if !self.has_unassigned() || !(has_written || self.assigned != assigned) {
+                let queued = self.lanes.iter().filter_map(Lane::first_queued);
+                self.written = self.written.max(queued.fold(self.assigned, u64::min));
                 return has_moved;
             }
         }

@@ -5,7 +5,7 @@ mod network;
 use std::{collections::VecDeque, mem::take, net::Ipv4Addr, sync::LazyLock};
 
 use fastrand::Rng;
-use ferrolane_uct::{ErrorKind, Uuid};
+use ferrolane_uct::Uuid;
 use network::{End, Network, State, now};
 
 use super::*;
@@ -372,6 +372,20 @@ fn what_was_delivered_is_read_before_the_hang_up() {
     pair.run_for(TICK);
     assert_eq!(pair.sides[1].read, pair.sides[0].written);
     assert_eq!(pair.failures()[1].map(Error::kind), Some(ErrorKind::PeerFailed));
+}
+
+#[test]
+fn a_peer_that_goes_without_acknowledging_fails_no_send_that_had_left() {
+    let mut pair = Pair::new(&[RATE], false);
+    pair.sides[1].is_stopped = true;
+    pair.write(0, 100_000);
+    let left = pair.sides[0].written as u64;
+    pair.write(0, 2 * MIB);
+    pair.step();
+    pair.sides[1].stream.fail(Error::new(ErrorKind::Closed, "it exits"));
+    pair.run_for(2 * STEP);
+    assert_eq!(pair.failures()[0].map(Error::kind), Some(ErrorKind::PeerFailed));
+    assert!((left..MIB as u64).contains(&pair.sides[0].stream.released()));
 }
 
 #[test]

@@ -49,6 +49,10 @@ pub(crate) fn add(suite: &mut Suite) {
     suite.case("default_settings", move || run(defaults)).timeout(watchdog).gpu();
     let between_hosts = Setup { kinds: HOST, cuts_links: true, ..defaults };
     suite.case("cut_links", move || run(between_hosts)).timeout(watchdog).with_two_links();
+    // Long transfers take further sockets at once, and not only when they are fast.
+    let defaults = Setup { kinds: HOST, ..defaults };
+    let case = suite.case("several_sockets", move || run(defaults)).timeout(watchdog);
+    case.set("tls", "tcp").set("tcp_sockets", "3");
 }
 
 /// A case runs for at least this long, and to at least this many kills and cuts.

@@ -94,10 +94,11 @@ impl Inbox {
 
     /// Asks the source if need be, and returns whether `receive` or `read` is worth a call.
     pub(crate) fn poll(&mut self, source: &mut impl Source) -> bool {
-        // More of a long payload is probably waiting, and `read` takes it without a copy.
+        // More of a long payload is probably waiting, and `read` takes it without a copy. With several
+        // sockets only `read` may take any of it, since a part may have landed already.
         if self.is_ready()
-            || (self.payload_left > self.buffer.len()
-                && (mem::take(&mut self.flowing) || source.is_striped()))
+            || (self.payload_left > self.buffer.len() && mem::take(&mut self.flowing))
+            || (self.payload_left > 0 && source.is_striped())
         {
             return true;
         }
@@ -271,6 +272,40 @@ mod tests {
                 unsafe { inbox.read(&mut source, &[span_of(&mut payload)], &mut Vec::new()) };
             assert_eq!((read, source.1), (Ok(8192), calls));
         }
+    }
+
+    /// Puts the last byte of a payload in place before the others.
+    struct Striped(Counted);
+
+    impl Source for Striped {
+        unsafe fn pull(&mut self, into: &[HostSpan], any_order: usize) -> Result<usize> {
+            if any_order > 0 && self.0.0.is_empty() {
+                // SAFETY: the caller vouches for the span, which is the rest of the payload.
+                unsafe { *((into[0].address + any_order - 1) as *mut u8) = 5 };
+            }
+            assert!(
+                self.0.1 == 0 || any_order > 0,
+                "the byte that has landed would be overwritten"
+            );
+            // SAFETY: the caller vouches for the spans.
+            unsafe { self.0.pull(into, any_order) }
+        }
+
+        fn is_striped(&self) -> bool {
+            true
+        }
+    }
+
+    #[test]
+    fn a_payload_that_has_landed_in_part_is_not_read_ahead() {
+        let envelope = Envelope { header_len: 1, payload_len: 100 };
+        let mut source = Striped(Counted([&frame::encode(envelope)[..], &[1]].concat(), 0));
+        let (mut inbox, mut header, mut payload) = (Inbox::new(), [0; MAX_HEADER], [0; 100]);
+        assert_eq!(inbox.receive(&mut source, &mut header), Ok(Some(envelope)));
+        // SAFETY: the span is `payload`.
+        let read = unsafe { inbox.read(&mut source, &[span_of(&mut payload)], &mut Vec::new()) };
+        assert_eq!((read, payload[99]), (Ok(0), 5));
+        assert!(inbox.poll(&mut source));
     }
 
     #[test]

@@ -165,7 +165,7 @@ pub(crate) struct Peers {
     pub(super) events: VecDeque<PeerEvent>,
     pub(super) probes: EventSender<Probed>,
     /// The packets whose payload a channel is still reading.
-    pub(super) pending_sends: Slab<Sent>,
+    pub(super) pending_sends: Slab<(Arc<Link>, Sent)>,
     pub(super) spares: Spares,
     /// The connections that have packets to send or a close to carry on.
     polled: Vec<ConnId>,

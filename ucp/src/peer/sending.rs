@@ -36,7 +36,7 @@ impl Peers {
         {
             Posted::Done(()) => return true,
             Posted::Pending => {
-                self.pending_sends.insert(sent());
+                self.keep_pending(id, sent());
                 self.ifaces.mark_needs_progress();
             }
             Posted::Full => {
@@ -68,6 +68,10 @@ impl Peers {
         })
     }
 
+    fn keep_pending(&mut self, id: ConnId, sent: Sent) {
+        self.pending_sends.insert((self.connections[id].link.clone(), sent));
+    }
+
     /// Lets the next packet wait for others until the next poll, where that saves a system call.
     #[inline]
     pub(crate) fn expect_more(&mut self, id: ConnId) {
@@ -90,7 +94,7 @@ impl Peers {
                 Posted::Done(()) => {
                     self.events.push_back(PeerEvent::Sent(packet.sent.then, Ok(())))
                 }
-                Posted::Pending => drop(self.pending_sends.insert(packet.sent)),
+                Posted::Pending => self.keep_pending(id, packet.sent),
                 Posted::Full => {
                     self.connections[id].lane.queue.push_front(packet);
                     break;
@@ -105,8 +109,10 @@ impl Peers {
 
     /// A channel has finished with a packet's payload.
     pub(crate) fn on_sent(&mut self, send: usize, result: Result<u64>) {
-        if let Some(sent) = self.pending_sends.try_remove(send) {
-            self.events.push_back(PeerEvent::Sent(sent.then, result.map(drop)));
+        if let Some((link, sent)) = self.pending_sends.try_remove(send) {
+            // The channel knows only that it was closed, and not why.
+            let result = result.map(drop).map_err(|error| link.end.get().cloned().unwrap_or(error));
+            self.events.push_back(PeerEvent::Sent(sent.then, result));
         }
     }
 

@@ -142,7 +142,7 @@ def new_host(prefix: Sequence[str], flags: str) -> Iterator[tuple[int, list[str]
     with running([*prefix, "unshare", flags, "sh", "-c", "echo; exec sleep 600"], {}) as holder:
         if not holder.stdout or not holder.stdout.readline():
             raise RunError("no network namespace can be made")
-        yield holder.pid, ["nsenter", f"--target={holder.pid}", "-Un", "--preserve-credentials"]
+        yield holder.pid, ["nsenter", f"--target={holder.pid}", "-U", "-n", "--preserve-credentials"]
 
 
 def report_links(binary: Path, rate: str, seconds: float) -> None:

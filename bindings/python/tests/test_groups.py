@@ -214,6 +214,21 @@ def test_a_reduction_on_the_current_stream_and_in_a_graph(on_ranks, gpu):
     on_ranks(1, body)
 
 
+def test_gpu_arrays_as_pytorchs_backend_passes_them(on_ranks, gpu):
+    def body(group):
+        group._borrow_arrays()
+        driver = frameworks.Driver()
+        data, other = (driver.array(numpy.full(4, group.rank + 1, "int32")) for _ in range(2))
+        for part in (data[:0], data[1:3]):
+            group.all_reduce(part, stream=0)
+        group.all_to_all(data[: 2 * group.rank], [group.rank] * 2, other[:1], [0, 1], stream=0)
+        group.broadcast(data[:0], 1, stream=0)
+        group.synchronize()
+        return driver.values(data).tolist(), driver.values(other).tolist()
+
+    assert on_ranks(2, body) == [([1, 3, 3, 1], [2, 1, 1, 1]), ([2, 3, 3, 2], [3, 2, 2, 2])]
+
+
 def test_transfers_splits_and_timed_grids(on_ranks):
     def body(group):
         sent = group.send(b"%d" % group.rank, (group.rank + 1) % 4, tag=3)

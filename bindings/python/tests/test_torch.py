@@ -1,17 +1,19 @@
 """The backend of `torch.distributed`, on real processes. Gloo on the CPU is the reference."""
 
+import copy
 import functools
 import multiprocessing
 import os
 import signal
 import socket
+import subprocess
 import sys
 import time
 from datetime import timedelta
 
 import pytest
 import test_manual
-from support import TIMEOUT, eventually
+from support import TIMEOUT, eventually, python
 
 torch = pytest.importorskip("torch")
 
@@ -388,6 +390,10 @@ def test_dtensor_and_fsdp2_on_a_mesh(run, device):
 
 
 def pipelines(rank, size, device):
+    # On a GPU even the shortest send waits for its receive.
+    os.environ["FERROLANE_PROTO"] = "rndv_get"
+    dist.destroy_process_group()
+    dist.init_process_group("ferrolane", store=dist.FileStore("again", size), rank=rank, world_size=size)
     batch, own = make_batch(device), [slice(2), slice(2, 3)][rank]
     expected = gradients(make_model(device), batch)[2 * rank :][:2]
     for kind in (pipelining.ScheduleGPipe, pipelining.Schedule1F1B):
@@ -396,6 +402,17 @@ def pipelines(rank, size, device):
         schedule = kind(stage, 4, loss_fn=nn.functional.mse_loss)
         schedule.step(batch) if rank == 0 else schedule.step(target=torch.zeros_like(batch))
         assert_close([it.grad for it in part.parameters()], expected)
+
+    # Each rank has two stages, so it sends to the other and receives from it at the same time.
+    whole = nn.Sequential(*make_model(device), nn.Linear(8, 8).to(device))
+    expected, parts = gradients(copy.deepcopy(whole), batch), whole[rank::size]
+    stages = [
+        pipelining.PipelineStage(part, rank + number * size, 2 * size, torch.device(device))
+        for number, part in enumerate(parts)
+    ]
+    schedule = pipelining.ScheduleInterleaved1F1B(stages, 4, loss_fn=nn.functional.mse_loss)
+    schedule.step(batch) if rank == 0 else schedule.step(target=torch.zeros_like(batch))
+    assert_close([it.grad for it in parts.parameters()], [expected[:4], expected[4:]][rank])
 
 
 def test_pipeline_schedules(run, device):
@@ -457,3 +474,23 @@ def exit_without_waiting(rank, size, device):
 
 def test_a_rank_may_exit_without_waiting(run, device):
     run(2, exit_without_waiting, device)
+
+
+def test_an_uncaught_exception_reaches_the_others(tmp_path):
+    program = """
+        import sys, torch, ferrolane.torch
+        from torch import distributed as dist
+        rank = int(sys.argv[1])
+        dist.init_process_group("ferrolane", f"file://{sys.argv[2]}", rank=rank, world_size=2)
+        # Forked workers come and go.
+        for batch in torch.utils.data.DataLoader(torch.ones(4), num_workers=1):
+            dist.all_reduce(batch, async_op=True).wait()
+        if rank == 1:
+            raise ValueError(f"rank 7 has {batch.item()}")
+        dist.barrier()
+    """
+    place, pipe = tmp_path / "store", {"stderr": subprocess.PIPE}
+    with python(program, 0, place, **pipe) as first, python(program, 1, place, **pipe) as second:
+        errors = first.communicate(timeout=3 * TIMEOUT)[1]
+        assert "rank 1: it has ended with ValueError: rank 7 has 2.0" in errors
+        assert first.returncode == second.wait(TIMEOUT) == 1

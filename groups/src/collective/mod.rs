@@ -2,8 +2,8 @@
 //!
 //! There are three algorithms, and the first that is possible is the cheapest:
 //!
-//! 1. Short inputs in host memory travel with the vote, and each rank computes its own output.
-//! 2. GPU memory of one host is mapped by one rank of each GPU, whose kernel does all the work.
+//! 1. GPU memory of one host is mapped by one rank of each GPU, whose kernel does all the work.
+//! 2. Short inputs travel with the vote, and each rank's CPU computes its own output.
 //! 3. Anything else goes in [rounds], through workspaces that are mapped or by messages.
 
 mod calls;
@@ -57,7 +57,8 @@ impl Engine {
         let vote = vote.memory(self.mesh.rank, on_gpu, location.as_ref());
         match &location {
             Some(location) => self.on_gpu(vote, &pattern, (buffers, location)),
-            None => self.on_host(vote, &pattern, buffers),
+            None if fits_the_vote(&pattern) => self.with_the_vote(vote, &pattern, buffers),
+            None => self.open(Ok(vote)).and_then(|_| self.in_rounds(&pattern, buffers, false)),
         }
     }
 
@@ -83,25 +84,30 @@ impl Engine {
         Ok(Prepared { pattern, buffers, on_gpu, location: location.transpose()? })
     }
 
-    fn on_host(&mut self, vote: Vote, pattern: &Pattern, buffers: Buffers<'_>) -> Result<(), Stop> {
-        let rank = self.mesh.rank;
-        if !Notes::have_room((0..pattern.size).map(|rank| pattern.input_len(rank))) {
-            self.open(Ok(vote))?;
-            return self.in_rounds(pattern, buffers, false);
-        }
-        let input = buffers.input.to_vec();
+    fn with_the_vote(
+        &mut self,
+        vote: Vote,
+        pattern: &Pattern,
+        buffers: Buffers<'_>,
+    ) -> Result<(), Stop> {
+        let (rank, input) = (self.mesh.rank, buffers.input.to_vec());
         let vote = self.open(input.map(|input| vote.notes(Notes::of(rank, &input))))?;
         let inputs = vote.notes.by_rank(pattern.size);
         if let Some(peer) = (0..pattern.size).find(|&it| inputs[it].len() != pattern.input_len(it))
         {
             return Err(malformed(peer, "an input of the wrong length").into());
         }
+        let mut output = vec![0u8; buffers.output.len];
         let tasks = (0..pattern.size).map(|owner| pattern.task(owner));
         for task in tasks.filter(|task| pattern.writes(task, rank)) {
             let sources = inputs[task.sources].iter().map(|it| it.as_ptr() as usize + task.from);
-            let (sources, target) = (Vec::from_iter(sources), buffers.output.address() + task.to);
+            let (sources, target) =
+                (Vec::from_iter(sources), output.as_mut_ptr() as usize + task.to);
             // SAFETY: the inputs and the output have the lengths that the pattern's tasks need.
             unsafe { host::combine(pattern.reduction(), &sources, &[target], task.len) };
+        }
+        if !output.is_empty() {
+            buffers.output.buffer.write(buffers.output.offset, &output)?;
         }
         Ok(())
     }
@@ -123,6 +129,10 @@ impl Engine {
         };
         let done = match &mut direct {
             Ok(direct) => direct.run(self, vote, pattern, (buffers, location)),
+            Err(_) if fits_the_vote(pattern) && !location.capturing => {
+                let ready = location.catch_up(&self.mesh).map_err(Stop::Broken);
+                ready.and_then(|()| self.with_the_vote(vote, pattern, buffers)).map(Ok)
+            }
             Err(pair) => self.open(Ok(vote)).map(|_| Err(*pair)),
         };
         self.collectives.direct = Some(direct);
@@ -148,6 +158,10 @@ impl Engine {
         // SAFETY: the buffers were checked against the pattern, and are of the rounds' memory.
         Ok(unsafe { rounds.run(&self.mesh, gpu.as_deref(), pattern, buffers) }?)
     }
+}
+
+fn fits_the_vote(pattern: &Pattern) -> bool {
+    Notes::have_room((0..pattern.size).map(|rank| pattern.input_len(rank)))
 }
 
 pub(crate) fn cannot_capture(from: usize, to: usize) -> Error {

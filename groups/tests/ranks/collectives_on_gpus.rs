@@ -4,12 +4,12 @@ use std::time::Duration;
 
 use ferrolane::{Buffer, ErrorKind, Result};
 use ferrolane_cuda::CaptureMode;
-use ferrolane_groups::{DataType, ReduceOp};
+use ferrolane_groups::{DataType, ReduceOp, Workspace};
 use ferrolane_harness::{Kind, Launch, Outcome, Suite, assert_error, cases, eventually};
 use ferrolane_sim_cuda::Simulator;
 
 use crate::{
-    ranks::{Rank, Ranks, assert_all_fail, socket},
+    ranks::{Job, Rank, Ranks, assert_all_fail, socket},
     streams::GatedStream,
 };
 
@@ -22,6 +22,7 @@ pub(crate) fn add(suite: &mut Suite) {
             a_collective_lies_between_the_work_before_and_after_it,
             collectives_on_two_streams_keep_their_order,
             a_graph_replays_collectives_after_the_group_has_been_idle,
+            collectives_and_transposes_share_their_flags,
             new_memory_at_an_old_address_is_mapped_anew,
             the_death_of_any_rank_releases_the_streams,
         ]
@@ -106,6 +107,20 @@ fn a_graph_replays_collectives_after_the_group_has_been_idle() -> Outcome {
             }
         }
         Ok(())
+    })
+}
+
+fn collectives_and_transposes_share_their_flags() -> Outcome {
+    Ranks::new(3)?.all((), |rank, ()| {
+        let (job, data) = (Job::new(rank, Kind::Cuda, [9, 9, 9])?, filled(rank, 1)?);
+        let gated = GatedStream::new()?;
+        for _ in 0..3 {
+            sum(rank, &data, Some(&gated))?;
+            job.run_on(&job.output, Workspace::Auto, gated.handle())?;
+        }
+        rank.group().synchronize()?;
+        job.check(&job.output, 0)?;
+        check(&data, 27)
     })
 }
 

@@ -219,11 +219,14 @@ def test_gpu_arrays_as_pytorchs_backend_passes_them(on_ranks, gpu):
         group._borrow_arrays()
         driver = frameworks.Driver()
         data, other = (driver.array(numpy.full(4, group.rank + 1, "int32")) for _ in range(2))
-        for part in (data[:0], data[1:3]):
-            group.all_reduce(part, stream=0)
-        group.all_to_all(data[: 2 * group.rank], [group.rank] * 2, other[:1], [0, 1], stream=0)
-        group.broadcast(data[:0], 1, stream=0)
-        group.synchronize()
+        with driver.stream() as stream:
+            for part in (data[:0], data[1:3]):
+                group.all_reduce(part, stream=stream)
+            sent = data[: 2 * group.rank]  # It has no `itemsize`, so the counts are of bytes.
+            group.all_to_all(sent, [4 * group.rank] * 2, other[:1], [0, 4], stream=stream)
+            group.broadcast(data[:0], 1, stream=stream)
+            group.synchronize()
+        group.barrier()
         return driver.values(data).tolist(), driver.values(other).tolist()
 
     assert on_ranks(2, body) == [([1, 3, 3, 1], [2, 1, 1, 1]), ([2, 3, 3, 2], [3, 2, 2, 2])]

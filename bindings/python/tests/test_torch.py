@@ -393,7 +393,9 @@ def pipelines(rank, size, device):
     # On a GPU even the shortest send waits for its receive.
     os.environ["FERROLANE_PROTO"] = "rndv_get"
     dist.destroy_process_group()
-    dist.init_process_group("ferrolane", store=dist.FileStore("again", size), rank=rank, world_size=size)
+    dist.init_process_group(
+        "ferrolane", store=dist.FileStore("again", size), rank=rank, world_size=size
+    )
     batch, own = make_batch(device), [slice(2), slice(2, 3)][rank]
     expected = gradients(make_model(device), batch)[2 * rank :][:2]
     for kind in (pipelining.ScheduleGPipe, pipelining.Schedule1F1B):

@@ -50,7 +50,8 @@ class Loopback:
 
     def ferrolane(self, settings: Settings) -> Times:
         """No thread is bound to a CPU."""
-        options, times = self.options, {}
+        options = self.options
+        times: Times = {}
         settings = {"FERROLANE_TLS": "tcp,cuda_copy", **settings}
         for shapes, memory in (([LONG, LIST], options.memory), ([SHORT], "host")):
             arguments = ["-m", memory, "--seconds", str(options.seconds)]
@@ -60,7 +61,8 @@ class Loopback:
 
     def ucx(self, tuning: Settings) -> Times:
         """It has no test of lists, and one thread."""
-        times, settings = {}, {"UCX_TLS": "tcp,cuda_copy", **tuning}
+        times: Times = {}
+        settings = {"UCX_TLS": "tcp,cuda_copy", **tuning}
         for counts, memory in (({LONG: 2}, self.options.memory), ({SHORT: 20_000}, "host")):
             times |= measuring.run_ucx(
                 self.options.ucx, counts, ["-m", memory], self.cpus, settings
@@ -142,7 +144,10 @@ def new_host(prefix: Sequence[str], flags: str) -> Iterator[tuple[int, list[str]
     with running([*prefix, "unshare", flags, "sh", "-c", "echo; exec sleep 600"], {}) as holder:
         if not holder.stdout or not holder.stdout.readline():
             raise RunError("no network namespace can be made")
-        yield holder.pid, ["nsenter", f"--target={holder.pid}", "-U", "-n", "--preserve-credentials"]
+        yield (
+            holder.pid,
+            ["nsenter", f"--target={holder.pid}", "-U", "-n", "--preserve-credentials"],
+        )
 
 
 def report_links(binary: Path, rate: str, seconds: float) -> None:

@@ -4,8 +4,11 @@
 
 mod access;
 mod asynchronous;
+mod encryption;
 mod hosts;
 mod lifecycle;
+mod links;
+mod networks;
 mod strangers;
 mod tap;
 mod tcp;
@@ -32,6 +35,9 @@ pub(crate) fn add(suite: &mut Suite) {
     suite.group("strangers", strangers::add);
     suite.group("tcp", tcp::add);
     suite.group("hosts", hosts::add);
+    suite.group("links", links::add);
+    suite.group("encryption", encryption::add);
+    suite.group("networks", networks::add);
 }
 
 /// A context that its peers take to be on another host.

@@ -6,14 +6,14 @@ use serde::Serialize;
 
 use super::remote_region::silent;
 use crate::{
-    Access, Buffer, Endpoint, MemoryType, Protocol, Reason, Refusal, Rejection, RemoteRegion,
-    Request, Result,
+    Access, Buffer, Endpoint, MemoryType, NetworkLink, Protocol, Reason, Refusal, Rejection,
+    RemoteRegion, Request, Result,
     keys::{Picked, RouteQuery},
     memory::{Domains, Storage},
-    peer::rank_paths,
+    peer::{Connection, rank_paths},
     request::{Continuation, Subject},
     select::{
-        Job, Plan, Purpose, Route, Table, Topology, Way, mem_type, plans,
+        Job, Plan, Purpose, Route, Table, Way, mem_type, plans,
         prediction::{Segment, predict},
         rejections, slower,
     },
@@ -32,6 +32,8 @@ pub struct Explanation {
     pub paths: Vec<Path>,
     /// The transports that carry no put or get.
     pub rejected: Vec<Rejection>,
+    /// The network links that the messages may take, if they travel on sockets.
+    pub links: Vec<NetworkLink>,
 }
 
 /// The transport that copies between a memory type and host memory.
@@ -64,6 +66,8 @@ pub struct Path {
     pub cost: Cost,
     /// The expected time of one operation while the peer is polling, in the order of the sizes.
     pub predicted: Vec<Segment>,
+    /// Whether its bytes are encrypted between the processes.
+    pub encrypted: bool,
     /// The path in words.
     pub description: String,
     /// If this is a fallback, the more direct path that was lost.
@@ -174,7 +178,7 @@ impl RemoteRegion {
     /// The receiver chooses the kind of rendezvous, and the sender whether there is one.
     fn send_table(&self, local: &Arc<Storage>, job: Job) -> Result<Table> {
         let domains = self.shared().domains();
-        let (mut table, senders) = self.with_topology(|topology| {
+        let (mut table, senders) = self.with_connection(|Connection { topology, .. }| {
             let mut senders =
                 rank_paths(domains, topology, Job { remote: MemoryType::Host, ..job });
             if job.local.is_host() && local.memory.backing != Backing::Owned {
@@ -238,13 +242,13 @@ impl RemoteRegion {
         let Job { local, remote, .. } = tables[0].0;
         let domains = self.shared().domains();
         let mem_type = mem_types(domains, MemoryTypes::from(local) | remote.into());
-        self.with_topology(|it| Explanation::new(mem_type, it, tables, domains))
+        self.with_connection(|it| Explanation::new(mem_type, it, tables, domains))
     }
 
-    fn with_topology<T>(&self, read: impl FnOnce(&Topology) -> T) -> Result<T> {
+    fn with_connection<T>(&self, read: impl FnOnce(&Connection) -> T) -> Result<T> {
         let io = &self.shared().lock()?.io;
         io.keys.leases[self.lease()].require_live()?;
-        Ok(read(&io.peers.connections[self.link().id].topology))
+        Ok(read(&io.peers.connections[self.link().id]))
     }
 }
 
@@ -289,7 +293,7 @@ impl Explanation {
                     let table = rank_paths(domains, &conn.topology, job);
                     (job, transfers.steered(&io.peers, link.id, job, table))
                 });
-            Some(Ok(Self::new(mem_type.clone(), &conn.topology, &tables, domains)))
+            Some(Ok(Self::new(mem_type.clone(), conn, &tables, domains)))
         };
         let explained = shared.core.block_until(domains.config.timeout, explain);
         explained.unwrap_or_else(|| Err(endpoint.silent()))
@@ -297,11 +301,14 @@ impl Explanation {
 
     fn new(
         mem_type: Vec<MemTypeChoice>,
-        topology: &Topology,
+        conn: &Connection,
         tables: &[(Job, Table)],
         domains: &Domains,
     ) -> Self {
         let (is_strict, threads) = (domains.config.strict, domains.copy_pool.threads());
+        let topology = &conn.topology;
+        let links = Vec::from_iter(conn.lane.links().into_iter().map(|count| count.link));
+        let encrypts = topology.messages.has_lanes && conn.network.terms.is_encrypted;
         let name = |plan: &Plan| &*topology.transports[usize::from(plan.route.transport)].name;
         let paths = tables.iter().flat_map(|(job, table)| {
             let ranges = table.ranges().map(|(from, to, plan)| match job.purpose {
@@ -322,6 +329,7 @@ impl Explanation {
                     transport: name(plan).into(),
                     protocol: plan.protocol,
                     cost: plan.cost,
+                    encrypted: encrypts && usize::from(plan.route.transport) == topology.carrier,
                     predicted: predict((*job, plan), topology, threads, (from, to)),
                     description: format!("{verdict}{description}"),
                     fallback: lost.map(|(lost, why)| Rejection::new(name(lost), why)),
@@ -338,7 +346,7 @@ impl Explanation {
         rejected.retain(|it| {
             it.reason != Reason::Slower || paths.iter().all(|path| path.transport != it.transport)
         });
-        Self { mem_type, paths, rejected }
+        Self { mem_type, paths, rejected, links }
     }
 }
 

@@ -3,7 +3,6 @@
 
 use std::{os::fd::OwnedFd, sync::Arc};
 
-use nix::sys::epoll::EpollFlags;
 use zerocopy::IntoBytes;
 
 use super::peers::{PeerEvent, Peers};
@@ -12,7 +11,6 @@ use crate::{
     base::{ConnId, Space, WINDOWS},
     lane::{Issuer, QueuedPacket, Sent},
     select::UsedPath,
-    sys::Watched,
     uct,
     uct::{HostSpan, Posted},
     wire::{Answer, Control, Frame, Grant, kind},
@@ -38,7 +36,7 @@ impl Peers {
         {
             Posted::Done(()) => return true,
             Posted::Pending => {
-                self.pending_sends.insert(sent());
+                self.keep_pending(id, sent());
                 self.ifaces.mark_needs_progress();
             }
             Posted::Full => {
@@ -70,6 +68,10 @@ impl Peers {
         })
     }
 
+    fn keep_pending(&mut self, id: ConnId, sent: Sent) {
+        self.pending_sends.insert((self.connections[id].link.clone(), sent));
+    }
+
     /// Lets the next packet wait for others until the next poll, where that saves a system call.
     #[inline]
     pub(crate) fn expect_more(&mut self, id: ConnId) {
@@ -92,7 +94,7 @@ impl Peers {
                 Posted::Done(()) => {
                     self.events.push_back(PeerEvent::Sent(packet.sent.then, Ok(())))
                 }
-                Posted::Pending => drop(self.pending_sends.insert(packet.sent)),
+                Posted::Pending => self.keep_pending(id, packet.sent),
                 Posted::Full => {
                     self.connections[id].lane.queue.push_front(packet);
                     break;
@@ -107,8 +109,10 @@ impl Peers {
 
     /// A channel has finished with a packet's payload.
     pub(crate) fn on_sent(&mut self, send: usize, result: Result<u64>) {
-        if let Some(sent) = self.pending_sends.try_remove(send) {
-            self.events.push_back(PeerEvent::Sent(sent.then, result.map(drop)));
+        if let Some((link, sent)) = self.pending_sends.try_remove(send) {
+            // The channel knows only that it was closed, and not why.
+            let result = result.map(drop).map_err(|error| link.end.get().cloned().unwrap_or(error));
+            self.events.push_back(PeerEvent::Sent(sent.then, result));
         }
     }
 
@@ -229,21 +233,14 @@ impl Peers {
         }
     }
 
-    fn control(&mut self, id: ConnId) -> Option<&mut Watched<Control>> {
+    pub(super) fn control(&mut self, id: ConnId) -> Option<&mut Control> {
         self.connections.get_mut(id)?.control.as_mut()
     }
 
     pub(crate) fn flush_control(&mut self, id: ConnId) {
-        if let Some(Err(error)) = self.control(id).map(flush_watched) {
-            self.break_control(id, error);
+        match self.control(id).map(Control::flush) {
+            Some(Err(error)) => self.break_control(id, error),
+            _ => self.tend_control(id),
         }
     }
-}
-
-/// Sends what the socket takes, and asks for an event when it will take the rest.
-fn flush_watched(control: &mut Watched<Control>) -> Result<()> {
-    let mut interest = EpollFlags::EPOLLIN;
-    interest.set(EpollFlags::EPOLLOUT, !control.flush()?);
-    control.set_interest(interest);
-    Ok(())
 }

@@ -2,7 +2,7 @@
 
 use std::{fmt, time::Instant};
 
-use super::engine::Engine;
+use super::{engine::Engine, idle_adapters};
 use crate::{
     Error, ErrorKind, Result, WorkerCounters,
     base::{ConnId, LeaseId},
@@ -54,6 +54,10 @@ impl Engine {
             let carrier = &topology.transports[topology.carrier].name;
             format!("connected with {}; messages go over {carrier}", link.name)
         });
+        if let Some(text) = idle_adapters::warning(&self.io.domains, &self.io.peers.connections[id])
+        {
+            self.io.requests.wakeups.warn(text);
+        }
         self.io.keys.add_connection(id);
         self.transfers.add_connection(id);
         self.server.add_connection(id);
@@ -81,6 +85,12 @@ impl Engine {
         self.read_control(id).unwrap_or_else(|error| self.io.peers.break_control(id, error));
         self.io.peers.keep_polling(id);
         self.io.requests.wakeups.wake_waiters();
+    }
+
+    pub(super) fn on_lane_timer(&mut self) {
+        for id in self.io.peers.tick_controls() {
+            self.on_control(id);
+        }
     }
 
     fn read_control(&mut self, id: ConnId) -> Result<()> {
@@ -130,6 +140,7 @@ impl Engine {
                 peers.connections[id].closing.on_closed()?;
                 regions.on_closed(id);
             }
+            Frame::Lane => fds.into_iter().for_each(|socket| peers.on_lane(id, socket)),
             Frame::Confirmed => peers.connections[id].on_confirmed()?,
             Frame::Broken => {
                 peers.break_connection(id, Error::new(ErrorKind::PeerFailed, "it hung up"))

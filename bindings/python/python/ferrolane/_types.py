@@ -81,16 +81,23 @@ Path = TypedDict(
         "protocol": str,
         "cost": Cost,
         "predicted": list[Segment],
+        "encrypted": bool,
         "description": str,
         "fallback": Rejection | None,
     },
 )
 
 
+class NetworkLink(TypedDict):
+    interface: str
+    peer: str
+
+
 class Explanation(TypedDict):
     mem_type: list[MemTypeChoice]
     paths: list[Path]
     rejected: list[Rejection]
+    links: list[NetworkLink]
 
 
 class FileBackend(TypedDict):
@@ -127,6 +134,13 @@ class InboundCount(TypedDict):
     bytes: int
 
 
+class LinkCount(NetworkLink):
+    sockets: int
+    sent: int
+    received: int
+    failures: int
+
+
 class Counters(TypedDict):
     paths: list[PathCount]
     fallbacks: int
@@ -134,6 +148,7 @@ class Counters(TypedDict):
     troubles: list[TroubleCount]
     taken_back: int
     inbound: list[InboundCount]
+    links: list[LinkCount]
 
 
 class WorkerCounters(TypedDict):

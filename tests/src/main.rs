@@ -7,6 +7,7 @@ mod borrowed;
 mod conformance;
 mod connections;
 mod cudarc_programs;
+mod embedding;
 mod faults;
 mod files;
 mod hook;
@@ -40,6 +41,7 @@ fn main() -> ExitCode {
         suite.group("borrowed", borrowed::add);
         suite.group("atomics", atomics::add);
         suite.group("connections", connections::add);
+        suite.group("embedding", embedding::add);
         suite.group("waiting", waiting::add);
         suite.group("watching", watching::add);
         suite.group("faults", faults::add);

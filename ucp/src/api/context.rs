@@ -7,7 +7,7 @@ use serde::Serialize;
 use super::{borrowed::Borrowing, prometheus};
 use crate::{
     Buffer, Element, Error, ErrorKind, FileBackendInfo, MemTypeChoice, MemoryType, PluginInfo,
-    Refusal, Result, SettingValue, builtin_transports,
+    Reason, Refusal, Result, SettingValue, builtin_transports,
     config::{Config, Typed},
     memory::{Domain, Domains, Storage, builtin_file_backends, files, plugins},
     sys::{Background, Interfaces},
@@ -156,6 +156,13 @@ impl Context {
         Ok(prometheus::render(&self.service.metrics(), labels))
     }
 
+    /// Gives no warning of the fallbacks that follow when this transport refuses for this reason.
+    /// It is for a library whose users cannot apply the remedy. They are still counted and logged.
+    pub fn expect_fallbacks(&self, transport: &str, reason: Reason) {
+        let cause = self.domains.transport_named(transport).map(|it| (it as u8, reason));
+        self.domains.fallbacks.lock().extend(cause);
+    }
+
     /// Which transport copies between this device type and host memory, and why not the others.
     pub fn explain_mem_type(&self, memory_type: MemoryType) -> MemTypeChoice {
         MemTypeChoice::new(&self.domains, memory_type)
@@ -192,6 +199,7 @@ impl fmt::Debug for Context {
 #[must_use]
 pub struct ContextBuilder {
     settings: Vec<(String, String)>,
+    defaults: Vec<(String, String)>,
     transports: Vec<Arc<dyn Transport>>,
     plugins: Vec<PathBuf>,
     file_backends: Vec<Arc<dyn FileBackend>>,
@@ -216,6 +224,12 @@ impl ContextBuilder {
     /// it.
     pub fn set(mut self, name: impl Into<String>, value: impl ToString) -> Self {
         self.settings.push((name.into(), value.to_string()));
+        self
+    }
+
+    /// Replaces a setting's default. The file, the environment and [`set`](Self::set) override it.
+    pub fn set_default(mut self, name: impl Into<String>, value: impl ToString) -> Self {
+        self.defaults.push((name.into(), value.to_string()));
         self
     }
 
@@ -267,7 +281,7 @@ impl ContextBuilder {
         let mut transports = if self.without_builtins { Vec::new() } else { builtin_transports() };
         transports.extend(self.transports);
         let variables = std::env::vars_os().filter(|_| !self.ignore_environment);
-        let typed = Typed::gather(variables, &self.settings)?;
+        let typed = Typed::gather(variables, &self.settings)?.with_defaults(&self.defaults);
         let plugins = plugins::load(&self.plugins, &typed, &mut transports).into();
         let (mut backends, mut builtin) = (self.file_backends, builtin_file_backends());
         builtin.retain(|it| backends.iter().all(|added| added.name() != it.name()));

@@ -1,6 +1,11 @@
 //! A connection, and the messages that are sent on it.
 
-use std::{borrow::Cow, fmt, sync::Arc};
+use std::{
+    borrow::Cow,
+    fmt,
+    hash::{Hash, Hasher},
+    sync::Arc,
+};
 
 use super::{
     request::{State, UNIT, already_taken},
@@ -92,6 +97,13 @@ impl Endpoint {
     pub fn close(self) -> Request {
         self.shared.with_engine(|engine| engine.close(self.link.id));
         self.closed()
+    }
+
+    /// Breaks the connection for all clones, without waiting for the peer. Operations that have not
+    /// ended fail, and messages that have not reached the peer may be lost. The peer sees a failure.
+    pub fn abort(&self) {
+        let cause = Error::new(ErrorKind::Cancelled, "the endpoint was aborted");
+        self.shared.with_engine(|engine| engine.io.peers.break_connection(self.link.id, cause));
     }
 
     /// Which paths have carried the operations that were started on this endpoint.
@@ -228,6 +240,21 @@ impl Endpoint {
 
 pub(super) fn of_another_worker(what: &str) -> Error {
     Error::new(ErrorKind::InvalidArgument, format!("the {what} belongs to another worker"))
+}
+
+/// Handles of one connection are equal, among them the one that [`Message::endpoint`] gives.
+impl PartialEq for Endpoint {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.link, &other.link)
+    }
+}
+
+impl Eq for Endpoint {}
+
+impl Hash for Endpoint {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        Arc::as_ptr(&self.link).hash(state);
+    }
 }
 
 impl fmt::Debug for Endpoint {

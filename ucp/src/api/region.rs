@@ -4,7 +4,7 @@ use std::{fmt, sync::Arc};
 
 use super::{request::UNIT, shared::Shared};
 use crate::{
-    Access, Error, ErrorKind, Key, Operation, Request, Result, Slice, WaitsFor, Worker,
+    Access, Error, ErrorKind, Key, Operation, PeerId, Request, Result, Slice, WaitsFor, Worker,
     base::RegionId,
     memory::{DeviceTickets, protection},
     request::{About, Subject},
@@ -13,6 +13,13 @@ use crate::{
     wire::KeyFields,
     worker::Engine,
 };
+
+impl Key {
+    /// The key of the region that `worker` has [exposed under](Worker::expose_under) this secret.
+    pub fn new(worker: PeerId, secret: [u8; 16]) -> Self {
+        Self(KeyFields { worker, secret: Uuid(secret) })
+    }
+}
 
 /// Local memory that peers with its key can reach. Dropping it revokes it in the background.
 pub struct Region {
@@ -23,17 +30,25 @@ pub struct Region {
 }
 
 impl Region {
-    pub(super) fn new(worker: &Worker, memory: Slice<'_>, access: Access) -> Result<Self> {
+    pub(super) fn new(
+        worker: &Worker,
+        memory: Slice<'_>,
+        access: Access,
+        secret: Uuid,
+    ) -> Result<Self> {
         let (shared, worker) = (&worker.shared, worker.id());
         let memory = memory.require_kept("exposed")?;
         let memory = memory.check(shared.domains(), access == Access::ReadWrite)?;
         let no_buffer = || Error::new(ErrorKind::InvalidArgument, "a region needs a buffer");
-        let (memory, secret) = (memory.ok_or_else(no_buffer)?, Uuid::random()?);
-        let memory = memory.without_view();
+        let memory = memory.ok_or_else(no_buffer)?.without_view();
         protection::check(memory.storage, memory.piece, access)?;
         shared.domains().generation.require_current()?;
         let tickets = DeviceTickets::new(memory.storage, memory.piece, access);
         let io = &mut shared.lock()?.io;
+        if io.keys.regions.has_key(&secret) {
+            let message = "another region of this worker has the same secret";
+            return Err(Error::new(ErrorKind::InvalidArgument, message));
+        }
         if tickets.is_some() {
             io.keys.exports.end_freed(&mut io.keys.regions, &mut io.peers);
         }

@@ -125,7 +125,19 @@ impl Worker {
     /// A peer on this host may map it, and can then see the whole allocation that it is part of.
     /// Registered memory that does not allow the access, such as a read-only mapping, is refused.
     pub fn expose<'a>(&self, memory: impl Into<Slice<'a>>, access: Access) -> Result<Region> {
-        Region::new(self, memory.into(), access)
+        Region::new(self, memory.into(), access, Uuid::random()?)
+    }
+
+    /// Like [`expose`](Self::expose), under a secret of 16 random bytes that the caller has drawn.
+    /// Several workers can so expose the same memory under one secret, from which a peer of any of
+    /// them makes the key with [`Key::new`](crate::Key::new). One worker refuses a secret in use.
+    pub fn expose_under<'a>(
+        &self,
+        secret: [u8; 16],
+        memory: impl Into<Slice<'a>>,
+        access: Access,
+    ) -> Result<Region> {
+        Region::new(self, memory.into(), access, Uuid(secret))
     }
 
     /// Polls the transports once and runs the handlers that are due. Says whether anything happened.
@@ -275,6 +287,12 @@ impl Worker {
         let _ = self.event_fd.0.read();
         engine.hand_over();
         engine.io.requests.wakeups.arm(self.event_fd.clone().into())
+    }
+
+    /// Wakes a thread that sleeps on [`event_fd`](Self::event_fd), or else makes the next
+    /// [`arm`](Self::arm) return `false`.
+    pub fn wake(&self) {
+        self.shared.with_engine(|engine| engine.io.requests.wakeups.announce());
     }
 
     /// Makes a queue that tells which of this worker's requests have ended.

@@ -33,7 +33,7 @@ const MAX_FILE_LEN: u64 = 1 << 20;
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Source {
-    /// Nobody set it.
+    /// Nobody set it, or only [`ContextBuilder::set_default`](crate::ContextBuilder::set_default).
     Default,
     /// The file that `FERROLANE_CONFIG` names.
     File,
@@ -98,6 +98,13 @@ struct Assignment {
     label: String,
 }
 
+impl Assignment {
+    fn in_code((name, value): &(String, String), source: Source) -> Self {
+        let label = format!("setting `{name}`");
+        Self { name: canonical(name), value: value.clone(), source, label }
+    }
+}
+
 /// Every assignment, with the highest precedence last. They are checked only after the plugins have
 /// declared their settings.
 pub(crate) struct Typed(Vec<Assignment>);
@@ -110,13 +117,14 @@ impl Typed {
         let (file, from_environment) = read_environment(variables)?;
         let mut assignments = file.map(read_file).transpose()?.unwrap_or_default();
         assignments.extend(from_environment);
-        assignments.extend(of_builder.iter().map(|(name, value)| Assignment {
-            name: canonical(name),
-            value: value.clone(),
-            source: Source::Builder,
-            label: format!("setting `{name}`"),
-        }));
+        assignments.extend(of_builder.iter().map(|it| Assignment::in_code(it, Source::Builder)));
         Ok(Self(assignments))
+    }
+
+    /// Adds assignments that all others override.
+    pub(crate) fn with_defaults(self, defaults: &[(String, String)]) -> Self {
+        let defaults = defaults.iter().map(|it| Assignment::in_code(it, Source::Default));
+        Self(defaults.chain(self.0).collect())
     }
 
     pub(crate) fn get(&self, name: &str) -> Option<(&str, Source)> {
@@ -234,6 +242,7 @@ fn check_names(table: &[Setting], assignments: &[Assignment]) -> Result<()> {
     static WARNED_OF: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
 
     for (index, Assignment { name, value, source, label }) in assignments.iter().enumerate() {
+        let is_in_code = matches!(source, Source::Builder | Source::Default);
         if !table.iter().any(|setting| setting.name == name) {
             let known = table.iter().map(|setting| setting.name);
             let nearest = match source {
@@ -241,7 +250,7 @@ fn check_names(table: &[Setting], assignments: &[Assignment]) -> Result<()> {
                 _ => value::nearest(name, known).into(),
             };
             let why = format!("there is no such setting; did you mean `{nearest}`?");
-            if *source == Source::Builder {
+            if is_in_code {
                 return Err(wrong(label, why));
             }
             if WARNED_OF.lock().insert(label.clone()) {
@@ -253,7 +262,7 @@ fn check_names(table: &[Setting], assignments: &[Assignment]) -> Result<()> {
         let rival = assignments[..index].iter().find(|other| {
             (&other.name, other.source) == (name, *source) && other.value.trim() != value.trim()
         });
-        if let Some(rival) = rival.filter(|_| *source != Source::Builder) {
+        if let Some(rival) = rival.filter(|_| !is_in_code) {
             return Err(wrong(label, format!("it contradicts {}", rival.label)));
         }
     }

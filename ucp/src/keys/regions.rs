@@ -298,6 +298,10 @@ impl Regions {
         self.exposed.get(&region).filter(is_usable).filter(|_| self.held[id].contains_key(&region))
     }
 
+    pub(crate) fn has_key(&self, key: &Uuid) -> bool {
+        self.by_key.contains_key(key)
+    }
+
     /// Whether the region is exposed, or its revocation is pending.
     pub(super) fn contains(&self, region: RegionId) -> bool {
         self.exposed.contains_key(&region)

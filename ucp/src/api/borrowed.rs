@@ -6,6 +6,7 @@ use super::context::check_addresses;
 use crate::{
     Buffer, Context, Error, ErrorKind, MemoryType, Piece, Result, Slice,
     memory::{BorrowedAllocations, Domains, Storage},
+    sys::is_in_heap,
     uct::{Backing, Memory},
 };
 
@@ -58,7 +59,8 @@ impl Context {
     /// put or a get only until a later [flush](crate::Endpoint::flush) has succeeded.
     #[inline]
     pub unsafe fn borrow(&self, ptr: *mut u8, len: usize) -> Result<Borrowed<'_>> {
-        if len > 0 {
+        self.domains.generation.require_current()?;
+        if len > 0 && !is_in_heap(ptr.addr()) {
             check_addresses(ptr, len)?;
             let memory = self.domains.detect(ptr as usize, len)?;
             if !memory.memory_type.is_host() {

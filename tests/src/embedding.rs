@@ -2,7 +2,7 @@
 
 use std::{collections::HashSet, thread};
 
-use ferrolane::{Access, AtomicOp, Context, ErrorKind, Key, Reason, Slice, Source};
+use ferrolane::{Access, AtomicOp, Context, ErrorKind, Key, Match, Reason, Request, Slice, Source};
 use ferrolane_harness::{Launch, Outcome, Puppet, Suite, TIMEOUT, assert_error, cases};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
@@ -19,6 +19,7 @@ pub(super) fn add(suite: &mut Suite) {
             an_expected_fallback_is_counted_in_silence,
         ]
     );
+    cases!(suite, [short_sends_end_without_a_receive].set("buffered_send", "1M"));
     cases!(suite, [the_environment_overrides_a_default].set("timeout", "7s"));
 }
 
@@ -29,7 +30,7 @@ fn an_abort_ends_a_send_that_nobody_receives() -> Outcome {
     let accepted = theirs.accept().finish()?;
     let send = endpoint.send_sync(1, Slice::EMPTY)?;
     endpoint.abort();
-    assert_error(send.finish(), ErrorKind::Cancelled, &["aborted"]);
+    assert_error(send.finish(), ErrorKind::PeerFailed, &["aborted"]);
     assert_error(accepted.closed().finish(), ErrorKind::PeerFailed, &[]);
     endpoint.abort();
     Ok(())
@@ -90,6 +91,36 @@ fn an_expected_fallback_is_counted_in_silence() -> Outcome {
     endpoint.atomic(&endpoint.import(&key)?, AtomicOp::Add(1u32))?.finish()?;
     assert_eq!(endpoint.counters().fallbacks, 1);
     Ok(())
+}
+
+fn short_sends_end_without_a_receive() -> Outcome {
+    const LIMIT: usize = 1 << 20;
+    let context = Context::new()?;
+    let (ours, theirs) = (context.worker()?, context.worker()?);
+    let endpoint = ours.connect(&theirs.address())?;
+    let data = context.adopt(vec![1; LIMIT + 1]);
+    assert!(endpoint.send(0, data.slice(0, 8 << 10))?.is_done());
+    theirs.recv(0, &context.adopt(vec![0; LIMIT]))?.finish()?;
+    let synchronous = endpoint.send_sync(1, data.slice(0, LIMIT))?;
+    let long = endpoint.send(2, &data)?;
+    for (tag, is_asked) in [(3, false), (4, true)] {
+        let short = context.adopt(vec![tag; LIMIT]);
+        let send = endpoint.send(tag.into(), &short)?;
+        while is_asked && !send.is_done() {
+            theirs.buffer_unmatched();
+        }
+        send.finish()?;
+        short.write(0, &[0; 8])?;
+    }
+    assert!(!synchronous.is_done() && !long.is_done());
+    let target = context.adopt(vec![0; LIMIT + 1]);
+    for (tag, byte, len) in [(1, 1, LIMIT), (2, 1, LIMIT + 1), (3, 3, LIMIT), (4, 4, LIMIT)] {
+        let received = theirs.recv(Match::any(), &target)?.finish()?;
+        assert_eq!((received.tag, received.len), (tag, len));
+        assert!(target.to_vec()?[..len].iter().all(|&it| it == byte));
+    }
+    assert!(theirs.pending()?.is_empty());
+    Ok(Request::all([synchronous, long])?.finish()?)
 }
 
 fn the_environment_overrides_a_default() -> Outcome {

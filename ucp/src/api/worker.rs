@@ -215,6 +215,12 @@ impl Worker {
         Some(Message::new(self.shared.clone(), self.shared.test(claim).ok()??))
     }
 
+    /// Starts to buffer the unmatched messages whose senders allow that by `FERROLANE_BUFFERED_SEND`,
+    /// so that their sends end. It happens by itself within 0.2 s; call this when you are idle.
+    pub fn buffer_unmatched(&self) {
+        self.shared.with_engine(|engine| engine.receiver.buffer_unmatched(&mut engine.io));
+    }
+
     /// The next notification, whose bytes are its [`header`](Message::header). If the request is
     /// dropped, none is lost.
     pub fn notification(&self) -> Request<Message> {

@@ -85,6 +85,7 @@ pub(crate) struct Config {
     pub timeout: Duration,
     pub spin: Duration,
     pub message_window: usize,
+    pub buffered_send: usize,
     /// The finest events that go to standard error.
     pub log: LevelFilter,
 }
@@ -194,6 +195,7 @@ impl Config {
             timeout: values.duration("timeout").unwrap_or_default(),
             spin: values.duration("spin").unwrap_or_default(),
             message_window: values.size("message_window").unwrap_or_default(),
+            buffered_send: values.size("buffered_send").unwrap_or_default(),
             log: values.text("log").and_then(|it| it.parse().ok()).unwrap_or(LevelFilter::WARN),
             values,
         };

@@ -112,6 +112,13 @@ pub(super) const SETTINGS: &[Setting] = &[
                here; at least 64k. Beyond it the sender waits.",
     },
     Setting {
+        name: "buffered_send",
+        kind: SettingKind::Size,
+        default: "0",
+        help: "A tagged message of up to this size that goes by rendezvous is buffered by its \
+               receiver if no receive comes for it, so that its send ends.",
+    },
+    Setting {
         name: "log",
         kind: SettingKind::Choice(&["warn", "info", "debug", "trace"]),
         default: "warn",

@@ -14,16 +14,17 @@ use super::{
     receive::{Landing, Receiver},
 };
 use crate::{
-    Piece, Result,
+    Operation, Piece, Result,
     base::{ConnId, RequestId, Space},
     memory::{Checked, Footprint, OwnedRange, Storage},
     peer::Connection,
     request::{
-        Arrival, Continuation, OwnCopy, Requests, StreamPosition, StreamRequest, Subject, Waited,
-        cancelled,
+        Arrival, Continuation, Follower, OwnCopy, Requests, StreamPosition, StreamRequest, Subject,
+        Waited, cancelled,
     },
     select::{Purpose, UsedPath},
     transfer::Io,
+    wire::NO_ID,
 };
 
 /// What is left to do for a receive whose message was taken from it while the data was moving.
@@ -210,6 +211,39 @@ impl Receiver {
         *stage =
             Stage::Rescuing(Box::new(Rescue { drained: drained.chain(end).collect(), copy, next }));
         Box::new(arrival)
+    }
+
+    /// Fetches the unmatched messages that may be buffered, as if a receive had given each of them up.
+    pub(crate) fn buffer_unmatched(&mut self, io: &mut Io) {
+        if !std::mem::take(&mut self.has_bufferable) {
+            return;
+        }
+        for kept in self.mailboxes.of(Space::Tagged).messages_mut() {
+            if !kept.may_be_buffered() || is_lost(io, kept) {
+                continue;
+            }
+            let copy = empty_copy(io, kept.summary().len);
+            let arrival = Box::new(Arrival {
+                rts: kept.rts.take(),
+                send: std::mem::replace(&mut kept.send, NO_ID),
+                ..Arrival::new(kept.link.clone(), (kept.space, kept.tag), &[], kept.sequence)
+            });
+            let subject = || Subject::Matched(self.matched.vacant_key());
+            let request = io.requests.open_bare(Operation::Receive, subject);
+            io.requests.set_follower(request, Follower::Nobody);
+            spawn_fetch(io, request, &arrival, &copy.storage, 0);
+            kept.copy = Some(Box::new(copy.clone()));
+            let rescue = Rescue { drained: Vec::new(), copy: Some(copy), next: None };
+            self.matched.insert(Matched {
+                request,
+                arrival,
+                buffer: None,
+                pattern: None,
+                position: StreamPosition::default(),
+                stage: Stage::Rescuing(Box::new(rescue)),
+                in_transport: None,
+            });
+        }
     }
 
     /// The transfer into the buffer has ended, or else the one into the message's own copy.

@@ -325,6 +325,11 @@ impl<R, M> Matcher<R, M> {
         self.message_indexes.search(pattern, all)
     }
 
+    /// The messages that are kept, in no order.
+    pub(super) fn messages_mut(&mut self) -> impl Iterator<Item = &mut M> {
+        self.messages.iter_mut().map(|(_, node)| &mut node.value.message)
+    }
+
     pub(super) fn message(&self, id: u32) -> &M {
         &self.messages[id as usize].value.message
     }

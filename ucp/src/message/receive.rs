@@ -36,6 +36,8 @@ pub(crate) struct Receiver {
     pub guards: BufferGuards,
     /// The last message found no receive, or took the last one.
     pub has_run_out: bool,
+    /// One that may be buffered has been kept since they last were.
+    pub(super) has_bufferable: bool,
     pub(super) matched: Slab<Matched>,
     pub(super) landings: PerConnection<Option<Landing>>,
     /// The copies out of the buffers of receives that were given up. Each has two positions that
@@ -304,10 +306,11 @@ impl Receiver {
         header: &[u8],
         rts: Rts,
     ) -> Result<()> {
-        let charge = charge_for(header.len());
+        let prepaid = if label.kind == kind::PREPAID_RTS { rts.piece.len } else { 0 };
+        let charge = charge_for(header.len() + prepaid);
         io.peers.charge(id, label.space(), charge)?;
-        // Its charge has counted the message and its header.
-        let data = (0, rts.piece.len as u64);
+        // Its charge has counted the rest.
+        let data = (0, (rts.piece.len - prepaid) as u64);
         io.peers.connections[id].counters.count_inbound(Operation::sending(label.space()), data);
         let mut arrival =
             self.mailboxes.new_arrival(&io.peers.connections[id].link, label, header, charge);
@@ -332,6 +335,10 @@ impl Receiver {
         {
             self.mailboxes.decline(io, arrival, Err(closed_unreceived()));
         } else {
+            if arrival.may_be_buffered() {
+                self.has_bufferable = true;
+                io.housekeeping.schedule();
+            }
             self.mailboxes.of(space).keep(tag, peer, arrival, sequence);
             self.has_run_out = true;
             io.requests.wakeups.announce();

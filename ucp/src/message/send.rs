@@ -20,12 +20,16 @@ use crate::{
     select::{Job, Purpose, Table, Topology, UsedPath, Way, plans},
     transfer::Io,
     uct::{Backing, Posted},
-    wire::{Label, NO_ID, Rts, kind, violation},
+    wire::{Label, MAX_PREPAID, NO_ID, Rts, kind, violation},
 };
 
 /// The most that the notifications, or the active messages of one id, take while they wait to be
 /// sent. Their headers are copies, so nothing else bounds a program that never waits for them.
 const MAX_BACKLOG: usize = 128 << 20;
+
+/// With `buffered_send`, heap memory up to this size is eager even where a rendezvous is cheaper.
+/// Programs that were written for UCX free such a buffer as soon as a later send has ended.
+const BUFFERED_AT_ONCE: usize = 8 << 10;
 
 /// A message as the user gives it.
 #[derive(Clone, Copy)]
@@ -95,7 +99,8 @@ impl Sends {
         let way = |plan: usize| table.plans()[plan].route.way;
         let unmappable = plans::without_mapping(topology, table.clone());
         let eager = unmappable.ranges().take_while(|&(.., plan)| way(plan).is_eager());
-        let unmappable_below = eager.last().map_or(0, |(_, to, _)| to + 1);
+        let least = domains.config.buffered_send.min(BUFFERED_AT_ONCE);
+        let unmappable_below = eager.last().map_or(0, |(_, to, _)| to.max(least) + 1);
         let first = table.ranges().next().filter(|&(.., plan)| way(plan) == Way::Inline);
         let inline_below = first.map_or(0, |(_, to, _)| to.min(MAX_INLINE) + 1);
         let (backlog, unfinished, promised) = Default::default();
@@ -317,8 +322,13 @@ impl Sender {
             sends.eager_way(data).filter(|_| is_affordable)
         });
         let eager_len = data.filter(|_| way.is_some()).map_or(0, |data| data.piece.len);
-        let Some(overdraft) = conn.send_credit.spend(space, message.header.len() + eager_len)
-        else {
+        let may_buffer = way.is_none() && space == Space::Tagged && !message.synchronous;
+        let prepaid = data.filter(|_| may_buffer).map(|data| data.piece.len).filter(|&len| {
+            len <= domains.config.buffered_send.min(MAX_PREPAID)
+                && conn.send_credit.affords_eager(space, len)
+        });
+        let paid = message.header.len() + prepaid.unwrap_or(eager_len);
+        let Some(overdraft) = conn.send_credit.spend(space, paid) else {
             return false;
         };
         if let Some(way) = way.filter(|_| space != Space::Notifications) {
@@ -334,7 +344,11 @@ impl Sender {
         });
 
         let send = (&message, conn.link.peer);
-        let mut label = message.label(if way.is_some() { kind::EAGER } else { kind::RTS });
+        let mut label = message.label(match (way, prepaid) {
+            (Some(_), _) => kind::EAGER,
+            (None, None) => kind::RTS,
+            (None, Some(_)) => kind::PREPAID_RTS,
+        });
         if way.is_none()
             || message.synchronous
             || overdraft.is_some()

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::{link::Link, position::StreamPosition};
 use crate::{
     PeerId, Piece,
-    base::Space,
+    base::{Space, charge_for},
     memory::BufferRef,
     wire::{NO_ID, Rts},
 };
@@ -90,6 +90,12 @@ impl Arrival {
         let elsewhere = self.rts.map(|it| it.piece).or(self.copy.as_ref().map(|it| it.piece));
         let len = elsewhere.map_or(self.bytes.len() - usize::from(self.header_len), |it| it.len);
         Received { peer: self.link.peer, tag: self.tag, len }
+    }
+
+    /// Whether its data is still with a sender that has paid for it to be kept here.
+    #[inline]
+    pub(crate) fn may_be_buffered(&self) -> bool {
+        self.rts.is_some() && self.charge as usize > charge_for(self.header_len.into())
     }
 
     pub(crate) fn sender_waits(&self) -> bool {

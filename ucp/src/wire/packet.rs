@@ -21,6 +21,8 @@ pub(crate) const MAX_PIECES: usize = 500;
 /// The most pieces of a put or a get, if its payload is scattered on either side, and if it is not.
 pub(crate) const MAX_SCATTERED: usize = 1024;
 pub(crate) const MAX_PACKED: usize = 2048;
+/// The longest data that a `PREPAID_RTS` announces.
+pub(crate) const MAX_PREPAID: usize = 1 << 30;
 /// In place of an id: nobody waits for an answer.
 pub(crate) const NO_ID: u32 = u32::MAX;
 
@@ -42,6 +44,8 @@ pub(crate) mod kind {
     pub(crate) const CONFIRM: u8 = 13;
     /// The window whose number follows is no longer congested.
     pub(crate) const RESUME: u8 = 14;
+    /// An `RTS` whose data has been paid for, so that the receiver may buffer it.
+    pub(crate) const PREPAID_RTS: u8 = 24;
 }
 
 /// Opens `EAGER` and `RTS`. The user's header follows, and then inline data or an [`Rts`].
@@ -182,10 +186,11 @@ impl<'a> Packet<'a> {
                 let (label, header, inline) = Label::split(bytes)?;
                 Some(Self::Eager { label, header, inline })
             }
-            kind::RTS => {
+            kind::RTS | kind::PREPAID_RTS => {
                 let (label, header, rest) = Label::split(bytes)?;
                 let rts = Rts::read_from_bytes(rest).ok().filter(|_| label.send != NO_ID)?;
-                Some(Self::Rts { label, header, rts })
+                let fits = label.kind == kind::RTS || rts.piece.len <= MAX_PREPAID;
+                fits.then_some(Self::Rts { label, header, rts })
             }
             kind::FINISHED | kind::REPLY | kind::CREDIT => Self::parse_answer(bytes),
             kind::PUT | kind::GET | kind::COPY | kind::ATOMIC => Self::parse_request(bytes),

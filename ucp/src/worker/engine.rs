@@ -510,6 +510,7 @@ impl Engine {
         let Self { io, transfers, server, .. } = self;
         io.housekeeping.cancel();
         self.receiver.expire();
+        self.receiver.buffer_unmatched(io);
         // A task that waits for its pool to be pinned has taken no slot yet, and unpinning could
         // deadlock with a stream that waits.
         let has_staging = io.tasks.any_parked()

@@ -83,6 +83,9 @@ fn packets() {
     let region = RegionInfo { id: 5, len: 6, memory_type, device: None, access, origin };
     let error = || Error::new(ErrorKind::Rejected, "no");
     let (nine, zero) = (b"\x09\0\0\0\0\0\0\0", b"\0\0\0\0\0\0\0\0");
+    let rts = Rts { export: 9, piece: PIECE };
+    let prepaid = Packet::Rts { label: label(kind::PREPAID_RTS), header: b"hi", rts };
+    pin(&prepaid, &[b"\x18", LABEL_RECORD, b"hi", nine, PIECE_RECORD]);
     each_variant!(pin, Packet {
         Eager { label: label(kind::EAGER), header: b"hi", inline: b"data" }
             => &[b"\x01", LABEL_RECORD, b"hi", b"data"],

@@ -32,7 +32,7 @@ enum Subcommand {
     Explain(ExplainArgs),
     /// Measure bandwidth and latency, and check the bytes that arrive
     Perf(Box<PerfArgs>),
-    /// Run a program, and all its children, with Ferrolane as `nixl`
+    /// Run a program, and all its children, with Ferrolane as `nixl` and as UCX
     Run(RunArgs),
     /// The processes that the other commands start
     #[command(subcommand, hide = true)]

@@ -3,6 +3,7 @@
 pub(crate) mod explain;
 mod file_args;
 pub(crate) mod info;
+mod mpi;
 pub(crate) mod perf;
 mod refusals;
 pub(crate) mod run;

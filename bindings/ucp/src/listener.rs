@@ -1,0 +1,65 @@
+//! A UCP listener. The core has accepted a connection by the time that the client is asked, so a
+//! connection request is an endpoint whose messages still wait.
+
+use std::{
+    cell::{Cell, RefCell},
+    net::SocketAddr,
+    rc::Rc,
+};
+
+use crate::{abi::*, endpoint::Ep, status::Result, watches::WatchId, worker::Worker};
+
+pub(crate) struct Listener {
+    pub worker: *const Worker,
+    pub address: SocketAddr,
+    /// `None` once it has been destroyed.
+    core: RefCell<Option<ferrolane::Listener>>,
+    handler: ucp_listener_conn_handler_t,
+    /// The handler is given endpoints, and not requests for them.
+    accepts_all: bool,
+    next: Cell<Option<WatchId>>,
+}
+
+impl Listener {
+    pub(crate) fn new(
+        worker: &Worker,
+        address: SocketAddr,
+        handler: ucp_listener_conn_handler_t,
+        accepts_all: bool,
+    ) -> Result<Rc<Self>> {
+        let core = worker.core.listen(&address.to_string())?;
+        let address = core.address().parse().unwrap_or(address);
+        let (core, next) = (RefCell::new(Some(core)), Cell::default());
+        let this = Rc::new(Self { worker, address, core, handler, accepts_all, next });
+        this.await_connection(worker);
+        Ok(this)
+    }
+
+    fn await_connection(self: &Rc<Self>, worker: &Worker) {
+        let Some(accept) = self.core.borrow().as_ref().map(|it| it.accept()) else { return };
+        let this = self.clone();
+        self.next.set(Some(worker.watches.event(accept, move |worker, connection| {
+            this.next.set(None);
+            let Ok(endpoint) = connection else { return };
+            if this.core.borrow().is_none() {
+                return endpoint.abort();
+            }
+            this.await_connection(worker);
+            let ep = Ep::accepted(worker, endpoint);
+            if this.accepts_all {
+                ep.accept();
+            }
+            // SAFETY: the client has given this handler and argument for this listener.
+            this.handler.cb.inspect(|handler| unsafe { handler(ep.handle(), this.handler.arg) });
+        })));
+    }
+
+    /// Stops listening, and breaks the connections that the client has not been told of.
+    pub(crate) fn destroy(&self, worker: &Worker) {
+        let Some(core) = self.core.take() else { return };
+        self.next.get().inspect(|&next| worker.watches.cancel(next));
+        while let Some(Ok(endpoint)) = core.accept().test() {
+            endpoint.abort();
+        }
+    }
+}

@@ -2,8 +2,6 @@
 
 use std::sync::LazyLock;
 
-use nix::libc;
-
 /// `start_brk` is field 47 of a process's `stat`. The second, its name, may hold any character.
 static START: LazyLock<usize> = LazyLock::new(|| {
     let stat = std::fs::read("/proc/thread-self/stat").unwrap_or_default();
@@ -13,15 +11,31 @@ static START: LazyLock<usize> = LazyLock::new(|| {
     start.filter(|&start| start > 0).unwrap_or(usize::MAX)
 });
 
-/// This makes no system call, and is far quicker than asking a GPU's driver.
+/// Where the heap ends. UCX's memory hooks patch `sbrk`, which then makes a system call.
+#[cfg(target_env = "gnu")]
 #[inline]
-pub(crate) fn is_in_heap(address: usize) -> bool {
-    // SAFETY: an increment of 0 only reads the break. A failure gives -1.
-    let end = unsafe { libc::sbrk(0) }.addr();
-    end != usize::MAX && (*START..end).contains(&address)
+fn end() -> usize {
+    use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+    // SAFETY: glibc exports its record of the break, a pointer that it stores whole.
+    unsafe extern "C" {
+        safe static __curbrk: AtomicUsize;
+    }
+    __curbrk.load(Relaxed)
 }
 
-#[cfg(test)]
+#[cfg(not(target_env = "gnu"))]
+fn end() -> usize {
+    0
+}
+
+/// This is far quicker than asking a GPU's driver.
+#[inline]
+pub(crate) fn is_in_heap(address: usize) -> bool {
+    (*START..end()).contains(&address)
+}
+
+#[cfg(all(test, target_env = "gnu"))]
 mod tests {
     use super::*;
 

@@ -468,6 +468,30 @@ static void atomics_return_the_old_word(void) {
     }
 }
 
+// This is how `ucx_perftest` reads and writes a word of its own GPU memory.
+static void an_endpoint_to_oneself_reaches_a_mapping(void) {
+    struct window window = open_window(NULL, 4096, UCP_MEM_MAP_ALLOCATE);
+    ucp_address_t *address;
+    void *key;
+    size_t len;
+    ucp_rkey_h rkey;
+    OK(ucp_worker_get_address(worker, &address, &len));
+    ucp_ep_h self = make_ep((ucp_ep_params_t){UCP_EP_PARAM_FIELD_REMOTE_ADDRESS, .address = address}, NULL);
+    OK(ucp_rkey_pack(context, window.memh, &key, &len));
+    OK(ucp_ep_rkey_unpack(self, key, &rkey));
+    char word = pattern(0, 7), back = 0;
+    OK(ucp_put(self, &word, 1, (uint64_t)window.ours + 9, rkey));
+    OK(ucp_ep_flush(self));
+    OK(ucp_put(ep, window.ours + 9, 1, window.theirs + 10, window.rkey));
+    OK(ucp_ep_flush(ep));
+    barrier();
+    OK(ucp_get(self, &back, 1, (uint64_t)window.ours + 10, rkey));
+    CHECK(back == word && holds(window.ours + 9, 1, 7, 0));
+    ucp_rkey_destroy(rkey);
+    ucp_ep_destroy(self);
+    close_window(&window);
+}
+
 static void ours_a_key_serves_a_later_worker(void) {
     struct window window = open_window(allocate(8, 0), 8, 0);
     ucp_worker_h later = make_worker();
@@ -649,6 +673,7 @@ static const struct {
     CASE(a_stream_keeps_no_boundaries),
     CASE(puts_and_gets_reach_mapped_and_allocated_memory),
     CASE(atomics_return_the_old_word),
+    CASE(an_endpoint_to_oneself_reaches_a_mapping),
     CASE(a_listener_accepts_and_rejects),
     CASE(a_sleeper_is_woken),
     CASE(threads_share_a_worker),

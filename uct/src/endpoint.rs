@@ -1,6 +1,6 @@
 //! One-sided operations on a peer's memory.
 
-use crate::{IndirectRma, Layout, Memory, Operation, Refusal, Result};
+use crate::{IndirectRma, Layout, LinkCount, Memory, Operation, Refusal, Result};
 
 /// Names a pending operation in its [`Event::Completed`](crate::Event::Completed).
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -173,6 +173,12 @@ pub trait Endpoint: Send {
     #[doc(hidden)]
     fn indirect(&mut self) -> Option<&mut dyn IndirectRma> {
         None
+    }
+
+    /// What each pair of network adapters has carried, of those that it has used.
+    #[doc(hidden)]
+    fn links(&self) -> Vec<LinkCount> {
+        Vec::new()
     }
 }
 

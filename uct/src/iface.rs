@@ -3,8 +3,8 @@
 use std::{os::fd::BorrowedFd, time::Duration};
 
 use crate::{
-    Access, Attachment, ChannelId, Channels, Device, Endpoint, LaneEvent, Memory, Peer, Query,
-    Refusal, Result, Ticket, Token,
+    Access, Attachment, ChannelId, Channels, Device, Endpoint, LaneEvent, Memory, NetworkLink,
+    Peer, Query, Refusal, Result, Ticket, Token,
 };
 
 /// Something that [`Iface::progress`] found.
@@ -49,6 +49,12 @@ pub trait Iface: Send {
 
     /// Makes the endpoint for one-sided operations towards a reachable peer, without its help.
     fn connect(&mut self, peer: &Peer) -> Result<Box<dyn Endpoint>, Refusal>;
+
+    /// The pairs of network adapters that would carry host memory to a reachable peer.
+    #[doc(hidden)]
+    fn links(&self, _peer: &Peer) -> Vec<NetworkLink> {
+        Vec::new()
+    }
 
     /// Active messages.
     fn channels(&mut self) -> Option<&mut dyn Channels> {

@@ -16,9 +16,9 @@ use crate::Uuid;
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct NetworkLink {
-    /// This host's interface.
+    /// This host's interface, or its RDMA adapter.
     pub interface: String,
-    /// The peer's address.
+    /// The peer's address. It is unspecified for an adapter that has none.
     pub peer: IpAddr,
 }
 
@@ -41,14 +41,14 @@ impl fmt::Display for NetworkLink {
     }
 }
 
-/// What one link has carried for a connection's messages.
+/// What one link has carried for a connection.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct LinkCount {
     /// The link.
     #[serde(flatten)]
     pub link: NetworkLink,
-    /// How many working sockets it has now.
+    /// How many working sockets it has now. A pair of RDMA adapters counts as one.
     pub sockets: u64,
     /// The bytes that were given to it, with headers and with what was sent again.
     pub sent: u64,

@@ -53,36 +53,39 @@ def test_without_a_token_another_user_gets_no_metadata(monkeypatch):
     assert "user 1002" in answer and "FERROLANE_TOKEN" in answer
 
 
-def first_host():
+def first_host(first_ip, second_ip):
     """Makes the second host, and serves it."""
     second = subprocess.Popen(
-        ["unshare", "--net", sys.executable, __file__, "second_host"],
+        ["unshare", "--net", sys.executable, __file__, "second_host", first_ip, second_ip],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         text=True,
     )
     second.stdout.readline()
-    set_up("first", "192.0.2.1", f"link add first type veth peer name second netns {second.pid}")
-    os.environ["FERROLANE_TOKEN"] = "right"
+    set_up("first", first_ip, f"link add first type veth peer name second netns {second.pid}")
+    os.environ.update(FERROLANE_TOKEN="right", FERROLANE_PORTS="20000-20009")
     rig = Rig(OURS)
     agent = rig.agent("a", enable_listen_thread=True, listen_port=5555)
+    listening = subprocess.check_output(["ss", "-Hltn"], text=True).splitlines()
+    ports = {int(line.split()[3].rpartition(":")[2]) for line in listening}
+    assert {5555} < ports <= {5555, *range(20000, 20010)}, listening
     array, address = rig.register(agent, SIZE, 1)
     second.communicate(f"{address}\n", timeout=120)
     assert second.returncode == 0
     assert rig.notes(agent, 1) == {"b": [b"written"]} and (array == noise(SIZE, 2)).all()
 
 
-def second_host():
+def second_host(first_ip, second_ip):
     print("it has its namespace", flush=True)
     theirs, rig = int(input()), Rig(OURS)
-    set_up("second", "192.0.2.2")
+    set_up("second", second_ip)
     for token in ("", "wrong"):
         os.environ["FERROLANE_TOKEN"] = token
         with pytest.raises(errors.nixlNotAllowedError):
-            rig.agent("stranger").fetch_remote_metadata("a", "192.0.2.1", 5555)
+            rig.agent("stranger").fetch_remote_metadata("a", first_ip, 5555)
     os.environ["FERROLANE_TOKEN"] = "right"
     agent = rig.agent("b")
-    agent.fetch_remote_metadata("a", "192.0.2.1", 5555)
+    agent.fetch_remote_metadata("a", first_ip, 5555)
     (copy, here), (_, source) = rig.register(agent, SIZE, 3), rig.register(agent, SIZE, 2)
     rig.run(agent, rig.ranges(agent, "READ", [(here, SIZE)], [(theirs, SIZE)], "a"))
     assert (copy == noise(SIZE, 1)).all()
@@ -90,17 +93,19 @@ def second_host():
 
 
 def set_up(device, address, *first):
-    commands = [*first, f"address add {address}/24 dev {device}", f"link set {device} up"]
+    subnet = f"{address}/64 nodad" if ":" in address else f"{address}/24"
+    commands = [*first, f"address add {subnet} dev {device}", f"link set {device} up"]
     subprocess.run(["ip", "-batch", "-"], input="\n".join(commands), text=True, check=True)
 
 
-def test_agents_reach_each_other_across_a_network_with_only_a_token_set():
+@pytest.mark.parametrize("prefix", ["192.0.2.", "2001:db8::"])
+def test_agents_reach_each_other_across_a_network_with_only_a_token_set(prefix):
     if not can_make_networks():
         pytest.skip("it needs `ip` and the right to make a network namespace")
     environment = {name: it for name, it in os.environ.items() if not name.startswith("FERROLANE_")}
-    command = [*OWN_NETWORK, sys.executable, Path(__file__), "first_host"]
+    command = [*OWN_NETWORK, sys.executable, Path(__file__), "first_host", f"{prefix}1", f"{prefix}2"]
     subprocess.run(command, env=environment, check=True, timeout=180)
 
 
 if __name__ == "__main__":
-    globals()[sys.argv[1]]()
+    globals()[sys.argv[1]](*sys.argv[2:])

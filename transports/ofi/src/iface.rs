@@ -12,7 +12,7 @@ use std::{
 
 use ferrolane_uct::{
     Access, Attachment, Channel, ChannelId, Channels, Endpoint, Error, Event, Exporter, Iface,
-    Memory, Peer, Query, Readiness, Reason, Refusal, Result, Scope, Ticket,
+    Memory, NetworkLink, Peer, Query, Readiness, Reason, Refusal, Result, Scope, Ticket,
 };
 use nix::{
     errno::Errno,
@@ -24,6 +24,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     fabric::Port,
     keys,
+    lanes::{self, Rates},
     md::Shared,
     messages::{Messaging, OfiChannel},
     random,
@@ -151,6 +152,15 @@ impl Iface for OfiIface {
         let (address, routes) = self.routes(peer)?;
         let new = || Arc::new(Mutex::new(Transfers::new(&self.shared)));
         Ok(Box::new(OfiEndpoint::new(self.transfers.get_or_insert_with(new), &address, routes)))
+    }
+
+    fn links(&self, peer: &Peer) -> Vec<NetworkLink> {
+        let Ok((address, routes)) = self.routes(peer) else { return Vec::new() };
+        let theirs = Rates::new(address.rails.iter().map(|it| Some(it.gb_s)).collect(), false);
+        let lanes = lanes::rank(&routes, &self.shared.host_rates, &theirs);
+        let link =
+            |Route { ours, theirs }| self.shared.nics[ours].link_to(&address.rails[theirs].name);
+        lanes.iter().map(|lane| link(routes[lane.path])).collect()
     }
 
     fn channels(&mut self) -> Option<&mut dyn Channels> {

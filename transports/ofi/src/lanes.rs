@@ -66,7 +66,7 @@ impl Lanes {
 /// The fastest come first, and no two that are used together share an adapter. A GPU's memory takes
 /// only its fastest, which leaves other GPUs' adapters to them.
 #[cold]
-fn rank(routes: &[Route], ours: &Rates, theirs: &Rates) -> Vec<Lane> {
+pub(crate) fn rank(routes: &[Route], ours: &Rates, theirs: &Rates) -> Vec<Lane> {
     let mut rated = Vec::from_iter(routes.iter().enumerate().filter_map(|(path, route)| {
         let (a, b) = (ours.of(route.ours)?, theirs.of(route.theirs)?);
         Some((path, [a.min(b), a.max(b)]))

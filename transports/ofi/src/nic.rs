@@ -1,9 +1,12 @@
 //! An adapter, its price, and what its provider does not do by itself.
 
-use std::sync::{Arc, OnceLock};
+use std::{
+    net::Ipv4Addr,
+    sync::{Arc, OnceLock},
+};
 
 use ferrolane_topology::{PciAddress, Place, live};
-use ferrolane_uct::{Cost, Result};
+use ferrolane_uct::{Cost, NetworkLink, Result};
 
 use crate::{
     fabric::{Domain, Info},
@@ -86,6 +89,14 @@ impl Nic {
     /// Whether it reaches no farther than its own network namespace.
     pub(crate) fn is_local(&self) -> bool {
         matches!(self.info.device(), "lo" | "shm")
+    }
+
+    /// How users see its pair with the peer's port of this name.
+    pub(crate) fn link_to(&self, name: &[u8]) -> NetworkLink {
+        // The name of a port of `efa` begins with an IPv6 address.
+        let bare = name.first_chunk::<16>().filter(|_| self.info.has_layer("efa"));
+        let peer = bare.map(|&bytes| bytes.into()).or_else(|| subnet::ip_in(name));
+        NetworkLink::new(self.info.device(), peer.unwrap_or(Ipv4Addr::UNSPECIFIED.into()))
     }
 
     pub(crate) fn describe(&self) -> ferrolane_uct::Nic {

@@ -6,11 +6,7 @@ use nix::{ifaddrs::getifaddrs, sys::socket::SockaddrStorage};
 
 /// Such as `10.0.1.0/24`, if `address` is a `sockaddr` of one of this host's interfaces.
 pub(crate) fn of(address: &[u8]) -> Option<String> {
-    let ip = match i32::from(u16::from_ne_bytes(*address.first_chunk()?)) {
-        libc::AF_INET => IpAddr::from(*address.get(4..)?.first_chunk::<4>()?),
-        libc::AF_INET6 => IpAddr::from(*address.get(8..)?.first_chunk::<16>()?),
-        _ => return None,
-    };
+    let ip = ip_in(address)?;
     let interface = getifaddrs().ok()?.find(|it| it.address.and_then(ip_of) == Some(ip))?;
     let (network, bits) = match (ip, interface.netmask.and_then(ip_of)?) {
         (IpAddr::V4(ip), IpAddr::V4(mask)) => {
@@ -22,6 +18,15 @@ pub(crate) fn of(address: &[u8]) -> Option<String> {
         _ => return None,
     };
     Some(format!("{network}/{bits}"))
+}
+
+/// The IP address of a `sockaddr`.
+pub(crate) fn ip_in(address: &[u8]) -> Option<IpAddr> {
+    match i32::from(u16::from_ne_bytes(*address.first_chunk()?)) {
+        libc::AF_INET => Some(IpAddr::from(*address.get(4..)?.first_chunk::<4>()?)),
+        libc::AF_INET6 => Some(IpAddr::from(*address.get(8..)?.first_chunk::<16>()?)),
+        _ => None,
+    }
 }
 
 fn ip_of(address: SockaddrStorage) -> Option<IpAddr> {

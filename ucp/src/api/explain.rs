@@ -9,6 +9,7 @@ use crate::{
     Access, Buffer, Endpoint, MemoryType, NetworkLink, Protocol, Reason, Refusal, Rejection,
     RemoteRegion, Request, Result,
     keys::{Picked, RouteQuery},
+    lane::Ifaces,
     memory::{Domains, Storage},
     peer::{Connection, rank_paths},
     request::{Continuation, Subject},
@@ -32,7 +33,8 @@ pub struct Explanation {
     pub paths: Vec<Path>,
     /// The transports that carry no put or get.
     pub rejected: Vec<Rejection>,
-    /// The network links that the messages may take, if they travel on sockets.
+    /// The network links that the messages may take, if they travel on sockets, and then the pairs of
+    /// RDMA adapters.
     pub links: Vec<NetworkLink>,
 }
 
@@ -178,7 +180,7 @@ impl RemoteRegion {
     /// The receiver chooses the kind of rendezvous, and the sender whether there is one.
     fn send_table(&self, local: &Arc<Storage>, job: Job) -> Result<Table> {
         let domains = self.shared().domains();
-        let (mut table, senders) = self.with_connection(|Connection { topology, .. }| {
+        let (mut table, senders) = self.with_connection(|Connection { topology, .. }, _| {
             let mut senders =
                 rank_paths(domains, topology, Job { remote: MemoryType::Host, ..job });
             if job.local.is_host() && local.memory.backing != Backing::Owned {
@@ -242,13 +244,15 @@ impl RemoteRegion {
         let Job { local, remote, .. } = tables[0].0;
         let domains = self.shared().domains();
         let mem_type = mem_types(domains, MemoryTypes::from(local) | remote.into());
-        self.with_connection(|it| Explanation::new(mem_type, it, tables, domains))
+        self.with_connection(|conn, ifaces| {
+            Explanation::new(mem_type, (conn, ifaces), tables, domains)
+        })
     }
 
-    fn with_connection<T>(&self, read: impl FnOnce(&Connection) -> T) -> Result<T> {
+    fn with_connection<T>(&self, read: impl FnOnce(&Connection, &Ifaces) -> T) -> Result<T> {
         let io = &self.shared().lock()?.io;
         io.keys.leases[self.lease()].require_live()?;
-        Ok(read(&io.peers.connections[self.link().id]))
+        Ok(read(&io.peers.connections[self.link().id], &io.peers.ifaces))
     }
 }
 
@@ -293,7 +297,7 @@ impl Explanation {
                     let table = rank_paths(domains, &conn.topology, job);
                     (job, transfers.steered(&io.peers, link.id, job, table))
                 });
-            Some(Ok(Self::new(mem_type.clone(), conn, &tables, domains)))
+            Some(Ok(Self::new(mem_type.clone(), (conn, &io.peers.ifaces), &tables, domains)))
         };
         let explained = shared.core.block_until(domains.config.timeout, explain);
         explained.unwrap_or_else(|| Err(endpoint.silent()))
@@ -301,13 +305,13 @@ impl Explanation {
 
     fn new(
         mem_type: Vec<MemTypeChoice>,
-        conn: &Connection,
+        (conn, ifaces): (&Connection, &Ifaces),
         tables: &[(Job, Table)],
         domains: &Domains,
     ) -> Self {
         let (is_strict, threads) = (domains.config.strict, domains.copy_pool.threads());
         let topology = &conn.topology;
-        let links = Vec::from_iter(conn.lane.links().into_iter().map(|count| count.link));
+        let links = conn.links(ifaces);
         let encrypts = topology.messages.has_lanes && conn.network.terms.is_encrypted;
         let name = |plan: &Plan| &*topology.transports[usize::from(plan.route.transport)].name;
         let paths = tables.iter().flat_map(|(job, table)| {

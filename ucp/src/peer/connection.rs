@@ -18,7 +18,7 @@ use crate::{
     request::{About, ConnectionCounters, Done, Link, Outcome, Requests, Subject, UserOperation},
     select::{Job, Purpose, Sharing, SharingMode, Table, Topology, UsedPath, plans},
     sys::{Remote, Watched},
-    uct::{Endpoint, Identity, MemoryTypes, Peer},
+    uct::{Endpoint, Identity, MemoryTypes, NetworkLink, Peer},
     wire::{Control, Delivery, out_of_turn},
 };
 
@@ -191,7 +191,27 @@ impl Connection {
             counters.count_inbound(Operation::sending(space), self.receive_credit.traffic(space));
         }
         counters.count_links(&self.lane.links());
+        let endpoints = self.transports.iter().filter_map(|it| it.endpoint.as_ref());
+        endpoints.for_each(|endpoint| counters.count_links(&endpoint.links()));
         counters
+    }
+
+    /// Drops its endpoints, and keeps what their links have counted.
+    pub(super) fn drop_endpoints(&mut self) {
+        for endpoint in self.transports.iter_mut().filter_map(|it| it.endpoint.take()) {
+            let mut links = endpoint.links();
+            links.iter_mut().for_each(|link| link.sockets = 0);
+            self.counters.count_links(&links);
+        }
+    }
+
+    /// The links of its messages, and then those of the adapters that reach the peer.
+    pub(crate) fn links(&self, ifaces: &Ifaces) -> Vec<NetworkLink> {
+        let of_adapters = self.transports.iter().enumerate().filter_map(|(transport, it)| {
+            self.topology.transports[transport].reaches(MemoryTypes::HOST).ok()?;
+            Some(ifaces.get(transport).ok()?.links(it.peer.as_ref()?))
+        });
+        self.lane.links().into_iter().map(|count| count.link).chain(of_adapters.flatten()).collect()
     }
 
     /// Opens the request of a put, a get or an atomic, for which flushes and a close now wait.

@@ -293,7 +293,7 @@ impl Peers {
         let conn = &mut self.connections[id];
         let text = || format!("the connection with {} has ended: {end}", conn.link.name);
         requests.wakeups.log(Topic::Connection, Some(conn.link.peer), text);
-        conn.transports.iter_mut().for_each(|transport| transport.endpoint = None);
+        conn.drop_endpoints();
         conn.staging = StagingPool::default();
         conn.waiting.drain().for_each(|request| requests.complete(request, ending(end)));
         let unsent = conn.lane.queue.drain(..);

@@ -23,7 +23,7 @@ pub struct Counters {
     pub taken_back: u64,
     /// What the peer has started, for the kinds that have any.
     pub inbound: Vec<InboundCount>,
-    /// What each network link has carried, if the messages travel on sockets.
+    /// What each network link and each pair of RDMA adapters has carried.
     pub links: Vec<LinkCount>,
 }
 

@@ -19,6 +19,7 @@ pub(super) fn warning(domains: &Domains, conn: &Connection) -> Option<String> {
     let refusal = transports[rdma].reaches(Host).err()?;
     if conn.identity.host == domains.identity.host
         || !conn.topology.messages.needs_socket
+        || conn.network.terms.refuses_plain
         || transports.iter().any(|it| !it.caps.nics.is_empty() && it.reaches(Host).is_ok())
         || domains.has_looked_for_adapters.swap(true, Relaxed)
     {

@@ -158,6 +158,8 @@ impl Initiator {
                 return Ok(());
             }
             (copying.cursor, *parts) = (next, *parts + 1);
+            let len: usize = segments.local[..segments.count].iter().map(|it| it.iov_len).sum();
+            self.path(to).bytes[copying.direction as usize] += len as u64;
         }
         if let Some(byte) = copying.read_back {
             // SAFETY: `offer` notes the slot as lent.

@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use ferrolane_uct::{Atomic, Atomics, Endpoint, Memory, Posted, Result, Rma, Token, Transfer};
+use ferrolane_uct::{
+    Atomic, Atomics, Endpoint, LinkCount, Memory, Posted, Result, Rma, Token, Transfer,
+};
 use parking_lot::Mutex;
 
 use super::{
@@ -43,6 +45,12 @@ impl Endpoint for OfiEndpoint {
 
     fn atomics(&mut self) -> Option<&mut dyn Atomics> {
         Some(self)
+    }
+
+    fn links(&self) -> Vec<LinkCount> {
+        let initiator = &self.transfers.lock().initiator;
+        let used = initiator.links[self.link].paths.iter().filter(|path| path.known.is_some());
+        used.map(|path| path.count(&initiator.shared.nics[path.route.ours])).collect()
     }
 }
 

@@ -280,6 +280,7 @@ impl Initiator {
             *since = Instant::now();
         }
         if result.is_err() {
+            self.path(to).on_failure();
             self.retire(sender);
             self.must_retry = true;
         }

@@ -5,12 +5,13 @@
 
 use std::time::{Duration, Instant};
 
-use ferrolane_uct::{Error, Result};
+use ferrolane_uct::{Error, LinkCount, Result};
 
 use super::{Destination, Initiator, Operation, Owner, meter::Meter};
 use crate::{
     connecting::{ConnectState, unreachable},
     fabric::{Address, Port},
+    nic::Nic,
     routes::{Rail, RemoteByte, Route},
 };
 
@@ -33,6 +34,9 @@ pub(super) struct Path {
     /// It has a [`super::Rest`] of a list, and takes nothing else until that is posted.
     pub is_backed_up: bool,
     pub meter: Meter,
+    /// The bytes that it has been given to put and to get.
+    pub bytes: [u64; 2],
+    pub failures: u64,
 }
 
 pub(super) struct Doubt {
@@ -63,6 +67,8 @@ impl Path {
             in_flight: 0,
             is_backed_up: false,
             meter: Meter::default(),
+            bytes: [0; 2],
+            failures: 0,
         }
     }
 
@@ -74,6 +80,19 @@ impl Path {
             posted: None,
             failure: None,
         });
+    }
+
+    /// An operation on it has failed.
+    pub(super) fn on_failure(&mut self) {
+        self.failures += u64::from(self.doubt.is_none());
+        self.restart();
+    }
+
+    pub(super) fn count(&self, nic: &Nic) -> LinkCount {
+        let mut count = LinkCount::new(nic.link_to(&self.name));
+        [count.sent, count.received] = self.bytes;
+        (count.sockets, count.failures) = (self.doubt.is_none().into(), self.failures);
+        count
     }
 
     pub(super) fn on_proof(&mut self, result: Result<u64>) {

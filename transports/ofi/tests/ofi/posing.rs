@@ -1,6 +1,7 @@
 //! Hosts with two adapters and no setting for them, as `posing.c` presents them.
 
 use std::{
+    collections::BTreeSet,
     env, fs,
     net::Ipv4Addr,
     process::{self, Command},
@@ -8,7 +9,7 @@ use std::{
     sync::atomic::{AtomicU32, Ordering::SeqCst},
 };
 
-use ferrolane::{Access, Context, MemoryType, Protocol, Reason};
+use ferrolane::{Access, Context, LinkCount, MemoryType, Protocol, Reason};
 use ferrolane_harness::{
     AREA, Case, INTERFACE, Kind, Launch, Node, Outcome, Pair, Shape, Suite, TIMEOUT, cases,
     eventually, warnings,
@@ -42,6 +43,7 @@ pub(crate) fn add(suite: &mut Suite) {
                 suite,
                 [
                     a_light_peer_has_one_lane_and_a_heavy_one_both,
+                    explain_and_the_counters_name_each_lane,
                     a_slow_lane_gets_less,
                     a_lane_that_never_connects_holds_nothing_up,
                     work_leaves_a_failed_lane_and_returns,
@@ -87,6 +89,11 @@ fn bytes_by_adapter() -> [usize; 2] {
     [0, 1].map(|at| unsafe { &*first.add(at) }.swap(0, SeqCst) as usize)
 }
 
+fn of_adapters(pair: &Pair) -> Vec<LinkCount> {
+    let links = pair.endpoint.counters().links.into_iter();
+    links.filter(|it| it.link.interface.starts_with("mlx5_")).collect()
+}
+
 fn is_direct(pair: &Pair) -> bool {
     used(pair) == [("ofi".into(), Protocol::Direct)].into()
 }
@@ -113,10 +120,7 @@ fn payload_takes_the_adapters_with_no_setting() -> Outcome {
     let transports = pair.context.transports();
     let nics = transports.iter().flat_map(|it| &it.caps.nics);
     let subnets = nics.filter_map(|nic| Some(nic.details.split_once(" on ")?.1));
-    assert_eq!(
-        subnets.collect::<std::collections::BTreeSet<_>>(),
-        ["10.0.0.0/8", "11.0.0.0/8"].into()
-    );
+    assert_eq!(subnets.collect::<BTreeSet<_>>(), ["10.0.0.0/8", "11.0.0.0/8"].into());
     Ok(())
 }
 
@@ -188,6 +192,27 @@ fn a_light_peer_has_one_lane_and_a_heavy_one_both() -> Outcome {
     })
 }
 
+fn explain_and_the_counters_name_each_lane() -> Outcome {
+    let mut pair = pair()?;
+    let mut links = pair.endpoint.explain(MemoryType::Host, MemoryType::Host)?.links;
+    links.retain(|link| link.interface != INTERFACE);
+    let peers = BTreeSet::from_iter(links.iter().map(|link| link.peer));
+    let pid = pair.puppet.pid();
+    assert_eq!(peers, [10, 11].map(|net| Ipv4Addr::from_bits(net << 24 | pid).into()).into());
+
+    assert_spreads(&mut pair)?;
+    let counts = of_adapters(&pair);
+    assert!(counts.len() == 2 && counts.iter().all(|it| links.contains(&it.link)), "{counts:?}");
+    assert!(counts.iter().all(|it| (it.sockets, it.failures) == (1, 0)), "{counts:?}");
+    let moved: u64 = pair.endpoint.counters().paths.iter().map(|path| path.bytes).sum();
+    assert_eq!(counts.iter().map(|it| it.sent).sum::<u64>(), moved / 2);
+    assert_eq!(counts.iter().map(|it| it.received).sum::<u64>(), moved / 2);
+
+    pair.endpoint.clone().close().wait_timeout(TIMEOUT)?;
+    assert_eq!(of_adapters(&pair).iter().map(|it| it.sent + it.received).sum::<u64>(), moved);
+    Ok(())
+}
+
 fn a_slow_lane_gets_less() -> Outcome {
     let mut pair = pair()?;
     assert_spreads(&mut pair)?;
@@ -230,6 +255,7 @@ fn work_leaves_a_failed_lane_and_returns() -> Outcome {
         counter(c"posing_down").store(0, SeqCst);
     }
     assert!(is_direct(&pair), "{:?}", used(&pair));
+    assert!(of_adapters(&pair).iter().all(|link| link.failures > 0), "{:?}", of_adapters(&pair));
     warnings::expect("to other adapters").map(drop)
 }
 

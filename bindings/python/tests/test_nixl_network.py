@@ -103,8 +103,8 @@ def test_agents_reach_each_other_across_a_network_with_only_a_token_set(prefix):
     if not can_make_networks():
         pytest.skip("it needs `ip` and the right to make a network namespace")
     environment = {name: it for name, it in os.environ.items() if not name.startswith("FERROLANE_")}
-    command = [*OWN_NETWORK, sys.executable, Path(__file__), "first_host", f"{prefix}1", f"{prefix}2"]
-    subprocess.run(command, env=environment, check=True, timeout=180)
+    command = [*OWN_NETWORK, sys.executable, Path(__file__), "first_host"]
+    subprocess.run([*command, f"{prefix}1", f"{prefix}2"], env=environment, check=True, timeout=180)
 
 
 if __name__ == "__main__":

@@ -1,17 +1,22 @@
 //! Each kind of operation alone and mixed, long lists, refusals, and streams that the program owns.
 
-use std::thread;
+use std::{
+    fs::File,
+    io::{Seek, SeekFrom},
+    thread,
+};
 
 use ferrolane_cuda::{
     BarrierScope, Condition, DeviceMemory, Driver, Error, MemOpFeature, MemOps, Status, Stream,
 };
-use ferrolane_harness::{Outcome, Suite, cases};
+use ferrolane_harness::{Outcome, Suite, cases, driver_is_simulated, skip};
 use ferrolane_sim_cuda::Simulator;
 
 use super::Bench;
 
 pub(super) fn add(suite: &mut Suite) {
     cases!(suite, [each_kind_works_alone_and_mixed, the_programs_streams_can_be_borrowed].gpu());
+    cases!(suite, [an_adapter_gets_a_flush_and_a_dma_buf].gpu());
     cases!(suite, [a_long_list_takes_the_fewest_batches].simulated(1));
     let with_flush =
         suite.case("so_does_the_flush_where_there_is_one", each_kind_works_alone_and_mixed);
@@ -69,6 +74,23 @@ fn each_wait_holds_until_its_condition(bench: &Bench) -> Outcome {
             bench.set(0, releasing << shift);
             bench.finish()?;
         }
+    }
+    Ok(())
+}
+
+fn an_adapter_gets_a_flush_and_a_dma_buf() -> Outcome {
+    const LEN: usize = 2 << 20;
+    let context = Driver::init()?.device(0)?.primary_context()?;
+    let device = context.device();
+    println!("it orders an adapter's writes: {}", device.orders_rdma_writes()?);
+    if device.can_flush_rdma_writes()? {
+        context.flush_rdma_writes()?;
+    }
+    let memory = DeviceMemory::new(&context, LEN)?;
+    match context.dma_buf(memory.address()..memory.address() + LEN) {
+        // Only the open kernel module makes them.
+        Err(error) if !driver_is_simulated() => return skip(error),
+        fd => assert_eq!(File::from(fd?).seek(SeekFrom::End(0))?, LEN as u64),
     }
     Ok(())
 }

@@ -164,7 +164,13 @@ impl Code {
     #[cold]
     pub(crate) fn cannot(self, action: &str) -> Error {
         let kind = if self.is_exhaustion() { ErrorKind::OutOfResources } else { ErrorKind::Io };
-        Error::new(kind, format!("libfabric cannot {action}: {self}"))
+        let hint = match self.0 {
+            libc::ENOMEM => {
+                ", which is also its word for a lack of descriptors or of locked memory"
+            }
+            _ => "",
+        };
+        Error::new(kind, format!("libfabric cannot {action}: {self}{hint}"))
     }
 
     /// The failure of an operation on its way to a peer.

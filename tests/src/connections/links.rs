@@ -145,6 +145,12 @@ fn net_devices_limits_what_is_dialled() -> Outcome {
     hosts.dial("10.0.3.1:7001")??;
     assert_eq!(link_names(&mut hosts)?, ["c3 to 10.0.3.1", "c2 to 10.0.2.1"]);
 
+    // An interface that the setting allows may come later.
+    ip(&mut hosts.client, "link set dev c1 down")?;
+    restart(&mut hosts.client, &[("net_devices", "^c2"), ("token", "secret")])?;
+    ip(&mut hosts.client, "link set dev c1 up")?;
+    hosts.dial("10.0.1.1:7001")??;
+
     // The order of the list is that of the address.
     restart(&mut hosts.server, &[("net_devices", "s3,s2")])?;
     hosts.connect()??;

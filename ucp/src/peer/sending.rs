@@ -108,6 +108,7 @@ impl Peers {
     }
 
     /// A channel has finished with a packet's payload.
+    #[inline(never)]
     pub(crate) fn on_sent(&mut self, send: usize, result: Result<u64>) {
         if let Some((link, sent)) = self.pending_sends.try_remove(send) {
             // The channel knows only that it was closed, and not why.

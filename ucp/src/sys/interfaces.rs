@@ -46,6 +46,8 @@ const OF_CONTAINERS: [&str; 16] = [
 pub(crate) struct Interfaces {
     /// The addresses of the interfaces that the user picked, if any were, with the best first.
     picked: Option<Vec<IpAddr>>,
+    /// Whether the items of the setting name those to leave out, and the items.
+    selection: (bool, Vec<String>),
     pub ports: Ports,
     pub(super) own: OwnAddresses,
 }
@@ -125,7 +127,12 @@ impl Interfaces {
     pub(crate) fn pick(config: &Config) -> Result<Self> {
         let ports = Ports::pick(config)?;
         if config.text(SETTING).is_empty() {
-            return Ok(Self { picked: None, ports, own: OwnAddresses::default() });
+            return Ok(Self {
+                picked: None,
+                selection: (true, Vec::new()),
+                ports,
+                own: OwnAddresses::default(),
+            });
         }
         let wrong = |why| config.wrong(SETTING, why);
         let (deny, items) = split_list(config.text(SETTING)).map_err(wrong)?;
@@ -146,11 +153,22 @@ impl Interfaces {
         if addresses.iter().all(is_link_local) {
             return Err(wrong("no interface that it picks is up and has an address".into()));
         }
-        Ok(Self { picked: Some(addresses), ports, own: OwnAddresses::default() })
+        Ok(Self {
+            picked: Some(addresses),
+            selection: (deny, items),
+            ports,
+            own: OwnAddresses::default(),
+        })
     }
 
+    /// Whether the setting leaves any interface out.
     pub(super) fn is_limited(&self) -> bool {
-        self.picked.is_some()
+        !self.selection.1.is_empty()
+    }
+
+    /// Whether we may dial through this interface, which may have come after the setting was read.
+    pub(super) fn allows(&self, name: &str) -> bool {
+        self.selection.1.iter().any(|item| selects(item, name)) != self.selection.0
     }
 
     /// The addresses at which other hosts reach a socket that listens here.

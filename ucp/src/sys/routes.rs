@@ -107,14 +107,17 @@ impl Interfaces {
     pub(crate) fn dial(&self, place: &Place) -> Result<io::Result<Socket>> {
         let Some(to) = place.tcp().filter(|_| self.is_limited()) else { return Ok(place.dial()) };
         let ip = to.ip().to_canonical();
-        let Some(routed) = routed_source(to).filter(|&from| from != ip && !self.admit(from)) else {
+        // Loopback and our own addresses need no interface.
+        let routed = routed_source(to).filter(|&from| from != ip && !from.is_loopback());
+        let Some(routed) = routed else { return Ok(place.dial()) };
+        let (own, name) = (self.own.get(), self.link(routed, ip).interface);
+        if self.allows(&name) {
             return Ok(place.dial());
-        };
-        let own = self.own.get();
-        if let Some(source) = own.iter().find(|it| self.admit(it.ip) && it.shares_subnet_with(ip)) {
+        }
+        let is_other_way = |it: &&Own| self.allows(&it.interface) && it.shares_subnet_with(ip);
+        if let Some(source) = own.iter().find(is_other_way) {
             return Ok(source.dial(SocketAddr::new(ip, to.port())));
         }
-        let name = own.iter().find(|it| it.ip == routed).map_or("another", |it| &it.interface);
         let message =
             format!("the way there is interface {name}, which FERROLANE_NET_DEVICES leaves out");
         Err(Error::new(ErrorKind::Unreachable, message))
@@ -150,7 +153,8 @@ impl Interfaces {
             }
             let routed = routed_source(to);
             let is_free = |own: &&Own| {
-                self.admit(own.ip) && routes.iter().all(|it| it.link.interface != own.interface)
+                self.allows(&own.interface)
+                    && routes.iter().all(|it| it.link.interface != own.interface)
             };
             let on_subnet = own.iter().filter(|it| it.shares_subnet_with(ip));
             let source =

@@ -28,7 +28,7 @@ use crate::{
     stream::{Raises, StreamWords, Watches},
     sys::{EventHandler, EventSender, FdKind, Housekeeping, Interfaces, WakeFds, Watcher},
     transfer::{Bundles, FileJob, FileOperations, Io, Server, Tasks, Transfers, end_in_transport},
-    uct::{Event, Token},
+    uct::{ChannelId, Event, LaneEvent, Token},
     wire::Policy,
 };
 
@@ -245,7 +245,8 @@ impl Engine {
                     true
                 }
                 Event::Readable(channel) => self.on_readable(channel),
-                other => self.on_rare_event(other),
+                Event::Lanes(channel, event) => self.on_lane_event(channel, event),
+                _ => false,
             };
         }
         if self.transfers.needs_polling(&self.io.tasks) {
@@ -261,9 +262,9 @@ impl Engine {
 
     #[cold]
     #[inline(never)]
-    fn on_rare_event(&mut self, event: Event) -> bool {
+    #[allow(clippy::boxed_local, reason = "unboxing it would cost the loop above")]
+    fn on_lane_event(&mut self, channel: ChannelId, event: Box<LaneEvent>) -> bool {
         let Io { peers, requests, .. } = &mut self.io;
-        let Event::Lanes(channel, event) = event else { return false };
         let id = peers.connections.at(channel.0 as usize);
         id.map(|id| peers.on_lane_event(&mut requests.wakeups, id, *event)).is_some()
     }

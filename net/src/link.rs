@@ -29,6 +29,8 @@ pub(crate) struct Link {
     pub backlog: u64,
     /// The backlog at the last measurement, and the bytes that it had been given by then.
     measured: (u64, u64),
+    /// At that measurement the peer had no room for more.
+    was_shut: bool,
     /// The bytes that it has delivered as the bottleneck, and the seconds that this took.
     busy: (f64, f64),
     /// What its rate is multiplied by, since it has kept up.
@@ -48,6 +50,7 @@ impl Link {
             round_trip: Duration::ZERO,
             backlog: 0,
             measured: (0, 0),
+            was_shut: false,
             busy: (1e5, 1e-3),
             boost: 1.0,
             saturated_at: None,
@@ -75,16 +78,23 @@ impl Link {
         (self.backlog, self.count.sent) = (self.backlog + bytes, self.count.sent + bytes);
     }
 
-    /// Takes the true backlog, after an interval of at least a round trip.
-    pub(crate) fn measure(&mut self, backlog: u64, interval: Duration, now: Instant) {
+    /// Takes the true backlog, after an interval of at least a round trip. While the peer
+    /// has no room, the backlog says nothing of the link.
+    pub(crate) fn measure(
+        &mut self,
+        (backlog, is_shut): (u64, bool),
+        interval: Duration,
+        now: Instant,
+    ) {
         let (before, given) = (self.measured.0, self.count.sent - self.measured.1);
         let (delivered, seconds) =
             ((before + given).saturating_sub(backlog), interval.as_secs_f64());
-        if before >= delivered + SATURATED {
+        let is_held_up = std::mem::replace(&mut self.was_shut, is_shut) || is_shut;
+        if before >= delivered + SATURATED && !is_held_up {
             let kept = (-seconds / MEMORY).exp();
             self.busy = (self.busy.0 * kept + delivered as f64, self.busy.1 * kept + seconds);
             (self.boost, self.saturated_at) = (1.0, Some(now));
-        } else if delivered >= 2 * SATURATED && backlog < SATURATED.max(delivered) {
+        } else if !is_held_up && delivered >= 2 * SATURATED && backlog < SATURATED.max(delivered) {
             self.boost *= if self.rate() < HIGHEST_RATE { GROWTH } else { 1.0 };
         }
         (self.backlog, self.measured) = (backlog, (backlog, self.count.sent));

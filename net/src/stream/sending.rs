@@ -227,8 +227,10 @@ impl<S: Socket> Stream<S> {
         self.measured_at = now;
         let mut backlogs = SmallVec::<[_; 8]>::from_elem(None, self.links.len());
         for lane in self.lanes.iter().filter(|lane| lane.is_usable()) {
-            let in_kernel = lane.wire.socket.health().unwrap_or_default().backlog as u64;
-            *backlogs[lane.link].get_or_insert(0) += in_kernel + lane.queued();
+            let health = lane.wire.socket.health().unwrap_or_default();
+            let (backlog, is_shut) = backlogs[lane.link].get_or_insert((0, false));
+            *backlog += health.backlog as u64 + lane.queued();
+            *is_shut |= health.is_window_shut;
         }
         for (link, backlog) in self.links.iter_mut().zip(backlogs) {
             backlog.into_iter().for_each(|backlog| link.measure(backlog, interval, now));

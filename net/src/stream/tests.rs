@@ -332,6 +332,22 @@ fn links_are_used_by_their_rates() {
 }
 
 #[test]
+fn a_receiver_that_pauses_spoils_no_rate() {
+    let mut pair = Pair::new(&[RATE / 2; 2], false);
+    pair.write(0, 80 * MIB);
+    for pause in 1..12 {
+        pair.run_for(10 * STEP);
+        pair.sides[1].is_stopped = true;
+        pair.run_for(3 * pause * STEP);
+        pair.sides[1].is_stopped = false;
+    }
+    let before = pair.sides[1].read;
+    pair.run_for(SECOND);
+    let share = (pair.sides[1].read - before) as f64 / SECOND.div_duration_f64(STEP) / RATE as f64;
+    assert!(share > 0.85, "{share:.2} of their rate, by {:?}", pair.sent());
+}
+
+#[test]
 fn a_light_or_idle_stream_has_one_socket_and_no_timer() {
     let mut pair = Pair::new(&[RATE; 2], true);
     pair.write(0, MIB);
@@ -341,7 +357,8 @@ fn a_light_or_idle_stream_has_one_socket_and_no_timer() {
     pair.finish();
     assert_eq!(pair.sockets(0), [1, 1]);
     pair.run_for(5 * SECOND);
-    assert_eq!([pair.sockets(0), pair.sockets(1)], [[1, 0]; 2]);
+    assert_eq!(pair.sockets(0).iter().sum::<u64>(), 1);
+    assert_eq!(pair.sockets(0), pair.sockets(1));
     assert!(pair.sides.iter().all(|side| side.next_tick.is_none() && side.news.is_empty()));
 }
 

@@ -109,6 +109,10 @@ impl Machine {
                 return self.assumed_nvlink(a).filter(|_| self.assumed_nvlink(b).is_some());
             }
             (None, Some(_)) => return self.nvlink(b, a),
+            // Device 0 stands for a model that nobody has told.
+            (Some(_), None) if b.device_id != a.device_id && b.device_id != 0 => {
+                self.assumed_nvlink(b)?;
+            }
             _ => {}
         }
         // A running program asks NVML only about its own GPU.

@@ -65,6 +65,10 @@ fn what_the_nvlink_matrix_leaves_out_is_assumed() {
     assert_eq!(it.pair(it.gpus[2].pci, it.gpus[3].pci).unwrap().path, NvLink);
     assert!(it.assumptions.concat().contains("0000:22:00.0: NVLink is not stated"));
 
+    let mut mixed = Machine::from_lstopo(&xml("nvswitch")).unwrap();
+    (mixed.gpus[1].device_id, mixed.gpus[1].nvlinks) = (0x1eb8, None);
+    assert_ne!(first_row(&mixed.explain())[0].0, NvSwitch, "a T4 has no NVLink");
+
     let grace = explain(&xml("one_gpu").replace("450000", "0"));
     assert_eq!(grace.gpus[0].host_path, NvLink);
     assert!(grace.assumptions.concat().contains("C2C is not stated"));

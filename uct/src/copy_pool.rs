@@ -21,8 +21,8 @@ use nix::{
 
 use crate::{Layout, Span, start_thread};
 
-/// Threads work this many places apart in a range. The kernel locks a page table, which covers
-/// 2 MiB, for each page that it copies between processes.
+/// Threads work in this many separate stretches of a range. The kernel locks a page table, which
+/// covers 2 MiB, for each page that it copies between processes.
 const STRIPES: usize = 8;
 /// How long a helper looks for the next copy, and a caller for the end of one, before it sleeps.
 const LINGER: Duration = Duration::from_micros(100);

@@ -322,7 +322,7 @@ impl Explanation {
                     transport: name(plan).into(),
                     protocol: plan.protocol,
                     cost: plan.cost,
-                    predicted: predict((*job, plan), topology, threads, (from, to)),
+                    predicted: predict((*job, table, plan), topology, threads, (from, to)),
                     description: format!("{verdict}{description}"),
                     fallback: lost.map(|(lost, why)| Rejection::new(name(lost), why)),
                 }

@@ -16,7 +16,10 @@ use crate::{
     },
     select::Verdict,
     sys::EventSender,
-    uct::{Attachment, Device, DeviceRates, Endpoint, Event, Iface, Memory, Readiness, Uuid},
+    uct::{
+        Attachment, Device, DeviceRates, Endpoint, Event, Iface, Memory, Readiness, Uuid,
+        start_thread,
+    },
 };
 
 /// Why a path cannot be used now.
@@ -279,7 +282,7 @@ impl Ifaces {
     }
 
     /// The rates between two devices, where the machine tells them. Reading it can take a second,
-    /// which the engine spends itself only if the background thread is blocked.
+    /// so it gets a thread of its own: on the background thread it would pass for a blocked driver.
     pub(crate) fn device_rates(
         &mut self,
         memory: MemoryType,
@@ -288,15 +291,19 @@ impl Ifaces {
         let rates =
             move |domains: &Domains| domains.device_access(memory).ok()?.rates(ours, theirs);
         let is_slow = self.domains.device_access(memory).is_ok_and(|it| !it.is_surveyed(ours));
-        if !is_slow || self.domains.is_background_blocked() {
+        if !is_slow {
             return Ok(rates(&self.domains));
         }
-        if self.under_way.insert(WaitFor::Survey) {
-            let domains = self.domains.clone();
-            self.events.send_after(move || {
+        if !self.under_way.contains(&WaitFor::Survey) {
+            let (domains, events) = (self.domains.clone(), self.events.clone());
+            let survey = move || {
                 rates(&domains);
-                IfaceEvent::Surveyed
-            });
+                events.send(IfaceEvent::Surveyed);
+            };
+            if start_thread("ferrolane-survey", survey).is_err() {
+                return Ok(rates(&self.domains));
+            }
+            self.under_way.insert(WaitFor::Survey);
         }
         Err(NotReady::Wait(WaitFor::Survey))
     }

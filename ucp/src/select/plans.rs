@@ -27,7 +27,7 @@ const CPU_STAGING_FOR_CPU: Cost = Cost { gb_s: 3.5, ..CPU_STAGING };
 /// The second copy of an eager message, if a third of them come before their receives.
 const UNEXPECTED_COPY: Cost = Cost::new(0.0, 0.0, 60.0);
 /// The share of its slowest stage's rate that a pipeline keeps.
-const PIPELINE_EFFICIENCY: f64 = 0.9;
+pub(super) const PIPELINE_EFFICIENCY: f64 = 0.9;
 /// The price of a plan that is refused before it has one.
 const UNPRICED: Cost = Cost::new(0.0, 0.0, 1.0);
 

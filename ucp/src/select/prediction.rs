@@ -6,7 +6,10 @@
 
 use serde::Serialize;
 
-use super::{Job, Mover, Plan, Purpose, Topology, Way, plans::attention_ns};
+use super::{
+    Job, Mover, Plan, Purpose, Route, Table, Topology, Way,
+    plans::{PIPELINE_EFFICIENCY, attention_ns},
+};
 use crate::{MemoryType::Host, base::FRAGMENT, uct::CopyPool};
 
 /// The tasks on both sides of a request that the peer serves.
@@ -44,14 +47,14 @@ pub struct Segment {
 
 /// The segments of the sizes `from..=to`, in their order.
 pub(crate) fn predict(
-    (job, plan): (Job, &Plan),
+    (job, table, plan): (Job, &Table, &Plan),
     topology: &Topology,
     copy_threads: usize,
     (from, to): (usize, usize),
 ) -> Vec<Segment> {
-    let latency_ns = latency_ns(job, plan, topology);
+    let latency_ns = latency_ns((job, table, plan), topology);
     let mut segments = Vec::<Segment>::new();
-    for (start, gain) in gains((job, plan), topology, copy_threads) {
+    for (start, gain) in gains((job, table, plan), topology, copy_threads) {
         let segment = Segment { from: start.max(from), latency_ns, gb_s: plan.cost.gb_s * gain };
         segments.pop_if(|last| last.from == segment.from);
         if start <= to && segments.last().is_none_or(|last| last.gb_s != segment.gb_s) {
@@ -62,7 +65,11 @@ pub(crate) fn predict(
 }
 
 /// The sizes at which the rate changes, and the new rate in times that of the plan's price.
-fn gains((job, plan): (Job, &Plan), topology: &Topology, copy_threads: usize) -> Vec<(usize, f64)> {
+fn gains(
+    (job, table, plan): (Job, &Table, &Plan),
+    topology: &Topology,
+    copy_threads: usize,
+) -> Vec<(usize, f64)> {
     let threads = (1.0 + GAIN_PER_THREAD * copy_threads as f64).min(MOST_GAIN);
     let caps = &topology.transports[usize::from(plan.route.transport)].caps;
     // In a rendezvous the receiver carries out the plan, and the bytes come from another core.
@@ -75,7 +82,12 @@ fn gains((job, plan): (Job, &Plan), topology: &Topology, copy_threads: usize) ->
     let long = CopyPool::LEAST_BYTES;
     match plan.route.staged {
         true if !staged.is_host() => vec![(0, WITHOUT_OVERLAP), (FRAGMENT + 1, 1.0)],
-        true => vec![(0, 1.0), (long, threads)],
+        true => {
+            // Threads speed up only the CPU's leg.
+            let other_leg = table.find(Route { staged: false, ..plan.route });
+            let most = other_leg.map_or(1.0, |at| table.plans()[at].cost.gb_s / plan.cost.gb_s);
+            vec![(0, 1.0), (long, threads.min(most * PIPELINE_EFFICIENCY).max(1.0))]
+        }
         false if is_cpus_copy && caps.map.has(Host) => {
             let shortest = if is_send { GAIN_IN_L2 } else { GAIN_IN_L1 };
             vec![(0, shortest), (LEAST_PAST_L1, GAIN_IN_L2), (long, threads)]
@@ -87,7 +99,7 @@ fn gains((job, plan): (Job, &Plan), topology: &Topology, copy_threads: usize) ->
     }
 }
 
-fn latency_ns(job: Job, plan: &Plan, topology: &Topology) -> f64 {
+fn latency_ns((job, table, plan): (Job, &Table, &Plan), topology: &Topology) -> f64 {
     let Plan { route, cost, .. } = *plan;
     let is_send = job.purpose == Purpose::Send;
     let to_device = topology.peer_copiers.get(job.remote).ok().filter(|_| !job.remote.is_host());
@@ -100,7 +112,7 @@ fn latency_ns(job: Job, plan: &Plan, topology: &Topology) -> f64 {
         Way::Direct | Way::Mapped if is_send => RENDEZVOUS_NS,
         Way::Direct | Way::Mapped => 0.0,
         // The price of these has no guess at the peer's attention.
-        _ if is_send || job.shares_device && route == Mover::Peer.route(route.transport) => {
+        _ if is_send || table.is_repriced && route == Mover::Peer.route(route.transport) => {
             SERVED_NS
         }
         _ => SERVED_NS - attention_ns(job.purpose),

@@ -25,6 +25,8 @@ pub(crate) struct Table {
     forced: Option<Protocol>,
     /// The wait for a shared device that the ranking assumes, if any.
     pub device_wait_ns: Option<f64>,
+    /// Whether the prices have measured waits in place of the guess at the peer's attention.
+    pub is_repriced: bool,
     narrowed: Narrowed,
 }
 
@@ -46,6 +48,7 @@ impl Table {
             rows: Vec::new(),
             forced,
             device_wait_ns: None,
+            is_repriced: false,
             narrowed: Narrowed::default(),
         };
         table.rank();
@@ -74,11 +77,12 @@ impl Table {
         self.plans.iter().position(|plan| plan.route == route)
     }
 
-    /// The usable routes with no detour, the cheapest first. A forced protocol leaves none.
+    /// The usable routes with no detour, the cheapest first. A forced protocol rules the others out.
     pub(crate) fn one_sided(&self, (bytes, pieces): (usize, usize)) -> Vec<Route> {
-        let fits = |plan: &&Plan| plan.verdict.is_ok() && plan.detour == 0 && bytes <= plan.max_len;
-        let mut plans =
-            Vec::from_iter(self.plans.iter().filter(|_| self.forced.is_none()).filter(fits));
+        let usable = self.plans.iter().filter(|plan| plan.verdict.is_ok() && bytes <= plan.max_len);
+        let is_forced = usable.clone().any(|plan| self.forces(plan.protocol));
+        let fits = |plan: &&Plan| plan.detour == 0 && self.forces(plan.protocol) == is_forced;
+        let mut plans = Vec::from_iter(usable.filter(fits));
         plans.sort_by(|a, b| {
             a.cost.time_ns(bytes, pieces).total_cmp(&b.cost.time_ns(bytes, pieces))
         });
@@ -137,7 +141,7 @@ impl Table {
             [weighed.cost, plan.cost] = costs(plan).unwrap_or([never, plan.cost]);
         }
         weighed.rank();
-        (self.rows, self.device_wait_ns) = (weighed.rows, wait_ns);
+        (self.rows, self.device_wait_ns, self.is_repriced) = (weighed.rows, wait_ns, true);
     }
 
     /// This table of sends, but eager at exactly the sizes at which `other` is.

@@ -334,7 +334,7 @@ impl Explanation {
                     protocol: plan.protocol,
                     cost: plan.cost,
                     encrypted: encrypts && usize::from(plan.route.transport) == topology.carrier,
-                    predicted: predict((*job, plan), topology, threads, (from, to)),
+                    predicted: predict((*job, table, plan), topology, threads, (from, to)),
                     description: format!("{verdict}{description}"),
                     fallback: lost.map(|(lost, why)| Rejection::new(name(lost), why)),
                 }

@@ -6,11 +6,12 @@ const FILE: &str = "libferrolane_ucp.so";
 
 fn main() {
     println!("cargo::rerun-if-changed=build.rs");
+    // Cargo would pass `rustc-link-arg-cdylib` on to the Python extension, which depends on this crate.
     // The loader takes it for the `libucp.so.0` that a client needs. It is never unloaded, since its
     // threads and their destructors may outlast a `dlclose`.
-    println!("cargo::rustc-link-arg-cdylib=-Wl,-soname,libucp.so.0,-z,nodelete");
+    println!("cargo::rustc-link-arg=-Wl,-soname,libucp.so.0,-z,nodelete");
     // With its own unwinder it loads no `libgcc_s` ahead of a newer one that a program brings.
-    println!("cargo::rustc-link-arg-cdylib=-Wl,--whole-archive,-lgcc_eh,--no-whole-archive");
+    println!("cargo::rustc-link-arg=-Wl,--whole-archive,-lgcc_eh,--no-whole-archive");
 
     // Maturin packs a second library only from a build script's folder. The link dangles until
     // this crate has been built.

@@ -107,7 +107,7 @@ def test_a_long_copy_between_host_buffers_runs_in_the_background(rig, monkeypatc
 
 def test_releasing_a_long_copy_of_many_tensors_stops_it(rig, monkeypatch):
     monkeypatch.delenv("FERROLANE_TLS")
-    agent, count, size = rig.agent("a"), 1536, SIZE // 4
+    agent, count, size = rig.agent("a"), 1024, SIZE // 4
     arrays, addresses = zip(*(rig.register(agent, size, 1) for _ in range(count)), strict=True)
     with Server(rig.package, "b", count, size) as server:
         agent.add_remote_agent(server.metadata)

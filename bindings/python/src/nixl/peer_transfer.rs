@@ -221,7 +221,7 @@ impl State {
         let posted = self.plan.post(|part| {
             let remote = (&*endpoint, link.region(&part.remote));
             let (buffer, _held) = claim(part)?;
-            part.post_to_peer(&buffer, remote, self.is_write).map_err(blame)
+            part.post_to_peer(&buffer, remote, (self.is_write, self.is_long)).map_err(blame)
         });
         let running = posted.and_then(|(request, refusal)| {
             let sending = match refusal.is_none() && !self.note.is_empty() {

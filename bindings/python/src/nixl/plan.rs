@@ -130,7 +130,7 @@ impl<R> Part<R> {
         &self,
         buffer: &Buffer,
         (endpoint, region): (&Endpoint, &RemoteRegion),
-        is_write: bool,
+        (is_write, is_long): (bool, bool),
     ) -> ferrolane::Result<Request> {
         match &self.shape {
             Shape::Blocks(local, remote) => {
@@ -140,7 +140,8 @@ impl<R> Part<R> {
                 post(endpoint, &ours, &local.blocks, &theirs, &remote.blocks)
             }
             Shape::Pieces(Pieces { local, remote }) => match (&local[..], &remote[..]) {
-                ([ours], [theirs]) => {
+                // Only a list leaves its copy to later polls.
+                ([ours], [theirs]) if !is_long => {
                     let post = if is_write { Endpoint::put } else { Endpoint::get };
                     post(endpoint, buffer.slice(ours.offset, ours.len), region.at(theirs.offset))
                 }

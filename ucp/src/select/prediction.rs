@@ -26,6 +26,7 @@ const WITHOUT_OVERLAP: f64 = 0.6;
 /// What each copy thread adds to one core's rate, and the most that they all reach.
 const GAIN_PER_THREAD: f64 = 0.4;
 const MOST_GAIN: f64 = 2.7;
+const GAIN_OF_SOCKETS: f64 = 2.1;
 /// A price is that of a copy from main memory. A short one finds its bytes in a cache.
 const GAIN_IN_L1: f64 = 4.5;
 const GAIN_IN_L2: f64 = 1.35;
@@ -94,6 +95,10 @@ fn gains(
         }
         false if is_cpus_copy => {
             vec![(0, GAIN_IN_L2), (long, 1.0), (LEAST_THREADED_UNMAPPED, threads)]
+        }
+        // Its threads each read or write a socket of their own.
+        false if plan.route.way == Way::Message && topology.messages.has_lanes => {
+            vec![(0, 1.0), (long, threads.min(GAIN_OF_SOCKETS))]
         }
         false => vec![(0, 1.0)],
     }

@@ -117,6 +117,12 @@ def free_port() -> str:
         return str(probe.getsockname()[1])
 
 
+def libraries_of(wheel: Path) -> Settings:
+    """Puts the libraries of UCX's wheel ahead of the system's."""
+    folders = filter(None, [str(wheel / "lib"), os.environ.get("LD_LIBRARY_PATH")])
+    return {"LD_LIBRARY_PATH": os.pathsep.join(folders)}
+
+
 def run_ucx(
     wheel: Path,
     iterations: Mapping[Shape, int],
@@ -125,8 +131,7 @@ def run_ucx(
     settings: Settings,
 ) -> dict[Shape, float]:
     """Microseconds for each operation, from one batch of `ucx_perftest`."""
-    libraries = filter(None, [str(wheel / "lib"), os.environ.get("LD_LIBRARY_PATH")])
-    settings = {**PEER_SETTINGS, **settings, "LD_LIBRARY_PATH": os.pathsep.join(libraries)}
+    settings = {**PEER_SETTINGS, **settings, **libraries_of(wheel)}
     with tempfile.NamedTemporaryFile("w") as batch:
         for at, (shape, count) in enumerate(iterations.items()):
             test = f"-t {UCX_TESTS[shape.test]} -s {shape.size} -O {shape.window}"

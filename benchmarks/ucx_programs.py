@@ -22,6 +22,7 @@ from measuring import (
     binary_file,
     execute,
     free_port,
+    libraries_of,
     run_ucx,
     shown,
     size_text,
@@ -61,7 +62,7 @@ def mpi(args: argparse.Namespace) -> Iterator[Line]:
     """Open MPI, made to use UCX or to fail."""
     common = {
         **PEER_SETTINGS,
-        "LD_LIBRARY_PATH": f"{args.ucx}/lib:{os.environ.get('LD_LIBRARY_PATH', '')}".rstrip(":"),
+        **libraries_of(args.ucx),
         "OMPI_MCA_pml": "ucx",
         "OMPI_MCA_pml_ucx_tls": "any",
         "OMPI_MCA_pml_ucx_devices": "any",
@@ -109,9 +110,8 @@ def check(args: argparse.Namespace) -> Iterator[Line]:
     with tempfile.NamedTemporaryFile("w") as batch:
         print(*(f"row -m cuda {row} -n 50 -w 5" for row in rows), sep="\n", file=batch, flush=True)
         common = [str(args.ucx / "bin/ucx_perftest"), "-p", free_port(), "-b", batch.name]
-        printed = with_server(
-            common, [*common, "-v", "-f", "127.0.0.1"], {**PEER_SETTINGS, **args.ours}
-        )
+        settings = {**PEER_SETTINGS, **args.ours, **libraries_of(args.ucx)}
+        printed = with_server(common, [*common, "-v", "-f", "127.0.0.1"], settings)
     if len(re.findall(r"^row,", printed, re.MULTILINE)) != len(rows):
         raise RunError(f"results are missing from: {printed}")
     print(f"All {len(rows)} tests of ucx_perftest have run with -m cuda.", file=sys.stderr)

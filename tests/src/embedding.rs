@@ -86,7 +86,7 @@ fn an_expected_fallback_is_counted_in_silence() -> Outcome {
     let endpoint = context.worker()?.connect(&puppet.address()?)?;
     let key = puppet.call((), |node, ()| {
         let region = node.worker.expose(&node.context.adopt(vec![0; 8]), Access::ReadWrite)?;
-        Ok(Box::leak(Box::new(region)).key())
+        Ok(node.regions.entry(0).insert_entry(region).get().key())
     })?;
     endpoint.atomic(&endpoint.import(&key)?, AtomicOp::Add(1u32))?.finish()?;
     assert_eq!(endpoint.counters().fallbacks, 1);

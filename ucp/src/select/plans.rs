@@ -210,8 +210,8 @@ impl View<'_> {
             false => (local, purpose.direction().flipped()),
         };
         let priced = transport.reaches(remote).and_then(|()| {
-            let copier = self.ours.get(device)?;
-            Ok((self.over_host_link(copier.cost(from_host.into())?), copier.max_len))
+            let cost = self.copy_cost(self.ours, device, from_host.into())?;
+            Ok((cost, self.ours.get(device)?.max_len))
         });
         match priced {
             Ok((cost, max_len)) => Some(self.plan(Way::Mapped, at, cost, max_len, Ok(()))),

@@ -65,7 +65,6 @@ struct State {
     peer: Arc<Peer>,
     sender: Arc<str>,
     plan: Plan<Target>,
-    bytes: usize,
     is_write: bool,
     is_long: bool,
     /// It was made from lists that nobody has prepared.
@@ -92,18 +91,8 @@ impl PeerTransfer {
         let is_long = bytes > LONG_COPY
             && [local.name, remote.name].iter().all(|it| it.desc.memory == Memory::Dram);
         let (stage, may_retry) = (Stage::Idle, false);
-        let state = State {
-            peer,
-            sender,
-            plan,
-            bytes,
-            is_write,
-            is_long,
-            is_one_off,
-            note,
-            stage,
-            may_retry,
-        };
+        let state =
+            State { peer, sender, plan, is_write, is_long, is_one_off, note, stage, may_retry };
         Self(Arc::new(Mutex::new(state)), Generation::current())
     }
 
@@ -217,7 +206,7 @@ impl State {
     fn start<C>(&self, link: &Link, claim: impl Fn(&Part<Target>) -> Result<(Buffer, C)>) -> Stage {
         let blame = |error| Failure::from(self.peer.blame(error));
         // Many short parts would else be copied as they are posted, and no release could stop them.
-        let endpoint = link.endpoint.for_batch(if self.is_long { self.bytes } else { 0 });
+        let endpoint = link.endpoint.for_batch(if self.is_long { self.plan.size().0 } else { 0 });
         let posted = self.plan.post(|part| {
             let remote = (&*endpoint, link.region(&part.remote));
             let (buffer, _held) = claim(part)?;

@@ -1,13 +1,11 @@
 """The calls of `ferrolane.nixl` that wait for another process."""
 
-import contextlib
 import mmap
 import resource
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
 from ctypes import CDLL, c_void_p
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -131,20 +129,18 @@ def test_a_long_transfer_ends_after_its_release_was_refused(rig):
     with Server(rig.package, "b", 1, size) as server:
         agent.add_remote_agent(server.metadata)
         fetch_keys(agent, "b", remote := [(server.bases[0], size)])
-        handle = rig.ranges(agent, "READ", [(address, size)], remote, "b")
+        handles = []
+
+        def is_release_refused():
+            handles.append(rig.ranges(agent, "READ", [(address, size)], remote, "b"))
+            agent.transfer(handles[-1])
+            time.sleep(0.02)
+            return outcome(handles[-1].release) == "raises nixlRepostActiveError"
+
         with stopped(server):
-            agent.transfer(handle)
-            eventually(lambda: "fl-nixl-peer\n" not in thread_names())
-            assert outcome(handle.release) == "raises nixlRepostActiveError"
-        eventually(lambda: outcome(agent.check_xfer_state, handle) != "'PROC'")
-
-
-def thread_names():
-    names = []
-    for thread in Path("/proc/self/task").iterdir():
-        with contextlib.suppress(OSError):
-            names.append((thread / "comm").read_text())
-    return names
+            # A thread starts a long transfer, and until then it can still be released.
+            eventually(is_release_refused)
+        eventually(lambda: outcome(agent.check_xfer_state, handles[-1]) != "'PROC'")
 
 
 def test_no_byte_lands_after_deregistering_beside_a_post(rig, monkeypatch):

@@ -144,7 +144,7 @@ def write_model(path: Path) -> None:
 
 
 def report(figure: str, result: str, reach: str, met: bool) -> None:
-    print(f"{figure}: {result} (to reach: {reach}; {'met' if met else 'MISSED'})", flush=True)
+    print(f"| {figure} | {result} | {reach}: {'met' if met else 'missed'} |", flush=True)
 
 
 def measure_reads(sample: Sample) -> None:
@@ -206,7 +206,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--folder", type=Path, help="where the files go [default: TMPDIR]")
     args = parser.parse_args()
-    print(f"{torch.cuda.get_device_name()}, {len(os.sched_getaffinity(0))} cores", flush=True)
+    print("| Work | Ferrolane | Target |\n|---|---|---|")
     with tempfile.TemporaryDirectory(dir=args.folder) as folder:
         measure_reads(Sample(Path(folder, "sample"), 4096 * MIB))
         model = Path(folder, "model.safetensors")

@@ -13,6 +13,7 @@ from typing import Any
 
 import cupy
 import numpy as np
+from measuring import shown, size_text, table_row
 
 import ferrolane
 
@@ -78,13 +79,12 @@ def measure(handle: ferrolane.DeviceHandle, source: Any, channel: Connection, re
             raise SystemExit(f"the bytes are wrong at {size} B")
         return float(count * size / statistics.median(times[1:]) / 1e6)
 
+    print("| A put of | GB/s | Plain stores, GB/s | Share of plain stores |\n|---|--:|--:|--:|")
     for size in SIZES:
         ours = rate(puts, address, size)
-        line = f"{size >> 10:5} KiB a put: {ours:8.1f} GB/s"
-        if mapped:
-            plain = rate(stores, mapped, size)
-            line += f"; plain stores {plain:8.1f} GB/s; {ours / plain:4.0%}"
-        print(line, flush=True)
+        plain = rate(stores, mapped, size) if mapped else None
+        share = f"{ours / plain:.0%}" if plain else "-"
+        print(table_row([size_text(size), shown(ours), shown(plain), share]), flush=True)
 
 
 def main() -> None:

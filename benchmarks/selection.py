@@ -124,12 +124,12 @@ class Survey:
                 self.force(setting, shapes)
 
 
-def print_ratios(
+def ratio_table(
     surveys: list[Survey], ratio: Callable[[Survey, Shape], float], tolerance: float
-) -> list[bool]:
-    """A table with the misses in bold. Returns which ratios are within `tolerance` of 1."""
-    print(table_row(["Memory", "Test", *map(measuring.size_text, SIZES)]))
-    print("|---|---|" + "--:|" * len(SIZES))
+) -> tuple[str, list[bool]]:
+    """A table with the misses in bold, and which ratios are within `tolerance` of 1."""
+    lines = [table_row(["Memory", "Test", *map(measuring.size_text, SIZES)])]
+    lines.append("|---|---|" + "--:|" * len(SIZES))
     hits = []
     for survey in surveys:
         for test in OPERATIONS:
@@ -137,21 +137,28 @@ def print_ratios(
             for value in (ratio(survey, Shape(test, size)) for size in SIZES):
                 hits.append(abs(value - 1) <= tolerance)
                 cells.append(f"{value:.2f}" if hits[-1] else f"**{value:.2f}**")
-            print(table_row([survey.memories.name, test, *cells]))
-    return hits
+            lines.append(table_row([survey.memories.name, test, *cells]))
+    return "\n".join(lines), hits
 
 
-def print_predictions(surveys: list[Survey]) -> None:
+def print_predictions(surveys: list[Survey], is_brief: bool) -> None:
     """How near `explain` comes to `perf`."""
-    print("\nThe predicted time, in times the measured one:\n")
-    hits = print_ratios(surveys, Survey.prediction, PREDICTION_TOLERANCE)
+    table, hits = ratio_table(surveys, Survey.prediction, PREDICTION_TOLERANCE)
+    if not is_brief:
+        print(f"\nThe predicted time, in times the measured one:\n\n{table}")
     share = f"{sum(hits)} of {len(hits)} predictions ({sum(hits) / len(hits):.0%})"
     print(f"\n{share} are within {PREDICTION_TOLERANCE:.0%} of the measured time.")
 
 
-def print_report(surveys: list[Survey], shows_all: bool) -> None:
+def print_report(surveys: list[Survey], shows_all: bool, is_brief: bool) -> None:
     """The ratios, and then the paths behind those that miss."""
-    print_ratios(surveys, lambda survey, shape: max(survey.excess(shape), 1), TOLERANCE - 1)
+    table, hits = ratio_table(surveys, lambda it, shape: max(it.excess(shape), 1), TOLERANCE - 1)
+    if not is_brief:
+        print(table, end="\n\n")
+    share = f"{sum(hits)} of {len(hits)} choices"
+    print(f"{share} take at most {TOLERANCE - 1:.0%} longer than the best path.")
+    if all(hits) and not shows_all:
+        return
     print("\n| Memory | Test | Size | Microseconds by path, selection's first |\n|---|---|--:|---|")
     for survey in surveys:
         for shape, paths in survey.times.items():
@@ -168,6 +175,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=0.01, help="timed, for each figure")
     parser.add_argument("--rounds", type=int, default=3, help="for the picks and their rivals")
     parser.add_argument("--all", action="store_true", help="print every path's time, to fit costs")
+    parser.add_argument("--brief", action="store_true", help="print only the counts and the misses")
     options, cpus = parser.parse_args(), sorted(os.sched_getaffinity(0))
     # The GPU's surveys take turns, and so do the others. With CPUs to spare, both run at once.
     batches: dict[int, list[Survey]] = defaultdict(list)
@@ -178,8 +186,8 @@ def main() -> None:
     with ThreadPoolExecutor() as pool:
         list(pool.map(lambda batch: [survey.run() for survey in batch], batches.values()))
     surveys = [survey for batch in batches.values() for survey in batch]
-    print_report(surveys, options.all)
-    print_predictions(surveys)
+    print_report(surveys, options.all, options.brief)
+    print_predictions(surveys, options.brief)
 
 
 if __name__ == "__main__":

@@ -171,9 +171,9 @@ class Comparison:
 
 def run_rounds(comparisons: list[Comparison], rounds: int, deadline: float) -> None:
     """Runs comparisons that cannot overlap."""
-    for _ in range(rounds):
+    for index in range(rounds):
         for comparison in comparisons:
-            if time.monotonic() < deadline:
+            if index == 0 or time.monotonic() < deadline:
                 comparison.run_round()
 
 
@@ -194,7 +194,7 @@ def arguments() -> argparse.Namespace:
     )
     parser.add_argument("--seconds", type=float, default=0.05, help="timed, for each figure")
     parser.add_argument("--rounds", type=int, default=5, help="for the rows that are close")
-    parser.add_argument("--limit", type=float, default=600, help="seconds; no round starts later")
+    parser.add_argument("--limit", type=float, default=600, help="seconds; no repeat starts later")
     options = parser.parse_args()
     if len(os.sched_getaffinity(0)) < 2 or options.rounds < 1:
         parser.error("this needs two CPUs and at least one round")

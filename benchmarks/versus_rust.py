@@ -17,6 +17,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 import numpy as np
+from measuring import shown, table_row
 
 import ferrolane
 
@@ -42,8 +43,8 @@ def rust_us(test: str, memory: str, size: int, *more: str) -> float:
     return float(json.loads(output)["p50_us"])
 
 
-def row(what: str, python_us: float, other_us: float, other: str = "Rust") -> None:
-    print(f"{what:48} {python_us:9.2f} us   {other}: {other_us:.2f} us")
+def row(what: str, python_us: float, rust_us: float) -> None:
+    print(table_row([what, shown(python_us), shown(rust_us)]), flush=True)
 
 
 def random_bytes(context: ferrolane.Context, memory: str, size: int) -> Any:
@@ -106,8 +107,9 @@ def time_state_dict(
     pushed = median_us(lambda: endpoint.put_all(ours, remote).wait(), seconds)
     endpoint.get_all(copies, remote).wait()
     assert all(map(torch.equal, sources, targets))
-    what = f"put_all of {len(ours)} tensors, {sum(TENSOR_SIZES) / 2**30:.1f} GiB"
-    row(what, pushed, median_us(copy_locally, seconds), "_foreach_copy_ in one process")
+    what = f"`put_all` of {len(ours):,} tensors, {sum(TENSOR_SIZES) / 2**30:.1f} GiB in all"
+    local = f"`torch._foreach_copy_` takes {median_us(copy_locally, seconds) / 1e3:.1f} ms"
+    print(f"\n{what}, takes {pushed / 1e3:.1f} ms. {local} within one process.")
 
 
 def compare(memory: str, seconds: float) -> None:
@@ -145,7 +147,7 @@ def compare(memory: str, seconds: float) -> None:
 def time_import() -> None:
     program = "from time import perf_counter as now; t = now(); import ferrolane; print(now() - t)"
     times = [float(subprocess.check_output([sys.executable, "-c", program])) for _ in range(11)]
-    print(f"import: {statistics.median(times) * 1e3:.1f} ms")
+    print(f"The import takes {statistics.median(times) * 1e3:.1f} ms.")
 
 
 def time_idling(seconds: float) -> None:
@@ -157,7 +159,7 @@ def time_idling(seconds: float) -> None:
             worker.notification().wait(seconds)
         except TimeoutError:
             share = (time.process_time() - started) / seconds
-            print(f"two connected workers and a thread that waits: {share:.2%} of a core")
+            print(f"Two connected workers and a thread that waits use {share:.2%} of a core.")
 
 
 def main() -> None:
@@ -167,7 +169,9 @@ def main() -> None:
     options = parser.parse_args()
     time_import()
     time_idling(1)
-    for memory in options.memory:
+    print("\n| Work | Python, us | Rust, us |\n|---|--:|--:|")
+    # The GPU comes last, because a sentence follows its rows.
+    for memory in sorted(options.memory, reverse=True):
         compare(memory, options.seconds)
 
 

@@ -13,8 +13,8 @@ const RESULTS: &[(&str, &str)] = &[
     ("cudarc-1", "weights"),
     ("files-1", "weights"),
     ("groups-1", "(grid, b)"),
-    ("hook-1", "pending"),
     ("memops-1", "(words, done)"),
+    ("troubleshooting-1", "pending"),
 ];
 
 fn read(path: impl AsRef<Path>) -> io::Result<String> {

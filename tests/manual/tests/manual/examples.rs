@@ -39,7 +39,7 @@ pub(crate) fn add(suite: &mut Suite) {
 }
 
 fn every_block_has_a_case() -> Outcome {
-    let run_here = "README-1 collectives-1 cuda-1 cudarc-1 files-1 groups-1 hook-1 indices-1 memops-1 plugins-1 plugins-2 rust-1 rust-2 stream-words-1 streams-1 topology-1 views-1";
+    let run_here = "README-1 collectives-1 cuda-1 cudarc-1 files-1 groups-1 memops-1 plugins-1 plugins-2 rust-1 selection-1 streams-1 streams-2 tensors-1 tensors-2 tensors-3 troubleshooting-1";
     assert_eq!(env!("RUST_BLOCKS"), run_here);
     Ok(())
 }
@@ -94,13 +94,13 @@ fn rust() -> Outcome {
     let (owner, endpoint, _inward) = connected(&context)?;
     let region = owner.expose(&target, Access::ReadWrite)?;
     let key = region.key();
-    include!(block!("rust-1.rust"));
+    include!(block!("tensors-1.rust"));
     assert_eq!(owner.notification().wait()?.header(), b"request 1");
     assert!(target.to_vec()?[90 * BLOCK..][..BLOCK] == bytes[BLOCK..][..BLOCK]);
 
     let into = context.adopt(vec![0; 4096]);
     let received = owner.recv(1, &into)?;
-    include!(block!("rust-2.rust"));
+    include!(block!("rust-1.rust"));
     assert_eq!((received.wait()?.len, into.to_vec()?), (4096, vec![7; 4096]));
     Ok(())
 }
@@ -114,7 +114,7 @@ fn indices() -> Outcome {
     let (ours, theirs) = (cache.blocks(stride)?, endpoint.import(&region.key())?.blocks(stride)?);
     // SAFETY: the stream outlives the call.
     let stream = unsafe { Stream::from_raw(own_stream.handle()) };
-    include!(block!("indices-1.rust"));
+    include!(block!("tensors-2.rust"));
     let arrived = target.to_vec()?;
     assert_eq!([7, 90, 12].map(|n| arrived[n]), [5, 6, 1].map(|n| bytes[n]));
     Ok(())
@@ -126,7 +126,7 @@ fn views() -> Outcome {
     let (owner, endpoint, _inward) = connected(&context)?;
     let region = owner.expose(&target, Access::ReadWrite)?;
     let remote = endpoint.import(&region.key())?;
-    include!(block!("views-1.rust"));
+    include!(block!("tensors-3.rust"));
     assert!(target.to_vec()?.chunks(512).eq(bytes.chunks(2048).map(|token| &token[512..1024])));
     Ok(())
 }
@@ -175,7 +175,7 @@ fn hook() -> Outcome {
     let run_task = || unsafe {
         cuMemsetD8Async(buffer.as_ptr() as u64, 1, buffer.len(), stream.handle() as _).result()
     };
-    let pending = include!(block!("hook-1.rust"));
+    let pending = include!(block!("troubleshooting-1.rust"));
     stream.synchronize()?;
     assert_eq!(Vec::from_iter(pending.iter().map(|work| work.stream)), [stream.handle()]);
     warnings::expect("scope `decode`").map(drop)
@@ -216,7 +216,7 @@ fn stream_words() -> Outcome {
         std::thread::sleep(std::time::Duration::from_millis(20));
         input.write(0, &[7; 64])
     };
-    include!(block!("stream-words-1.rust"));
+    include!(block!("streams-2.rust"));
     assert_eq!(output.to_vec()?, [7; 64]);
     Ok(())
 }
@@ -245,7 +245,7 @@ fn plugins() -> Outcome {
 fn topology() -> Outcome {
     env::set_current_dir(scratch())?;
     fs::write("machine.xml", include_str!("../../../../topology/tests/machines/nvswitch.xml"))?;
-    include!(block!("topology-1.rust"));
+    include!(block!("selection-1.rust"));
     Ok(())
 }
 

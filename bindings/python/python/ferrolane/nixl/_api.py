@@ -64,7 +64,11 @@ class nixl_agent:
 
     It opens a port on each network interface, or on those of `FERROLANE_NET_DEVICES`, for the
     peers that hold its metadata. Any thread may call it. Names and notifications may be given as
-    `str` or `bytes`. Its state is in `agent`, which SGLang replaces, so it keeps no part of that.
+    `str` or `bytes`, and a name has at most 1,024 bytes. Ctrl-C ends a call that waits for a peer
+    within 50 ms, but not what the call has started.
+
+    Dropping it ends its registrations, which a stopped peer can hold up for 10 s. Its state is in
+    `agent`, which SGLang replaces, so it keeps no part of that.
     """
 
     def __init__(
@@ -174,6 +178,8 @@ class nixl_agent:
         """Registers what `get_reg_descs` takes, and returns the list to deregister it with.
 
         The memory must stay allocated until then. Peers learn of it from the next metadata.
+        Registrations may overlap, and may end in any order. A list or a handle works for as long as
+        each of its descriptors has stayed inside some registration.
 
         A "FILE" is `(offset, length, descriptor, "")`, where a length of 0 means all of it. With a
         label such as "rw,create:PATH" it is opened here, and the third field is any number that no
@@ -184,7 +190,11 @@ class nixl_agent:
         return descs
 
     def deregister_memory(self, dereg_list: nixlRegDList, backends: Sequence[str] = ()) -> None:
-        """Ends registrations. It waits for the transfers in flight, so the memory can be freed."""
+        """Ends registrations. It waits for the transfers in flight, so the memory can be freed.
+
+        It takes a round trip to each peer that holds a registration's key. If a stopped peer holds
+        it up for 10 s, it raises `nixlBackendError`, and the memory is not safe to free.
+        """
         descs = nixlRegDList.of(dereg_list, None)
         self.agent.registry.deregister(descs, self._handles(backends) if backends else ())
 
@@ -330,7 +340,11 @@ class nixl_agent:
     def transfer(self, handle: nixl_xfer_handle, notif_msg: Text = b"") -> str:
         """Posts a transfer, and returns what `check_xfer_state` would.
 
-        A `notif_msg` replaces the handle's. GPU work on the memory must have finished.
+        A `notif_msg` replaces the handle's. GPU work on the memory must have finished. A copy of
+        up to 16 MiB between host buffers may be made inside this call.
+
+        A transfer with a notification raises `nixlBackendError` while the peer is too far behind:
+        while a `send_notif` is still queued for it, or 16 MiB of notifications of dropped handles.
         """
         return "DONE" if self.agent.native.post(handle, notif_msg) else "PROC"
 
@@ -353,7 +367,11 @@ class nixl_agent:
         return name
 
     def release_xfer_handle(self, handle: nixl_xfer_handle) -> None:
-        """The same as the handle's `release`."""
+        """The same as the handle's `release`.
+
+        A handle from `initialize_xfer` gives back the keys of the registrations that it has moved
+        whole, so that their owner can deregister them with no round trip.
+        """
         handle.release()
 
     def release_dlist_handle(self, handle: nixl_prepped_dlist_handle) -> None:
@@ -368,7 +386,8 @@ class nixl_agent:
         """Sends a notification of any length now, whatever else is in flight.
 
         Once this returns, it arrives even if the program ends. While the peer has too many unread
-        ones this waits, and after 10 s raises `nixlBackendError`.
+        ones this waits, and after 10 s raises `nixlBackendError`. The notification then stays
+        queued, and further ones are refused until it has left.
         """
         if backend is not None:
             self._handles([backend])

@@ -217,4 +217,4 @@ def test_a_dead_peer_does_not_hold_up_deregistering(reader):
         server.kill()
     agent.deregister_memory(descs)
     with pytest.raises(Exception, match="REMOTE_DISCONNECT"):
-        agent.check_xfer_state(handle)
+        eventually(lambda: agent.check_xfer_state(handle) != "PROC")

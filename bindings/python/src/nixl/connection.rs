@@ -17,8 +17,8 @@ use parking_lot::{MappedRwLockReadGuard, Mutex, RwLock, RwLockReadGuard};
 
 use super::table::Entry;
 
-/// The most keys that `import_all` takes.
-const KEYS_PER_IMPORT: usize = 1 << 16;
+/// Enough to hide a round trip, and few enough that a busy peer answers within the time-out.
+const KEYS_PER_IMPORT: usize = 4096;
 
 /// One of a peer's registrations.
 pub(super) struct Target {
@@ -110,7 +110,7 @@ impl Connection {
         Ok(endpoint)
     }
 
-    /// Connects, and imports those that it lacks in one round trip. Returns the stale ones.
+    /// Connects, and imports those that it lacks, in bulk. Returns the stale ones.
     pub(super) fn import(&self, targets: &Targets) -> Result<Targets> {
         let (endpoint, mut seen, mut stale) = (self.connect()?, HashSet::default(), Vec::new());
         let mut missing = Vec::from_iter(targets.iter().filter(|it| seen.insert(it.name.serial)));

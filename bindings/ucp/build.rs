@@ -11,7 +11,7 @@ fn main() {
     // threads and their destructors may outlast a `dlclose`.
     println!("cargo::rustc-link-arg=-Wl,-soname,libucp.so.0,-z,nodelete");
     // With its own unwinder it loads no `libgcc_s` ahead of a newer one that a program brings.
-    println!("cargo::rustc-link-arg=-Wl,--whole-archive,-lgcc_eh,--no-whole-archive");
+    println!("cargo::rustc-link-lib=static:+whole-archive,-bundle=gcc_eh");
 
     // Maturin packs a second library only from a build script's folder. The link dangles until
     // this crate has been built.

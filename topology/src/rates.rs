@@ -57,7 +57,7 @@ pub struct Rates {
     pub path: Path,
     /// The rate of that copy.
     pub direct_gb_s: f64,
-    /// The rate through an adapter of each GPU. `None` on a machine with no adapter.
+    /// The rate through the adapters of each GPU. `None` on a machine with no adapter.
     pub network_gb_s: Option<f64>,
 }
 
@@ -86,21 +86,23 @@ impl Machine {
         share_out(&gpus, &Vec::from_iter(self.adapters.iter().map(|it| (&it.place, it.gb_s()))))
     }
 
-    /// The rate of one transfer between a GPU and the network. It uses one adapter.
+    /// The rate of one transfer between a GPU and the network. Its adapters share the GPU's link.
     pub(crate) fn network_gb_s(&self, gpu: usize, adapters: &[usize]) -> Option<f64> {
         let gpu = &self.gpus[gpu];
         let rates = adapters.iter().map(|&at| {
             let adapter = &self.adapters[at];
             let through_pcie = pcie(gpu, &adapter.place, f64::INFINITY) * PAYLOAD_SHARE;
-            adapter.gb_s().min(through_pcie) * gpu.place.distance(&adapter.place).adapter_share()
+            let share = gpu.place.distance(&adapter.place).adapter_share();
+            (adapter.gb_s().min(through_pcie) * share, through_pcie * share)
         });
-        rates.reduce(f64::max)
+        let (sum, most) = rates.reduce(|a, b| (a.0 + b.0, a.1.max(b.1)))?;
+        Some(sum.min(most))
     }
 
     /// The same rate for bytes that are staged through the host's memory.
     pub(crate) fn staged_network_gb_s(&self, gpu: &Gpu, adapters: &[usize]) -> Option<f64> {
-        let fastest = adapters.iter().map(|&at| self.adapters[at].gb_s()).reduce(f64::max)?;
-        Some(fastest.min(gpu.host_path().1) * SHARE_OF_A_PIPELINE)
+        let sum = adapters.iter().map(|&at| self.adapters[at].gb_s()).reduce(|a, b| a + b)?;
+        Some(sum.min(gpu.host_path().1) * SHARE_OF_A_PIPELINE)
     }
 
     fn nvlink(&self, a: &Gpu, b: &Gpu) -> Option<(Path, f64)> {

@@ -84,6 +84,17 @@ fn an_adapter_on_another_node_is_reached_by_staging() {
 }
 
 #[test]
+fn a_gpus_adapters_add_up_as_far_as_its_link_allows() {
+    let mut machine = Machine::from_lstopo(&xml("four_adapters")).unwrap();
+    let mut with_each_at = |gb_s| {
+        machine.adapters.iter_mut().for_each(|adapter| adapter.network_gb_s = Some(gb_s));
+        machine.explain().gpus[0].adapter_gb_s.unwrap().round()
+    };
+    // The GPU has sixteen lanes of PCIe 5.
+    assert_eq!([5.0, 100.0].map(&mut with_each_at), [18.0, 50.0]);
+}
+
+#[test]
 fn each_gpu_gets_its_nearest_adapters() {
     let of = |name| adapters(&explain(&xml(name)));
     assert_eq!(of("one_gpu"), [[0; 0]]);

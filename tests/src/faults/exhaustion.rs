@@ -18,7 +18,7 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use super::{expose, filled};
 use crate::support::{Finish, MIB};
 
-/// More than a worker, a connection and a transfer need.
+/// More than a worker, a connection and a transfer need without RDMA.
 const PLENTY: usize = 32;
 
 pub(super) fn add(suite: &mut Suite) {
@@ -105,15 +105,20 @@ fn dialer_without_descriptors() -> Outcome {
     warnings::allow("falls back to");
     let (context, mut puppet) = (Context::new()?, Puppet::spawn(&Launch::new())?);
     let (address, key) = (puppet.address()?, expose(&mut puppet, Kind::Host, MIB)?);
-    let mut failures = 0;
-    for spare in 0..PLENTY {
+    let mut has_sufficed = false;
+    // Each RDMA adapter needs some more.
+    for spare in 0..16 * PLENTY {
         let result = hoard(spare).map(|_hoard| visit(&context, &address, &key))?;
         print!("with {spare} to spare: ");
-        failures += usize::from(result.is_err());
+        assert!(spare > 0 || result.is_err());
+        has_sufficed |= result.is_ok();
         assert_lacks_descriptors(result);
         visit(&context, &address, &key)?;
+        if has_sufficed && spare >= PLENTY {
+            break;
+        }
     }
-    assert!((1..PLENTY).contains(&failures), "{failures} failures");
+    assert!(has_sufficed);
     Ok(())
 }
 

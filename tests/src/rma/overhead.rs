@@ -33,8 +33,8 @@ pub(super) fn add(suite: &mut Suite) {
 }
 
 fn allocates_nothing(set: TransportSet, kinds: &[(Kind, Kind)]) -> Outcome {
-    const ROUNDS: u64 = 40;
-    const ATTEMPTS: usize = 5;
+    const ROUNDS: u64 = 4;
+    const ATTEMPTS: usize = 100;
     let mut pair = set.pair()?;
     for &(local, remote) in kinds {
         let (local, window) = (pair.local(local, MIB)?, pair.window(remote, MIB)?);
@@ -54,25 +54,20 @@ fn allocates_nothing(set: TransportSet, kinds: &[(Kind, Kind)]) -> Outcome {
             endpoint.get_blocks(&ours, &indices, &theirs, &indices).finish()?;
             endpoint.flush().finish()
         };
-        (0..ROUNDS).try_for_each(|_| round())?;
 
         let ask = |pair: &mut Pair| pair.puppet.call((), |_, ()| Ok(CountingAllocator::count()));
-        // A queue may still grow, a thread may start, an earlier buffer's cached export may expire,
-        // and asking the peer costs it a few. Any one operation that allocates would show in every
-        // round of every attempt.
-        let (mut here, mut there) = (u64::MAX, u64::MAX);
-        for _ in 0..ATTEMPTS {
-            let (target_before, before) = (ask(&mut pair)?, CountingAllocator::count());
+        // Queues grow at first, and timers allocate however few rounds a busy machine gets through.
+        // But any one operation that allocates would show in every round of every attempt.
+        let mut seen = Vec::new();
+        while seen.last().is_none_or(|&(here, there)| here > 0 || there >= ROUNDS) {
+            let kinds = format!("{buffer:?} to {}", region.memory_type());
+            assert!(seen.len() < ATTEMPTS, "allocations here and there, {kinds}: {seen:?}");
+            let [earlier, target_before] = [ask(&mut pair)?, ask(&mut pair)?];
+            let before = CountingAllocator::count();
             (0..ROUNDS).try_for_each(|_| round())?;
-            here = here.min(CountingAllocator::count() - before);
-            there = there.min(ask(&mut pair)? - target_before);
-            if here < ROUNDS / 2 && there < ROUNDS {
-                break;
-            }
+            let (here, for_asking) = (CountingAllocator::count() - before, target_before - earlier);
+            seen.push((here, (ask(&mut pair)? - target_before).saturating_sub(for_asking)));
         }
-        let kinds = format!("{buffer:?} to {}", region.memory_type());
-        assert!(here < ROUNDS / 2, "{here} allocations in {ROUNDS} rounds, {kinds}");
-        assert!(there < ROUNDS, "{there} allocations at the target in {ROUNDS} rounds, {kinds}");
     }
     Ok(())
 }

@@ -80,7 +80,8 @@ fn caps(nics: &[Nic], carries_messages: bool) -> Caps {
     {
         caps.add_put_and_get(local, remote, best(|nic| nic.put));
     }
-    if all_have(FI_ATOMIC) {
+    // An atomic that an adapter has lost cannot be repeated, while one on `tcp` survives an outage.
+    if carries_messages && all_have(FI_ATOMIC) {
         caps.links.push(Link::new(Operation::Atomic, Host, Host, best(|nic| nic.put)));
     }
     caps.messages =

@@ -41,6 +41,9 @@ pub(crate) struct Nic {
     /// Its provider gives a put to a queue pair, and reports the acknowledgement as the delivery,
     /// although the bytes may still be in the peer's adapter. A read on that pair waits for them.
     pub acknowledges_early: bool,
+    /// Once a put or a get has failed, no more of it is sent. For a software provider, the kernel may
+    /// go on.
+    pub may_repeat: bool,
     pub put: Cost,
     pub message: Cost,
     /// Opened with the first worker, since some providers start threads.
@@ -64,8 +67,9 @@ impl Nic {
             place.or_else(|| live::place_of_adapter(info.device().trim_end_matches("-rdm")));
         let network = subnet::of(info.source()).unwrap_or_else(|| info.fabric().to_owned());
         let acknowledges_early = info.has_layer("verbs") && info.has_layer("ofi_rxm");
+        let may_repeat = !is_software_provider(&info);
         let (info, domain) = (Arc::new(info), OnceLock::new());
-        Self { info, place, network, acknowledges_early, put, message, domain }
+        Self { info, place, network, acknowledges_early, may_repeat, put, message, domain }
     }
 
     pub(crate) fn domain(&self) -> Result<&Arc<Domain>> {

@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 use super::{
     Ends, Link, Operation, Owner, Transfers,
     path::Path,
+    stalls::add_link,
     stripes::{LIGHT, Striped, pick},
 };
 use crate::{
@@ -33,7 +34,7 @@ impl OfiEndpoint {
     ) -> Self {
         let paths = routes.iter().map(|&route| Path::new(route, &peer.rails[route.theirs]));
         let link = Link { paths: paths.collect(), operations: 0, has_warned: false };
-        let link = transfers.lock().initiator.links.insert(link);
+        let link = add_link(&mut transfers.lock().initiator, link);
         Self { transfers: transfers.clone(), link, lanes: Lanes::new(routes) }
     }
 }
@@ -66,7 +67,8 @@ impl Rma for OfiEndpoint {
         let lanes = self.lanes.between(ours, &import.rates);
         let spans = (0..layout.count()).map(|n| layout.span(n));
 
-        let is_started = if lanes.len() < 2 {
+        // Only a striped transfer keeps its spans, and so can be repeated.
+        let is_started = if lanes.len() < 2 && !initiator.shared.nics[0].may_repeat {
             let Some(to) = pick(initiator, link, lanes, (0, 0))? else { return Ok(Posted::Full) };
             let spans = (layout.count(), |n| layout.span(n));
             // SAFETY: the caller vouches for the spans, and keeps the memory until the completion.

@@ -11,6 +11,7 @@ mod meter;
 mod path;
 mod recovery;
 mod spans;
+mod stalls;
 mod stripes;
 
 use std::{sync::Arc, time::Instant};
@@ -19,10 +20,12 @@ use copying::{Ends, Rest};
 pub(crate) use endpoint::OfiEndpoint;
 use ferrolane_cuda::Context;
 use ferrolane_uct::{Direction, Event, Readiness, Result, Token};
+use meter::MIN_STRIPE;
 use path::Path;
 use recovery::{GRACE, abandoned};
 use slab::Slab;
-use stripes::{Stripe, Stripes};
+use stalls::{Stalls, look_for_stalls, watches_for_stalls};
+use stripes::{EndedStripe, Stripe, Stripes};
 
 use crate::{
     connecting::RETRY,
@@ -83,13 +86,15 @@ struct Operation {
     parts: usize,
     /// What to read once they have ended.
     read_after: Option<RemoteByte>,
+    /// Its path has stalled, so it is to end with its port.
+    is_stalled: bool,
     result: Result<u64>,
 }
 
 impl Operation {
     #[inline]
     fn new(owner: Owner, to: Destination) -> Self {
-        Self { owner, to, parts: 1, read_after: None, result: Ok(0) }
+        Self { owner, to, parts: 1, read_after: None, is_stalled: false, result: Ok(0) }
     }
 }
 
@@ -122,10 +127,11 @@ impl Transfers {
 
     pub(crate) fn readiness(&self) -> Readiness {
         let Initiator { events, ended_stripes, must_retry, dropped, .. } = &self.initiator;
-        match (events.is_empty() && ended_stripes.is_empty(), must_retry, dropped.is_empty()) {
+        let needs_timer = !dropped.is_empty() || watches_for_stalls(&self.initiator);
+        match (events.is_empty() && ended_stripes.is_empty(), must_retry, needs_timer) {
             (false, ..) => Readiness::Busy,
             (_, true, _) => Readiness::PollAfter(RETRY),
-            (.., false) => Readiness::PollAfter(GRACE / 4),
+            (.., true) => Readiness::PollAfter(GRACE / 4),
             _ => Readiness::Idle,
         }
     }
@@ -145,8 +151,8 @@ struct Initiator {
     links: Slab<Link>,
     operations: Slab<Operation>,
     rests: Vec<Rest>,
-    /// Each with the number of our adapter that it took.
-    ended_stripes: Vec<(Stripe, usize, Result<u64>)>,
+    ended_stripes: Vec<EndedStripe>,
+    stalls: Stalls,
     /// The gets that have ended, and that their GPU may not see yet.
     unflushed: Vec<(Context, Token)>,
     /// The links of dropped endpoints, each with its last sign of progress.
@@ -167,6 +173,7 @@ impl Initiator {
             operations: Slab::new(),
             rests: Vec::new(),
             ended_stripes: Vec::new(),
+            stalls: Stalls::new(),
             unflushed: Vec::new(),
             dropped: Vec::new(),
             ended: Vec::new(),
@@ -196,6 +203,9 @@ impl Initiator {
         }
         if !self.rests.is_empty() {
             self.resume_all();
+        }
+        if everything && watches_for_stalls(self) {
+            look_for_stalls(self);
         }
         let has_retired = || self.senders.len() > self.current.iter().flatten().count();
         if everything && (!self.dropped.is_empty() || has_retired()) {
@@ -276,6 +286,7 @@ impl Initiator {
             .then(|| unsafe { pool.slot(index).data.cast::<u64>().read() });
         pool.put_back(index);
         self.path(to).in_flight -= 1;
+        self.path(to).has_answered |= result.is_ok();
         if let Some((_, since)) = self.dropped.iter_mut().find(|(link, _)| *link == to.link) {
             *since = Instant::now();
         }
@@ -307,9 +318,10 @@ impl Initiator {
                 Owner::Caller(token, ends) => self.finish(token, Some(&ends), result),
                 Owner::Atomic(token) => self.finish(token, None, result),
                 Owner::Stripe(stripe) => {
-                    let Path { meter, route, .. } = &mut self.links[to.link].paths[to.path];
+                    let Path { meter, is_suspect, .. } = self.path(to);
+                    *is_suspect &= result.is_err() || stripe.len < MIN_STRIPE;
                     meter.end(stripe.len, result.is_ok(), Instant::now());
-                    self.ended_stripes.push((stripe, route.ours, result));
+                    self.ended_stripes.push((stripe, result));
                 }
                 Owner::Proof => self.path(to).on_proof(result),
             }

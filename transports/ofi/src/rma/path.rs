@@ -37,6 +37,12 @@ pub(super) struct Path {
     /// The bytes that it has been given to put and to get.
     pub bytes: [u64; 2],
     pub failures: u64,
+    /// No long stripe has crossed it since it last failed one.
+    pub is_suspect: bool,
+    /// Something has come back over it since the last look for stalls.
+    pub has_answered: bool,
+    /// The looks in a row at which its stripes had no answer, though another path had.
+    pub silent_looks: u32,
 }
 
 pub(super) struct Doubt {
@@ -69,6 +75,9 @@ impl Path {
             meter: Meter::default(),
             bytes: [0; 2],
             failures: 0,
+            is_suspect: false,
+            has_answered: false,
+            silent_looks: 0,
         }
     }
 
@@ -88,6 +97,16 @@ impl Path {
         self.restart();
     }
 
+    /// Follows a failure that a transfer goes on after. A path that drops only large packets passes
+    /// its proof, so one that fails again is left alone for longer.
+    pub(super) fn hold_off(&mut self, error: &Error, timeout: Duration) {
+        if let Some(doubt) = self.doubt.as_mut().filter(|it| it.failure.is_none()) {
+            let was_suspect = std::mem::replace(&mut self.is_suspect, true);
+            let pause = if was_suspect { PAUSES[1] } else { 2 * PAUSES[0] };
+            doubt.failure = Some((error.clone(), Instant::now() + pause.min(timeout / 2)));
+        }
+    }
+
     pub(super) fn count(&self, nic: &Nic) -> LinkCount {
         let mut count = LinkCount::new(nic.link_to(&self.name));
         [count.sent, count.received] = self.bytes;
@@ -98,7 +117,8 @@ impl Path {
     pub(super) fn on_proof(&mut self, result: Result<u64>) {
         match (result, &mut self.doubt) {
             (Err(error), Some(doubt)) => doubt.fail(error),
-            _ => self.doubt = None,
+            // A read from before the failure proves nothing.
+            (_, doubt) => _ = doubt.take_if(|it| it.posted.is_some()),
         }
     }
 }
@@ -138,17 +158,23 @@ pub(super) fn health(initiator: &mut Initiator, link: usize, path: usize) -> Hea
     }
 }
 
+/// Reads the peer's beacon, and says whether there was room for that.
 #[cold]
-fn prove(initiator: &mut Initiator, to: Destination) -> Result<Health> {
-    let Path { beacon, doubt, .. } = initiator.path(to);
-    let word = to.word(*beacon);
+pub(super) fn probe(initiator: &mut Initiator, to: Destination) -> Result<bool> {
+    let word = to.word(initiator.path(to).beacon);
     // SAFETY: `offer` notes the slot as lent.
     let read = |port: &Port, slot| unsafe { port.read_byte(word, slot) };
-    let is_due = doubt.as_ref().is_some_and(Doubt::is_due);
-    let offered = is_due.then(|| initiator.offer((initiator.operations.vacant_key(), to), read));
-    if offered == Some(Ok(true)) {
+    let is_posted = initiator.offer((initiator.operations.vacant_key(), to), read)?;
+    if is_posted {
         initiator.admit(Operation::new(Owner::Proof, to));
     }
+    Ok(is_posted)
+}
+
+#[cold]
+fn prove(initiator: &mut Initiator, to: Destination) -> Result<Health> {
+    let is_due = initiator.path(to).doubt.as_ref().is_some_and(Doubt::is_due);
+    let offered = is_due.then(|| probe(initiator, to));
     let timeout = initiator.shared.config.timeout;
     let Some(doubt) = &mut initiator.path(to).doubt else { return Ok(Health::Up(to)) };
     match offered {

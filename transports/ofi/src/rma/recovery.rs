@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use ferrolane_uct::{Error, ErrorKind};
 
-use super::{Destination, Initiator, Operation};
+use super::{Destination, Initiator, Operation, Owner, stalls::close_stalled};
 
 /// How long a dropped endpoint's operations may show no progress before they are cut off.
 pub(super) const GRACE: Duration = Duration::from_millis(200);
@@ -24,14 +24,22 @@ impl Initiator {
         let stuck = self.dropped.iter().filter(|(_, since)| since.elapsed() > GRACE);
         let stuck: Vec<_> = stuck.map(|&(link, _)| link).collect();
         for at in 0..self.senders.capacity() {
-            let Some(operations) = self.senders.get(at).map(|it| it.operations) else { continue };
-            let is_stuck = |it: &&Operation| it.to.sender == at && stuck.contains(&it.to.link);
-            let count = self.operations.iter().map(|(_, it)| it).filter(is_stuck).count();
-            if count > 0 {
+            let its = self.operations.iter().map(|(_, it)| it).filter(|it| it.to.sender == at);
+            let is_stuck = |it: &Operation| it.is_stalled || stuck.contains(&it.to.link);
+            let (has_stuck, has_stalled) =
+                (its.clone().any(is_stuck), its.clone().any(|it| it.is_stalled));
+            // A proof over a dead link would keep the stalled ones waiting.
+            let is_over = its
+                .clone()
+                .all(|it| is_stuck(it) || has_stalled && matches!(it.owner, Owner::Proof));
+            if has_stuck {
                 self.retire(at);
             }
-            if count == operations && !self.current.contains(&Some(at)) {
-                self.close(at, &abandoned());
+            if is_over && self.senders.contains(at) && !self.current.contains(&Some(at)) {
+                match has_stalled {
+                    true => close_stalled(self, at),
+                    false => self.close(at, &abandoned()),
+                }
             }
         }
         let finished = self.dropped.extract_if(.., |(link, _)| self.links[*link].operations == 0);

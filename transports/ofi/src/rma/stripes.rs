@@ -12,10 +12,7 @@ use super::{
     meter::MIN_STRIPE,
     path::{Health, health},
 };
-use crate::{
-    lanes::Lane,
-    nic::{Nic, is_software_provider},
-};
+use crate::lanes::Lane;
 
 /// While the first lane has no more bytes than this to move, no other is opened.
 pub(super) const LIGHT: usize = 256 << 10;
@@ -23,12 +20,11 @@ const MAX_STRIPE: usize = 2 << 20;
 /// A transfer has this many stripes for each lane, so that unequal lanes can end together.
 const STRIPES_PER_LANE: usize = 4;
 
-/// A transfer that more than one lane could carry.
+/// A transfer that more than one lane could carry, or that could be repeated.
 pub(super) struct Striped {
     token: Token,
     link: usize,
     ends: Ends,
-    /// Those that have not failed it.
     lanes: Arc<[Lane]>,
     /// What no lane has, and its bytes.
     spans: VecDeque<Span>,
@@ -38,13 +34,21 @@ pub(super) struct Striped {
     in_flight: usize,
     /// The first of our adapters that has failed it, and how.
     lost: Option<(usize, Error)>,
+    /// The outages that it has met since a stripe last got through.
+    outages: Vec<Outage>,
     result: Result<u64>,
 }
+
+/// A path, and how often that had failed before.
+type Outage = (usize, u64);
+
+pub(super) type EndedStripe = (Stripe, Result<u64>);
 
 /// A part of one, on one lane.
 pub(super) struct Stripe {
     of: usize,
-    path: usize,
+    /// What it will have met if it fails.
+    outage: Outage,
     spans: Arc<[Span]>,
     pub len: usize,
 }
@@ -73,6 +77,7 @@ impl Striped {
             stripe_len,
             in_flight: 0,
             lost: None,
+            outages: Vec::new(),
             result: Ok(0),
         }
     }
@@ -104,7 +109,8 @@ impl Striped {
                 break;
             };
             let spans = self.take(len);
-            let owner = Owner::Stripe(Stripe { of: id, path: to.path, spans: spans.clone(), len });
+            let outage = (to.path, initiator.path(to).failures);
+            let owner = Owner::Stripe(Stripe { of: id, outage, spans: spans.clone(), len });
             // SAFETY: whoever started the transfer has vouched for its memory.
             let started =
                 unsafe { initiator.start(owner, to, &self.ends, (spans.len(), |n| spans[n])) };
@@ -118,19 +124,23 @@ impl Striped {
         Ok(())
     }
 
-    fn on_ended(&mut self, stripe: Stripe, (number, nic): (usize, &Nic), result: Result<u64>) {
+    /// A failed stripe waits for a lane that works, which [`pick`] does for the time-out. If every
+    /// lane passes its proof and fails the transfer again, the fault is the transfer's.
+    fn on_ended(&mut self, initiator: &mut Initiator, stripe: Stripe, result: Result<u64>) {
         self.in_flight -= 1;
-        let Err(error) = result else { return };
-        let others = self.lanes.iter().filter(|lane| lane.path != stripe.path);
-        let others: Arc<[Lane]> = others.copied().collect();
-        // A failed queue pair sends no more, but the kernel may for a software provider.
-        let may_repeat = error.kind() == ErrorKind::PeerFailed && !is_software_provider(&nic.info);
-        if !may_repeat || others.is_empty() || self.result.is_err() {
+        let Err(error) = result else { return self.outages.clear() };
+        if !self.outages.contains(&stripe.outage) {
+            self.outages.push(stripe.outage);
+        }
+        let may_repeat =
+            error.kind() == ErrorKind::PeerFailed && initiator.shared.nics[0].may_repeat;
+        if !may_repeat || self.result.is_err() || self.outages.len() >= 2 * self.lanes.len() {
             return self.fail(error);
         }
+        let path = &mut initiator.links[self.link].paths[stripe.outage.0];
+        path.hold_off(&error, initiator.shared.config.timeout);
         self.give_back(&stripe.spans, stripe.len);
-        self.lanes = others;
-        self.lost.get_or_insert((number, error));
+        self.lost.get_or_insert((path.route.ours, error));
     }
 
     /// It gives out no more stripes.
@@ -228,10 +238,10 @@ impl Stripes {
     /// Takes the stripes that have ended, and gives the lanes what they have room for.
     #[inline]
     pub(super) fn progress(&mut self, initiator: &mut Initiator) {
-        while let Some((stripe, nic, result)) = initiator.ended_stripes.pop() {
+        while let Some((stripe, result)) = initiator.ended_stripes.pop() {
             let (id, striped) = (stripe.of, &mut self.striped[stripe.of]);
             let was_dealt = striped.left == 0;
-            striped.on_ended(stripe, (nic, &initiator.shared.nics[nic]), result);
+            striped.on_ended(initiator, stripe, result);
             self.undealt.extend((was_dealt && striped.left > 0).then_some(id));
             self.end_if_over(initiator, id);
         }
@@ -259,9 +269,9 @@ impl Stripes {
     fn end_if_over(&mut self, initiator: &mut Initiator, id: usize) {
         let Striped { left: 0, in_flight: 0, .. } = self.striped[id] else { return };
         self.undealt.retain(|&other| other != id);
-        let Striped { token, link, ends, result, lost, .. } = self.striped.remove(id);
+        let Striped { token, link, ends, lanes, result, lost, .. } = self.striped.remove(id);
         // If the others have failed too, the peer is gone and no adapter is to blame.
-        if let Some((nic, error)) = lost.filter(|_| result.is_ok())
+        if let Some((nic, error)) = lost.filter(|_| result.is_ok() && lanes.len() > 1)
             && !std::mem::replace(&mut initiator.links[link].has_warned, true)
         {
             let name = initiator.shared.nics[nic].info.device();

@@ -23,8 +23,9 @@ static const uint64_t DMA_BUF = 1ULL << 40;
 struct dma_buf { int fd; uint64_t offset; size_t len; void *base_addr; };
 static const double SLOW_BYTES_PER_SECOND = 4e6;
 
-// The tests set these, with a bit for each adapter: its operations fail, it never connects, it is slow.
-atomic_uint posing_down, posing_silent, posing_slow;
+// The tests set these, with a bit for each adapter: its operations fail, they fail but that is not
+// reported yet, it never connects, it is slow.
+atomic_uint posing_down, posing_stuck, posing_silent, posing_slow;
 // The tests read these: the bytes that each adapter has taken, the registrations, those of dma-bufs,
 // and the gets into GPU memory since the driver was last asked to flush.
 atomic_uint posing_bytes[MAX_ADAPTERS], posing_registered, posing_dma_bufs, posing_unflushed;
@@ -94,7 +95,7 @@ static struct fi_context2 swallowed;
 
 static ssize_t put(struct fid_ep *ep, const struct fi_msg_rma *msg, uint64_t flags) {
     struct endpoint *it = state(&ep->fid);
-    if (posing_down >> it->adapter & 1) return forget_held(it), complete(it, msg, FI_EIO);
+    if ((posing_down | posing_stuck) >> it->adapter & 1) return forget_held(it), complete(it, msg, FI_EIO);
     if (!is("verbs") && !getenv("POSING_HOLDS_PUTS")) return original.rma.writemsg(ep, msg, flags);
     struct entry *entry = calloc(1, sizeof *entry);
     entry->msg = *msg, entry->msg.context = &swallowed, entry->number = it->posted + 1;
@@ -117,7 +118,7 @@ static bool is_on_gpu(void *address) {
 static ssize_t get(struct fid_ep *ep, const struct fi_msg_rma *msg, uint64_t flags) {
     struct endpoint *it = state(&ep->fid);
     if (posing_silent >> it->adapter & 1) return -FI_EAGAIN;
-    if (posing_down >> it->adapter & 1) return forget_held(it), complete(it, msg, FI_EIO);
+    if ((posing_down | posing_stuck) >> it->adapter & 1) return forget_held(it), complete(it, msg, FI_EIO);
     ssize_t status;
     for (struct entry *entry = TAILQ_FIRST(&it->held), *next; entry; entry = next) {
         next = TAILQ_NEXT(entry, link);
@@ -137,6 +138,7 @@ static ssize_t read_completions(struct fid_cq *cq, void *buffer, size_t count) {
     struct endpoint *it = state(&cq->fid);
     struct entry *entry;
     ssize_t kept = 0;
+    if (posing_stuck >> it->adapter & 1) return -FI_EAGAIN;
     while (kept < count && (entry = TAILQ_FIRST(&it->completions)) && entry->due <= seconds()) {
         if (entry->error) return kept ? kept : -FI_EAVAIL;
         entries[kept++] = (struct fi_cq_msg_entry){entry->msg.context};
@@ -160,7 +162,9 @@ static ssize_t read_error(struct fid_cq *cq, struct fi_cq_err_entry *error, uint
 }
 
 static int try_wait(struct fid_fabric *fabric, struct fid **fids, int count) {
-    return TAILQ_EMPTY(&state(*fids)->completions) ? original.fabric.trywait(fabric, fids, count) : -FI_EAGAIN;
+    struct endpoint *it = state(*fids);
+    if (posing_stuck >> it->adapter & 1) return 0;
+    return TAILQ_EMPTY(&it->completions) ? original.fabric.trywait(fabric, fids, count) : -FI_EAGAIN;
 }
 
 static int bind_endpoint(struct fid *fid, struct fid *other, uint64_t flags) {

@@ -14,7 +14,10 @@ use ferrolane_harness::{
     AREA, Case, INTERFACE, Kind, Launch, Node, Outcome, Pair, Shape, Suite, TIMEOUT, cases,
     eventually, warnings,
 };
-use ferrolane_uct::Direction::{Get, Put};
+use ferrolane_uct::{
+    Direction::{Get, Put},
+    Operation,
+};
 
 use crate::{
     registrations::counter,
@@ -47,6 +50,9 @@ pub(crate) fn add(suite: &mut Suite) {
                     a_slow_lane_gets_less,
                     a_lane_that_never_connects_holds_nothing_up,
                     work_leaves_a_failed_lane_and_returns,
+                    work_leaves_a_silent_lane_before_the_adapter_gives_up,
+                    a_transfer_outlasts_the_failure_of_every_lane,
+                    unasked_atomics_stay_on_tcp,
                     a_peer_of_this_host_pins_nothing,
                     a_cache_that_is_running_is_refused,
                     libfabric_is_not_loaded_without_a_use,
@@ -257,6 +263,48 @@ fn work_leaves_a_failed_lane_and_returns() -> Outcome {
     assert!(is_direct(&pair), "{:?}", used(&pair));
     assert!(of_adapters(&pair).iter().all(|link| link.failures > 0), "{:?}", of_adapters(&pair));
     warnings::expect("to other adapters").map(drop)
+}
+
+fn work_leaves_a_silent_lane_before_the_adapter_gives_up() -> Outcome {
+    let mut pair = pair()?;
+    for silent in [0, 1] {
+        assert_spreads(&mut pair)?;
+        counter(c"posing_stuck").store(1 << silent, SeqCst);
+        // A short one takes the first lane, and leaves the other idle.
+        put_and_get(&mut pair, Kind::Heap, 4096)?;
+        eventually("the lane has failed", || {
+            put_and_get(&mut pair, Kind::Heap, 8 * MIB)?;
+            Ok(of_adapters(&pair).iter().filter(|link| link.failures > 0).count() > silent)
+        })?;
+        counter(c"posing_stuck").store(0, SeqCst);
+    }
+    assert!(is_direct(&pair), "{:?}", used(&pair));
+    warnings::expect("it has stopped answering").map(drop)
+}
+
+fn a_transfer_outlasts_the_failure_of_every_lane() -> Outcome {
+    let mut pair = pair()?;
+    assert_spreads(&mut pair)?;
+    let (mut local, mut window) = (pair.local(Kind::Heap, MIB)?, pair.window(Kind::Heap, MIB)?);
+    counter(c"posing_down").store(0b11, SeqCst);
+    let mut request = pair.post(Put, &mut local, &mut window, &Shape::whole(MIB))?;
+    eventually("both lanes have failed", || {
+        Ok(of_adapters(&pair).iter().all(|link| link.failures > 0))
+    })?;
+    counter(c"posing_down").store(0, SeqCst);
+    request.wait_timeout(TIMEOUT)?;
+    pair.check(&local, &window)?;
+    assert!(is_direct(&pair), "{:?}", used(&pair));
+    warnings::expect("to other adapters").map(drop)
+}
+
+/// There they survive the failure of a link.
+fn unasked_atomics_stay_on_tcp() -> Outcome {
+    make_adapter()?;
+    let transports = node()?.context.transports();
+    let ofi = transports.iter().find(|it| !it.caps.nics.is_empty()).expect("it has adapters");
+    assert!(ofi.caps.links.iter().all(|link| link.operation != Operation::Atomic));
+    Ok(())
 }
 
 fn a_peer_of_this_host_pins_nothing() -> Outcome {

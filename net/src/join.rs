@@ -8,7 +8,7 @@
 
 use std::{io, mem::take, time::Instant};
 
-use ferrolane_uct::{Session, Uuid};
+use ferrolane_uct::{NetworkLink, Session, Uuid};
 use ring::hmac;
 
 use crate::{
@@ -35,6 +35,8 @@ pub(crate) struct Join {
     pub started: Option<Instant>,
     /// Whether anything has come from the other end.
     pub is_answered: bool,
+    /// The link of an accepted socket. The stream keeps a record of it only after the proof.
+    pub accepted_on: Option<NetworkLink>,
     is_dialer: bool,
     is_encrypted: bool,
     key: hmac::Key,
@@ -56,6 +58,7 @@ impl Join {
         Box::new(Self {
             started,
             is_answered: false,
+            accepted_on: None,
             is_dialer,
             is_encrypted: session.is_encrypted,
             key: hmac::Key::new(hmac::HMAC_SHA256, &session.secret.0),

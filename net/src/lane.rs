@@ -121,6 +121,17 @@ impl<S: Socket> Lane<S> {
         self.has_ended = true;
     }
 
+    /// It ends once what the kernel has acknowledged is read, since the peer may count on that.
+    pub(crate) fn close(&mut self) {
+        self.wire.socket.abort();
+        self.fault.get_or_insert(io::ErrorKind::BrokenPipe.into());
+    }
+
+    /// Whether it has been accepted, and has not proved the secret yet.
+    pub(crate) fn is_stranger(&self) -> bool {
+        self.join.as_ref().is_some_and(|join| join.accepted_on.is_some())
+    }
+
     /// Whether the kernel may still be delivering something, so that it must be checked.
     #[inline]
     pub(crate) fn is_unsettled(&self) -> bool {
@@ -191,10 +202,12 @@ impl<S: Socket> Lane<S> {
         self.carried = self.outgoing.iter().map(|it| it.bytes.end).max().unwrap_or(0);
     }
 
-    /// Writes as much as the socket takes.
+    /// Writes as much as the socket takes, and returns how much that was.
     #[inline]
-    pub(crate) fn write(&mut self, log: &Log) {
+    pub(crate) fn write(&mut self, log: &Log) -> usize {
+        let before = self.wire.written;
         self.fault = self.try_write(log).err();
+        (self.wire.written - before) as usize
     }
 
     #[inline]

@@ -23,4 +23,7 @@ mod wire;
 
 pub use socket::{Health, Silence, Socket, Tcp, Watch};
 pub use spans::{MAX_SPANS, span_of};
+#[cfg(any(test, feature = "fuzzing"))]
+#[doc(hidden)]
+pub use stream::fuzz;
 pub use stream::{Spread, Stream, TICK};

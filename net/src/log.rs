@@ -104,6 +104,13 @@ impl Log {
         wanted.is_empty()
     }
 
+    /// The first offset from this one on at which lent bytes end, or else the log's end.
+    pub(crate) fn end_of_payload(&self, from: u64) -> u64 {
+        let mut later = self.parts.range(self.parts.partition_point(|it| it.bytes.start < from)..);
+        let header = later.find(|it| matches!(it.source, Source::Copied(_)));
+        header.map_or(self.end, |it| it.bytes.start)
+    }
+
     /// Forgets the bytes below this offset.
     pub(crate) fn acknowledge(&mut self, offset: u64) {
         (self.acknowledged, self.released) = (offset, self.released.max(offset));

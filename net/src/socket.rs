@@ -67,7 +67,8 @@ pub trait Socket: Send + Sized {
     /// Asks for these events, or for none.
     fn watch(&mut self, watch: &Watch, events: EpollFlags) -> io::Result<()>;
 
-    /// Has the socket discard its unsent bytes when it is dropped.
+    /// Has the socket acknowledge no more bytes, and discard its unsent ones when it is dropped. Its
+    /// end follows those that have arrived.
     fn abort(&mut self);
 }
 
@@ -265,6 +266,8 @@ impl Socket for Tcp {
     fn abort(&mut self) {
         let at_once = libc::linger { l_onoff: 1, l_linger: 0 };
         self.is_aborted = setsockopt(&self.stream, sockopt::Linger, &at_once).is_ok();
+        // It fails only if the socket has ended already.
+        let _ = self.stream.shutdown(Shutdown::Both);
     }
 }
 

@@ -1,7 +1,11 @@
 //! A stream's state, and what its owner asks of it.
 
+#[cfg(any(test, feature = "fuzzing"))]
+pub mod fuzz;
 mod receiving;
 mod sending;
+#[cfg(any(test, feature = "fuzzing"))]
+mod simulated;
 #[cfg(test)]
 mod tests;
 mod upkeep;
@@ -16,6 +20,7 @@ use ferrolane_uct::{
 };
 use nix::sys::epoll::EpollFlags;
 
+use self::sending::Stripes;
 use crate::{Socket, Tcp, Watch, join::Join, lane::Lane, link::Link, log::Log, reorder::Reorder};
 
 /// How often [`Stream::tick`] must be called, for as long as [`Stream::needs_tick`] holds.
@@ -23,6 +28,9 @@ pub const TICK: Duration = Duration::from_millis(100);
 
 const MAX_LANES: usize = 64;
 const MAX_LINKS: usize = 64;
+/// Whoever has seen the traffic can name a stream, so the sockets that have proved nothing get only
+/// this many places.
+const MAX_STRANGERS: usize = 24;
 
 /// How a stream spreads long transfers. Without this it keeps to one lane at a time.
 #[derive(Debug, Clone)]
@@ -32,6 +40,8 @@ pub struct Spread {
     /// How many sockets they get. By default that is one for each link, or for each thread once
     /// they are fast.
     pub sockets: Option<usize>,
+    /// The CPUs that this process may use.
+    pub cpus: usize,
 }
 
 /// The long transfers that a stream has carried since it was last idle.
@@ -64,8 +74,7 @@ pub struct Stream<S = Tcp> {
     resent: u64,
     /// Sockets have taken every byte below this offset.
     written: u64,
-    /// The lane that has had the latest stripe.
-    last_striped: usize,
+    stripes: Stripes,
     measured_at: Instant,
     bulk: Option<Bulk>,
 
@@ -101,7 +110,7 @@ impl<S: Socket> Stream<S> {
             highest: 0,
             resent: 0,
             written: 0,
-            last_striped: 0,
+            stripes: Stripes::default(),
             measured_at: S::now(),
             bulk: None,
             reorder: Reorder::default(),
@@ -130,25 +139,33 @@ impl<S: Socket> Stream<S> {
         self.session = session;
     }
 
+    /// Links beyond the limit count as the last one.
     fn link_named(&mut self, name: &NetworkLink) -> usize {
         self.links.iter().position(|link| link.count.link == *name).unwrap_or_else(|| {
-            self.links.push(Link::new(name.clone()));
+            self.links.extend((self.links.len() < MAX_LINKS).then(|| Link::new(name.clone())));
             self.links.len() - 1
         })
     }
 
     /// Makes a further socket a lane, once its other end has proved the secret.
     pub fn add_lane(&mut self, socket: S, origin: NewLane) {
-        let is_full = self.lanes.len() >= MAX_LANES;
-        let (link, is_dialer, opening) = match origin {
-            _ if is_full || self.has_hung_up || self.failure.is_some() => return,
+        let mut strangers = self.lanes.iter().enumerate().filter(|(_, lane)| lane.is_stranger());
+        if strangers.clone().count() >= MAX_STRANGERS
+            && let Some((oldest, _)) = strangers.next()
+        {
+            self.lanes.remove(oldest);
+        }
+        if self.lanes.len() >= MAX_LANES || self.has_hung_up || self.failure.is_some() {
+            return;
+        }
+        let (link, accepted_on, opening) = match origin {
             NewLane::Dialed { link, preamble, greeting_len } => {
-                (link, true, (preamble, greeting_len))
+                (link, None, (preamble, greeting_len))
             }
-            NewLane::Accepted(_) if self.links.len() >= MAX_LINKS => return,
-            NewLane::Accepted(name) => (self.link_named(&name), false, Default::default()),
+            NewLane::Accepted(name) => (self.home, Some(name), Default::default()),
         };
-        let join = Join::new(&self.session, is_dialer, Some(S::now()), opening);
+        let mut join = Join::new(&self.session, accepted_on.is_none(), Some(S::now()), opening);
+        join.accepted_on = accepted_on;
         self.lanes.push(Lane::new(socket, link, Some(join)));
         self.poll();
     }

@@ -5,8 +5,7 @@
 //! middle of a part. If that has made a copy slower than the caller's alone, helpers rest for a while.
 
 use std::{
-    convert::Infallible,
-    fmt, hint, ptr,
+    fmt, hint, iter, ptr,
     sync::{
         Arc, Mutex, MutexGuard, OnceLock, PoisonError,
         atomic::{AtomicBool, AtomicPtr, AtomicUsize, Ordering::SeqCst},
@@ -27,6 +26,8 @@ use crate::{Layout, Span, start_thread};
 const STRIPES: usize = 8;
 /// How long a helper looks for the next copy, and a caller for the end of one, before it sleeps.
 const LINGER: Duration = Duration::from_micros(100);
+/// The same for [`CopyPool::for_each`], whose items end at different times.
+const LINGER_FOR_ITEMS: Duration = Duration::from_micros(400);
 /// The CPUs that are left to the caller and to its peer.
 const SPARED_CPUS: usize = 2;
 /// Helpers rest once they have delayed a copy by this much, for this many times the delay.
@@ -49,6 +50,8 @@ struct Shared {
     jobs_posted: AtomicUsize,
     /// How many helpers the latest job has work for. The others sleep, and leave their CPUs free.
     wanted: AtomicUsize,
+    /// Whether that job is one of [`CopyPool::for_each`].
+    has_items: AtomicBool,
     inside: AtomicUsize,
     /// The caller, while it sleeps until nobody is inside.
     sleeper: Mutex<Option<Thread>>,
@@ -67,6 +70,10 @@ impl Shared {
         {
             helper.unpark();
         }
+    }
+
+    fn linger(&self) -> Duration {
+        if self.has_items.load(SeqCst) { LINGER_FOR_ITEMS } else { LINGER }
     }
 
     fn sleeper(&self) -> MutexGuard<'_, Option<Thread>> {
@@ -106,7 +113,7 @@ impl Shared {
                     self.sleeper().iter().for_each(Thread::unpark);
                 }
                 idle_since = Instant::now();
-            } else if idle_since.elapsed() < LINGER {
+            } else if idle_since.elapsed() < self.linger() {
                 hint::spin_loop();
             } else {
                 thread::park();
@@ -122,7 +129,7 @@ impl Drop for PostedJob<'_> {
     fn drop(&mut self) {
         self.0.job.store(ptr::null_mut(), SeqCst);
         let (is_helped, started) = (|| self.0.inside.load(SeqCst) > 0, Instant::now());
-        while is_helped() && started.elapsed() < LINGER {
+        while is_helped() && started.elapsed() < self.0.linger() {
             hint::spin_loop();
         }
         if is_helped() {
@@ -187,14 +194,6 @@ impl CopyPool {
         copy: impl Fn(Layout<'_>) -> Result<(), E> + Sync,
     ) -> Result<(), E> {
         let bytes = layout.bytes();
-        let is_helped = self.would_help(bytes) && bytes > part_bytes && !self.helpers().is_empty();
-        let Some(Ok(mut rest_until)) = is_helped.then(|| self.caller_lock.try_lock()) else {
-            return copy(layout);
-        };
-        let started = Instant::now();
-        if rest_until.is_some_and(|time| started < time) {
-            return copy(layout);
-        }
         let (next, failure) = (AtomicUsize::new(0), OnceLock::new());
         let copy_parts = || {
             let mut copied = 0;
@@ -206,34 +205,67 @@ impl CopyPool {
             }
             copied
         };
-        let job: Job<'_> = &|| _ = copy_parts();
+        let speedup = |own: usize| bytes as f64 / own.max(part_bytes) as f64;
+        if self.would_help(bytes)
+            && self.run((bytes.div_ceil(part_bytes), false), &copy_parts, &speedup)
+        {
+            return failure.into_inner().map_or(Ok(()), Err);
+        }
+        copy(layout)
+    }
+
+    /// Calls `work` on each item, from several threads if that pays. It returns the bytes that it has
+    /// moved, and must not panic.
+    pub fn for_each<T: Send>(
+        &self,
+        items: impl Iterator<Item = T>,
+        work: impl Fn(T) -> usize + Sync,
+    ) {
+        let items = Vec::from_iter(items.map(|item| Mutex::new(Some(item))));
+        let (next, all) = (AtomicUsize::new(0), AtomicUsize::new(0));
+        let take_items = || {
+            let take = || items.get(next.fetch_add(1, SeqCst))?.lock().ok()?.take();
+            let moved = iter::from_fn(take).map(&work).sum();
+            all.fetch_add(moved, SeqCst);
+            moved
+        };
+        // The caller's own items may have been nearly empty, and then say nothing of the others.
+        let speedup = |own: usize| (all.load(SeqCst) as f64 / own.max(1) as f64).max(1.0);
+        if !self.run((items.len(), true), &take_items, &speedup) {
+            take_items();
+        }
+    }
+
+    /// Has the caller and the helpers each call `work` once, unless it returns `false`. From the
+    /// bytes that the caller has moved, `speedup` says how much longer it would have taken alone.
+    fn run(
+        &self,
+        (parts, has_items): (usize, bool),
+        work: &(dyn Fn() -> usize + Sync),
+        speedup: &dyn Fn(usize) -> f64,
+    ) -> bool {
+        let is_helped = parts > 1 && !self.helpers().is_empty();
+        let Some(Ok(mut rest_until)) = is_helped.then(|| self.caller_lock.try_lock()) else {
+            return false;
+        };
+        let started = Instant::now();
+        if rest_until.is_some_and(|time| started < time) {
+            return false;
+        }
+        let job: Job<'_> = &|| _ = work();
         let posted = PostedJob(&self.shared);
         self.shared.job.store(ptr::from_ref(&job).cast_mut().cast(), SeqCst);
-        self.shared.wanted.store(bytes.div_ceil(part_bytes) - 1, SeqCst);
+        self.shared.wanted.store(parts - 1, SeqCst);
+        self.shared.has_items.store(has_items, SeqCst);
         self.shared.jobs_posted.fetch_add(1, SeqCst);
         self.shared.wake(0);
-        let (own_bytes, own_time) = (copy_parts(), started.elapsed());
+        let (own_bytes, own_time) = (work(), started.elapsed());
         drop(posted);
-        let alone = own_time.mul_f64(bytes as f64 / own_bytes.max(part_bytes) as f64);
-        let delay = started.elapsed().saturating_sub(alone);
+        let delay = started.elapsed().saturating_sub(own_time.mul_f64(speedup(own_bytes)));
         if delay > COSTLY_DELAY {
             *rest_until = Some(Instant::now() + (delay * REST_PER_DELAY).min(LONGEST_REST));
         }
-        failure.into_inner().map_or(Ok(()), Err)
-    }
-
-    /// Calls `work` on each item, from several threads if that pays. Each call should take about as
-    /// long as the others, and must not panic.
-    pub fn for_each<T: Send>(&self, items: impl Iterator<Item = T>, work: impl Fn(T) + Sync) {
-        let items = Vec::from_iter(items.map(|item| Mutex::new(Some(item))));
-        // Each item stands for one part of a copy.
-        let all = Layout::Range(Span { local: 0, remote: 0, len: items.len() * Self::LEAST_BYTES });
-        let Ok(()) = self.share::<Infallible>(all, Self::LEAST_BYTES, |part| {
-            let Span { local, len, .. } = part.span(0);
-            let items = items[local / Self::LEAST_BYTES..][..len / Self::LEAST_BYTES].iter();
-            items.filter_map(|item| item.lock().ok()?.take()).for_each(&work);
-            Ok(())
-        });
+        true
     }
 
     /// How many threads can work at once, with the caller. This starts the helpers.
@@ -293,7 +325,7 @@ impl fmt::Debug for CopyPool {
 
 #[cfg(test)]
 mod tests {
-    use std::collections::HashSet;
+    use std::{collections::HashSet, convert::Infallible};
 
     use super::*;
     use crate::{Indexed, Piece};
@@ -373,6 +405,24 @@ mod tests {
         thread::sleep(rest_until.unwrap().saturating_duration_since(Instant::now()));
         let Ok(()) = pool.share(layout, 1 << 20, count);
         assert_eq!(parts.into_inner(), 2);
+    }
+
+    #[test]
+    fn a_helper_whose_item_was_the_long_one_does_not_rest() {
+        let (pool, caller) = (pool_of(1), thread::current().id());
+        let is_taken = AtomicBool::new(false);
+        pool.for_each(0..2, |_| {
+            if thread::current().id() != caller {
+                is_taken.store(true, SeqCst);
+                thread::sleep(10 * COSTLY_DELAY);
+                return 1 << 40;
+            }
+            while !is_taken.load(SeqCst) {
+                thread::yield_now();
+            }
+            24
+        });
+        assert_eq!(*pool.caller_lock.lock().unwrap(), None);
     }
 
     #[test]

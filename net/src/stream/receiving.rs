@@ -18,6 +18,9 @@ const ACKNOWLEDGE_AFTER: u64 = 256 << 10;
 /// How long early bytes wait in their socket, from where they could be read with no further copy.
 /// After that they are taken out, since the missing ones may lie behind them.
 const TURN: Duration = Duration::from_micros(300);
+/// One thread takes them out, which is far slower than several that read in place. So where there
+/// are several, they wait for as long as the bytes in front of them keep coming, and then this long.
+const TURN_WHEN_WIDE: Duration = Duration::from_millis(1);
 
 impl<S: Socket> Stream<S> {
     /// Whether [`Self::pull`] has work that no event of a socket will announce.
@@ -54,6 +57,9 @@ impl<S: Socket> Stream<S> {
         unsafe {
             self.reorder.deliver(target);
             while self.reorder.next < end && self.read_lanes(target) {}
+            if self.reorder.next > start && self.is_wide() {
+                self.lanes.iter_mut().for_each(|lane| lane.waiting_since = None);
+            }
             if self.reorder.next < end && self.take_early_bytes() {
                 self.reorder.deliver(target);
             }
@@ -97,10 +103,17 @@ impl<S: Socket> Stream<S> {
         let is_long = target.any_order_below >= before + 2 * STRIPE && self.is_wide();
         let (pool, lanes) = (self.spread.as_ref().filter(|_| is_long), &mut self.lanes);
         if let Some(spread) = pool {
-            let due = lanes.iter_mut().filter(|lane| lane.may_receive());
-            // SAFETY: the caller vouches for the spans. Two lanes write the same bytes only if the
-            // peer has sent them twice, and neither makes a reference to them.
-            spread.pool.for_each(due, |lane| unsafe { lane.receive(target, before) });
+            let is_in_turn = |lane: &Lane<S>| {
+                lane.incoming.is_empty() || lane.incoming.start <= target.any_order_below
+            };
+            let due = lanes.iter_mut().filter(|lane| lane.may_receive() && is_in_turn(lane));
+            spread.pool.for_each(due, |lane| {
+                let counted = lane.arrivals.bytes;
+                // SAFETY: the caller vouches for the spans. Two lanes write the same bytes only if the
+                // peer has sent them twice, and neither makes a reference to them.
+                unsafe { lane.receive(target, before) };
+                (lane.arrivals.bytes - counted) as usize
+            });
         }
         for lane in lanes.iter_mut() {
             if pool.is_none() && lane.may_receive() {
@@ -118,7 +131,11 @@ impl<S: Socket> Stream<S> {
     #[inline]
     fn take_early_bytes(&mut self) -> bool {
         let (next, mut any) = (self.reorder.next, false);
-        let patience = if self.spread.is_some() { TURN } else { Duration::ZERO };
+        let patience = match self.spread {
+            Some(_) if self.is_wide() => TURN_WHEN_WIDE,
+            Some(_) => TURN,
+            None => Duration::ZERO,
+        };
         for lane in &mut self.lanes {
             if lane.incoming.is_empty() || lane.incoming.start <= next || !lane.may_receive() {
                 continue;

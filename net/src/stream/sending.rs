@@ -1,6 +1,9 @@
 //! Cuts the stream into segments, and gives each to a lane.
 
-use std::time::{Duration, Instant};
+use std::{
+    ops::Range,
+    time::{Duration, Instant},
+};
 
 use ferrolane_uct::HostSpan;
 use smallvec::SmallVec;
@@ -16,6 +19,8 @@ use crate::{
 
 /// About the size of the segments that are spread over several lanes.
 pub(super) const STRIPE: u64 = 128 << 10;
+/// The most for a stripe that a thread of its own writes.
+const LONGEST_STRIPE: u64 = 1 << 20;
 /// The most for one segment on a lane that is alone.
 const LONGEST_SEGMENT: u64 = 2 << 20;
 /// The shortest time between two measurements of the links.
@@ -24,6 +29,13 @@ const MEASURE_AFTER: Duration = Duration::from_millis(1);
 const FAST: (u64, Duration) = (16 << 20, Duration::from_millis(20));
 /// The bytes of long transfers after which further links are worth a dial.
 pub(super) const HEAVY: u64 = 2 << 20;
+
+/// Bytes that are being spread over the lanes, in stripes of one length.
+#[derive(Default)]
+pub(super) struct Stripes {
+    bytes: Range<u64>,
+    len: u64,
+}
 
 impl<S: Socket> Stream<S> {
     /// Appends a copy of these bytes. They leave at the next [`Self::flush`].
@@ -81,7 +93,8 @@ impl<S: Socket> Stream<S> {
     pub fn has_delivered(&self) -> bool {
         let has_delivered = |lane: &Lane<S>| {
             lane.carried <= self.log.acknowledged
-                || (!lane.has_output()
+                || (lane.is_confirmed
+                    && !lane.has_output()
                     && lane.wire.socket.health().is_some_and(|it| it.backlog == 0))
         };
         // Bytes that were sent again may lie behind others, where a last read does not find them.
@@ -113,7 +126,7 @@ impl<S: Socket> Stream<S> {
             let due = self.lanes.iter_mut().filter(|lane| is_due(lane));
             match pool {
                 Some(spread) => spread.pool.for_each(due, |lane| lane.write(log)),
-                None => due.for_each(|lane| lane.write(log)),
+                None => due.for_each(|lane| _ = lane.write(log)),
             }
             let has_written = written(self) != before;
             has_moved |= has_written;
@@ -126,6 +139,7 @@ impl<S: Socket> Stream<S> {
     }
 
     /// Whether long transfers are worth several sockets and threads.
+    #[inline]
     pub(super) fn is_wide(&self) -> bool {
         let is_forced = self.spread.as_ref().is_some_and(|it| it.sockets.is_some());
         self.bulk.is_some_and(|bulk| bulk.is_fast || is_forced)
@@ -133,31 +147,45 @@ impl<S: Socket> Stream<S> {
 
     #[inline]
     fn assign(&mut self) {
-        let mut left =
-            self.log.end.min(self.log.acknowledged + WINDOW).saturating_sub(self.assigned);
+        let left = self.log.end.min(self.log.acknowledged + WINDOW).saturating_sub(self.assigned);
         let Some(primary) = self.lanes.first().filter(|lane| lane.is_usable()) else { return };
-        let has_company = self.lanes.len() > 1 && self.spread.is_some();
-        if has_company && left >= LONG_SEGMENT {
-            let now = S::now();
-            self.measure_links(now);
-            let mut stripes = (left + STRIPE / 2) / STRIPE;
-            // Threads work in rounds, which last as long as the lane with the most stripes.
-            let width = self.lanes.iter().filter(|lane| lane.is_usable()).count() as u64;
-            if self.is_wide() && left >= width * LONG_SEGMENT {
-                stripes = (stripes / width).max(1) * width;
-            }
-            while stripes > 0 {
-                let len = left / stripes;
-                let Some(lane) = self.pick_lane(len, now) else { break };
-                self.give(lane, len);
-                (left, stripes) = (left - len, stripes - 1);
-            }
+        if self.lanes.len() > 1 && self.spread.is_some() && left >= LONG_SEGMENT {
+            self.stripe(self.assigned + left);
         } else if left > 0 && !primary.has_output() {
             self.give(0, left.min(LONGEST_SEGMENT));
         }
         if self.due.is_some() {
             self.give(0, 0);
         }
+    }
+
+    /// Spreads the bytes below this offset, as far as the lanes have room.
+    #[inline(never)]
+    fn stripe(&mut self, end: u64) {
+        let now = S::now();
+        self.measure_links(now);
+        while end - self.assigned >= LONG_SEGMENT || self.stripes.bytes.contains(&self.assigned) {
+            if !self.stripes.bytes.contains(&self.assigned) {
+                self.stripes = self.plan_stripes(end);
+            }
+            let len = self.stripes.len.min(self.stripes.bytes.end - self.assigned);
+            let Some(lane) = self.pick_lane(len, now) else { return };
+            self.give(lane, len);
+        }
+    }
+
+    /// The peer's threads fill one payload at a time, which takes as long as the lane with the most
+    /// of it. So each lane gets an equal share of each payload.
+    fn plan_stripes(&self, mut end: u64) -> Stripes {
+        let width = self.lanes.iter().filter(|lane| lane.is_usable()).count() as u64;
+        let (start, least) = (self.assigned, width * LONG_SEGMENT);
+        let count = if self.is_wide() && end - start >= least {
+            end = end.min(self.log.end_of_payload(start + least));
+            width * (end - start).div_ceil(width * LONGEST_STRIPE)
+        } else {
+            (end - start + STRIPE / 2) / STRIPE
+        };
+        Stripes { bytes: start..end, len: (end - start).div_ceil(count) }
     }
 
     /// Queues the next bytes on a lane.
@@ -176,21 +204,18 @@ impl<S: Socket> Stream<S> {
         }
     }
 
-    /// A lane of the link that would deliver a stripe first, unless all of that link's are full.
-    fn pick_lane(&mut self, len: u64, now: Instant) -> Option<usize> {
+    /// The lane whose turn it is on the link that would deliver a stripe first, unless it is full.
+    fn pick_lane(&self, len: u64, now: Instant) -> Option<usize> {
         let time = |at: usize| match &self.links[at] {
             link if link.needs_probe(now) => 0.0,
             link => link.time_for(link.backlog + len),
         };
-        let usable = self.lanes.iter().filter(|lane| lane.is_usable());
-        let link = usable.map(|lane| lane.link).min_by(|&a, &b| time(a).total_cmp(&time(b)))?;
-        let count = self.lanes.len();
-        self.last_striped =
-            (1..=count).map(|step| (self.last_striped + step) % count).find(|&at| {
-                let lane = &self.lanes[at];
-                lane.link == link && lane.is_usable() && lane.queued() < STRIPE * 3 / 2
-            })?;
-        Some(self.last_striped)
+        let usable = self.lanes.iter().enumerate().filter(|(_, lane)| lane.is_usable());
+        let links = usable.clone().map(|(_, lane)| lane.link);
+        let link = links.min_by(|&a, &b| time(a).total_cmp(&time(b)))?;
+        let on_link = usable.filter(|(_, lane)| lane.link == link);
+        let (at, lane) = on_link.min_by_key(|(_, lane)| lane.carried)?;
+        (lane.queued() < len.max(STRIPE) * 3 / 2).then_some(at)
     }
 
     fn has_several_links(&self) -> bool {

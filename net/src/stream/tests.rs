@@ -1,14 +1,14 @@
 //! Two streams that are joined by a simulated network.
 
-mod network;
-
 use std::{collections::VecDeque, mem::take, net::Ipv4Addr, sync::LazyLock};
 
 use fastrand::Rng;
 use ferrolane_uct::Uuid;
-use network::{End, Network, State, now};
 
-use super::*;
+use super::{
+    simulated::{End, Network, State, now},
+    *,
+};
 use crate::{span_of, spans::source_of};
 
 const MIB: usize = 1 << 20;
@@ -141,7 +141,7 @@ impl Pair {
             let mut session =
                 Session { is_dialer, timeout: TIMEOUT, first, dialable, ..Session::single() };
             change(&mut session);
-            let spread = Spread { pool: Arc::default(), sockets: None };
+            let spread = Spread { pool: Arc::default(), sockets: None, cpus: 2 };
             let (written, lent, target, read, poisoned, next_tick, is_stopped, news) =
                 Default::default();
             let stream = Stream::new(socket, session, Some(spread));
@@ -389,6 +389,64 @@ fn what_was_delivered_is_read_before_the_hang_up() {
     pair.run_for(TICK);
     assert_eq!(pair.sides[1].read, pair.sides[0].written);
     assert_eq!(pair.failures()[1].map(Error::kind), Some(ErrorKind::PeerFailed));
+}
+
+#[test]
+fn a_stopped_peer_reads_what_was_delivered_before_it_closes_idle_sockets() {
+    let mut pair = Pair::new(&[RATE; 2], true);
+    pair.write(1, 5 * MIB);
+    pair.finish();
+    pair.sides[0].is_stopped = true;
+    pair.run_for(2 * upkeep::IDLE);
+    let before = pair.sides[1].stream.counts();
+    pair.write(1, 400_000);
+    pair.run_for(SECOND);
+    let (listener, dialer) = (1, 0);
+    let counts = pair.sides[listener].stream.counts();
+    assert!(counts.iter().zip(before).all(|(now, before)| now.sent > before.sent));
+    assert!(pair.sides[listener].stream.has_delivered());
+    pair.sides[listener].stream.fail(Error::new(ErrorKind::Closed, "it exits"));
+    pair.sides[dialer].is_stopped = false;
+    pair.run_for(SECOND);
+    assert_eq!(pair.sides[dialer].read, pair.sides[listener].written);
+}
+
+#[test]
+fn each_socket_gets_an_equal_share_of_each_payload_however_many_wait() {
+    const SOCKETS: usize = 6;
+    let mut pair = Pair::new(&[RATE], false);
+    pair.sides[0].stream.spread.iter_mut().for_each(|it| it.sockets = Some(SOCKETS));
+    pair.write(0, 5 * MIB);
+    pair.finish();
+    assert_eq!(pair.sockets(0), [SOCKETS as u64]);
+    let (payload, stream) = (contents(0, MIB), &mut pair.sides[0].stream);
+    let start = stream.log.end;
+    for _ in 0..3 {
+        stream.write(b"header");
+        // SAFETY: the payload is static.
+        unsafe { stream.lend(&[source_of(payload)]) };
+    }
+    stream.flush();
+    let len = 6 + MIB as u64;
+    let mut ends = Vec::from_iter(stream.lanes.iter().map(|lane| lane.carried - start - 2 * len));
+    ends.sort_unstable();
+    let stripe = len.div_ceil(SOCKETS as u64);
+    assert_eq!(ends, [stripe, 2 * stripe, 3 * stripe, 4 * stripe, 5 * stripe, len]);
+}
+
+#[test]
+fn strangers_that_name_the_stream_leave_no_trace_and_keep_no_lane_out() {
+    let mut pair = Pair::new(&[RATE; 2], true);
+    pair.run_for(SECOND);
+    let _silent = Vec::from_iter((2..200).map(|number| {
+        let [theirs, ours] = pair.network.connect(0);
+        pair.sides[1].stream.add_lane(ours, NewLane::Accepted(link(number)));
+        theirs
+    }));
+    pair.set(0, State::Down);
+    pair.write(0, 100);
+    assert!(pair.finish() < SECOND);
+    assert_eq!(pair.sides[1].stream.counts().len(), 2);
 }
 
 #[test]

@@ -47,17 +47,22 @@ impl<S: Socket> Stream<S> {
 
     fn advance_joins(&mut self) {
         let mut has_changed = false;
-        for lane in &mut self.lanes {
+        for at in 0..self.lanes.len() {
+            let lane = &mut self.lanes[at];
             let Some(join) = &mut lane.join else { continue };
             match join.advance(&mut lane.wire) {
                 Ok(false) => continue,
                 Ok(true) => {
+                    let accepted_on = join.accepted_on.take();
                     if join.started.is_some() {
                         // This tells the peer that we have the lane.
                         lane.queue(0..0, 0, self.reorder.next);
                     }
                     (lane.join, self.has_hung_up) = (None, false);
-                    self.links[lane.link].on_joined();
+                    if let Some(name) = accepted_on {
+                        self.lanes[at].link = self.link_named(&name);
+                    }
+                    self.links[self.lanes[at].link].on_joined();
                 }
                 Err(cause) => lane.end(cause),
             }
@@ -85,6 +90,8 @@ impl<S: Socket> Stream<S> {
 
     /// Finds the lanes that have stalled or recovered, and those that are missing or not needed.
     pub fn tick(&mut self) {
+        // If this process was stopped, a lane may have joined in time and be carrying bytes.
+        self.advance_joins();
         if self.failure.is_some() {
             return;
         }
@@ -258,10 +265,10 @@ impl<S: Socket> Stream<S> {
         let Some(primary) = self.lanes.first().filter(is_sure).map(|lane| lane.link) else {
             return;
         };
-        let (mut at, mut wants_standby) = (1, self.session.needs_standby);
-        while let Some(lane) = self.lanes.get_mut(at) {
+        let mut wants_standby = self.session.needs_standby;
+        for lane in &mut self.lanes[1..] {
             let is_spare = match self.session.is_dialer {
-                _ if lane.join.is_some() => false,
+                _ if lane.join.is_some() || lane.fault.is_some() => false,
                 // The dialer has closed it long ago, but its word has not got through.
                 false => {
                     lane.is_stalled
@@ -276,13 +283,9 @@ impl<S: Socket> Stream<S> {
                 }
                 true => !(lane.link != primary && std::mem::take(&mut wants_standby)),
             };
-            if !is_spare {
-                at += 1;
-                continue;
+            if is_spare {
+                lane.close();
             }
-            lane.wire.socket.abort();
-            self.must_resend |= self.lanes.remove(at).carried > self.log.acknowledged;
-            *self.due.get_or_insert(0) |= MOVED | RESEND;
         }
         self.resend_if_lost();
     }
@@ -298,9 +301,9 @@ impl<S: Socket> Stream<S> {
         let wants_all = is_urgent || is_heavy || (self.session.needs_standby && working < 2);
         let sockets = match self.spread.as_ref().filter(|_| is_heavy && self.is_wide()) {
             Some(Spread { sockets: Some(sockets), .. }) => *sockets,
-            // Within a host, the peer's threads need as many CPUs as ours.
+            // Within a host, the peer's threads need as many CPUs as ours, and others need a few.
             Some(spread) if self.session.first.peer.is_loopback() => {
-                (spread.pool.width() * 2 / 3).clamp(1, MOST_SOCKETS)
+                spread.pool.width().min(((spread.cpus * 7 + 8) / 16).clamp(2, MOST_SOCKETS))
             }
             Some(spread) => spread.pool.width().min(MOST_SOCKETS),
             None => 1,
@@ -310,7 +313,8 @@ impl<S: Socket> Stream<S> {
                 0 => usize::from(wants_all || link == self.home),
                 _ => sockets.div_ceil(working),
             };
-            let present = self.lanes.iter().filter(|it| it.link == link && !it.is_stalled).count();
+            let is_present = |it: &&Lane<S>| it.link == link && !it.is_stalled && !it.is_stranger();
+            let present = self.lanes.iter().filter(is_present).count();
             if present < wanted
                 && let Some(turn) = self.links[link].dial(is_urgent, now)
             {

@@ -30,7 +30,7 @@ const MESSAGE: Cost = Cost::new(5500.0, 30.0, 5.0);
 
 const SOCKETS: Setting = Setting {
     name: "tcp_sockets",
-    kind: SettingKind::Choice(&["auto", "1", "2", "3", "4", "6", "8", "12", "16"]),
+    kind: SettingKind::Choice(&["auto", "1", "2", "3", "4", "5", "6", "7", "8", "12", "16"]),
     default: "auto",
     help: "How many sockets carry long transfers to one peer, with at least one on each link. \
            `auto` opens up to 8 once the transfers are fast, as far as there are copy threads.",
@@ -57,7 +57,8 @@ unsafe impl Transport for Tcp {
         caps.access = MemoryTypes::HOST;
         caps.messages = Some(messages);
         let sockets = environment.settings.text(SOCKETS.name).and_then(|it| it.parse().ok());
-        let spread = Spread { pool: environment.copy_pool.clone(), sockets };
+        let cpus = std::thread::available_parallelism().map_or(1, usize::from);
+        let spread = Spread { pool: environment.copy_pool.clone(), sockets, cpus };
         Ok(Arc::new(TcpMd { identity: environment.identity, caps, spread }))
     }
 }

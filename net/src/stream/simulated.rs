@@ -41,6 +41,8 @@ pub(super) struct Pipe {
     blocked_since: Option<Instant>,
     is_closed: bool,
     has_ended: bool,
+    /// Its reader has aborted, so it delivers no more.
+    is_refused: bool,
 }
 
 pub(super) struct End {
@@ -74,6 +76,9 @@ impl Network {
                 pipe.blocked_since.get_or_insert(now());
                 continue;
             }
+            if pipe.is_refused {
+                continue;
+            }
             let Pipe { unsent, arrived, .. } = &mut *pipe;
             let len = unsent.len().min(rate).min(BUFFER - arrived.len());
             arrived.extend_from_slice(&unsent[..len]);
@@ -96,7 +101,7 @@ impl Socket for End {
     unsafe fn pull(&mut self, into: &[HostSpan]) -> io::Result<usize> {
         assert!(into.len() <= crate::MAX_SPANS && into.iter().any(|span| span.len > 0));
         let mut pipe = self.back.lock();
-        if pipe.has_ended && pipe.arrived.is_empty() {
+        if (pipe.has_ended || pipe.is_refused) && pipe.arrived.is_empty() {
             return Err(io::ErrorKind::UnexpectedEof.into());
         }
         // SAFETY: the caller vouches for the spans.
@@ -138,6 +143,7 @@ impl Socket for End {
 
     fn abort(&mut self) {
         self.pipe.lock().unsent.clear();
+        self.back.lock().is_refused = true;
     }
 }
 

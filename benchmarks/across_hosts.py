@@ -48,15 +48,16 @@ class Loopback:
         self.options = options
         self.cpus = sorted(os.sched_getaffinity(0))[-2:]
 
-    def ferrolane(self, settings: Settings) -> Times:
+    def ferrolane(self, settings: Settings, only: Sequence[Shape] = ()) -> Times:
         """No thread is bound to a CPU."""
         options = self.options
         times: Times = {}
         settings = {"FERROLANE_TLS": "tcp,cuda_copy", **settings}
-        for shapes, memory in (([LONG, LIST], options.memory), ([SHORT], "host")):
+        for shape in only or (LONG, LIST, SHORT):
+            memory = "host" if shape == SHORT else options.memory
             arguments = ["-m", memory, "--seconds", str(options.seconds)]
-            results = measuring.run_ferrolane(options.ferrolane, shapes, arguments, settings)
-            times |= {shape: it["mean_us"] for shape, it in results.items()}
+            results = measuring.run_ferrolane(options.ferrolane, [shape], arguments, settings)
+            times[shape] = results[shape]["mean_us"]
         return times
 
     def ucx(self, tuning: Settings) -> Times:
@@ -96,9 +97,13 @@ class Loopback:
     def rows(self) -> Iterator[tuple[str, Callable[[Settings], Times], Sequence[Settings]]]:
         """Each row's name, how it is measured, and the settings to try."""
         for encrypt, name in (("auto", "plain"), ("always", "encrypted")):
-            for sockets in self.options.sockets:
-                settings = {"FERROLANE_ENCRYPT": encrypt, "FERROLANE_TCP_SOCKETS": sockets}
-                yield f"Ferrolane, {name}, sockets: {sockets}", self.ferrolane, [settings]
+            settings = {"FERROLANE_ENCRYPT": encrypt}
+            yield f"Ferrolane, {name}", self.ferrolane, [settings]
+            for changes in self.options.sweep:
+                label = ", ".join(f"{key}={value}" for key, value in changes.items())
+                changed = {f"FERROLANE_{key.upper()}": value for key, value in changes.items()}
+                only_long = partial(self.ferrolane, only=[LONG])
+                yield f"Ferrolane, {name}, {label}", only_long, [settings | changed]
         if self.options.ucx:
             yield "UCX", self.ucx, UCX_TUNINGS
         if self.options.nixl:
@@ -184,6 +189,11 @@ def report_links(binary: Path, rate: str, seconds: float) -> None:
         print(table_row([name, shown(alone), shown(together), f"{together / alone:.2f}"]))
 
 
+def named_settings(text: str) -> Settings:
+    """Parses `NAME=VALUE,NAME=VALUE`."""
+    return dict(item.split("=") for item in text.split(","))
+
+
 def main() -> None:
     """Runs the part that the arguments name."""
     parser = argparse.ArgumentParser(description=__doc__)
@@ -192,7 +202,14 @@ def main() -> None:
     parser.add_argument("--nixl", type=Path, help="the unpacked nixl-cu13 wheel")
     parser.add_argument("--mooncake", type=Path, help="the unpacked mooncake-transfer-engine wheel")
     parser.add_argument("--memory", choices=["cuda", "host"], default="cuda")
-    parser.add_argument("--sockets", nargs="*", default=["auto"], help="FERROLANE_TCP_SOCKETS")
+    parser.add_argument(
+        "--sweep",
+        nargs="*",
+        type=named_settings,
+        default=[],
+        metavar="NAME=VALUE[,...]",
+        help="time the long put with each of these too, as in tcp_sockets=12,copy_threads=12",
+    )
     parser.add_argument("--seconds", type=float, default=0.5, help="for each figure")
     parser.add_argument("--links", metavar="RATE", help="measure two links instead, as in 1gbit")
     options = parser.parse_args()

@@ -6,7 +6,7 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use crate::{
     Address, ErrorKind, Key, MAX_HEADER,
-    base::{FRAGMENT, MIN_MESSAGE_WINDOW},
+    base::{FRAGMENT, LONG_FRAGMENT, MIN_MESSAGE_WINDOW},
     builtin_transports,
     config::{Config, Named, Typed, tls},
     wire::{Decoder, Greeting, MAX_PIECES, Packet, Policy, Proof, SocketUse, Welcome},
@@ -41,9 +41,14 @@ pub fn packet(data: &[u8]) {
             assert!((1..=MAX_PIECES).contains(&(count / 2)) && count % 2 == 0);
             false
         }
+        Packet::Indices(it) => {
+            assert_eq!([it.stride.as_bytes(), it.list.as_bytes()].concat(), bytes[1..]);
+            false
+        }
         _ => matches!(packet, Packet::Reply { .. }),
     };
-    assert!(payload_len as usize <= if may_have_payload { FRAGMENT } else { 0 });
+    let most = if matches!(packet, Packet::Eager { .. }) { FRAGMENT } else { LONG_FRAGMENT };
+    assert!(payload_len as usize <= if may_have_payload { most } else { 0 });
 }
 
 /// Parses a control socket's stream whole, and again cut up as its first byte says.
@@ -161,10 +166,10 @@ mod tests {
 
     fn packets() -> impl Strategy<Value = Vec<u8>> {
         let limit = FRAGMENT as u32;
-        let payload_len = select(vec![0, 0, 0, 1, limit, limit + 1]);
+        let payload_len = select(vec![0, 0, 0, 1, limit, limit + 1, 4 * limit + 1]);
         let len = prop_oneof![0..80usize, (0..6usize).prop_map(|words| 15 + 8 * words)];
         let padding = select(vec![0, 0, 0, 0, 16 * (MAX_PIECES - 1), 32 * (MAX_PIECES - 1)]);
-        (payload_len, 0..13u8, len.prop_flat_map(bytes), padding).prop_map(
+        (payload_len, 0..16u8, len.prop_flat_map(bytes), padding).prop_map(
             |(payload_len, kind, rest, padding)| {
                 [&payload_len.to_le_bytes()[..], &[kind], &rest, &vec![0; padding]].concat()
             },

@@ -2,14 +2,17 @@
 
 use std::{
     process::Command,
-    thread,
+    slice, thread,
     time::{Duration, Instant},
 };
 
-use ferrolane::{Access, AtomicOp, ErrorKind, LinkCount, MemoryType, Slice};
+use ferrolane::{
+    Access, AtomicOp, ErrorKind, LinkCount, MemoryType, Slice,
+    uct::Direction::{Get, Put},
+};
 use ferrolane_harness::{
-    Kind, Launch, Outcome, Pair, Puppet, Suite, assert_error, cases, check_bytes, eventually, skip,
-    warnings,
+    Kind, Launch, Outcome, Pair, Puppet, Shape, Suite, TIMEOUT, assert_error, cases, check_bytes,
+    eventually, skip, warnings,
 };
 
 use super::{
@@ -47,6 +50,12 @@ pub(super) fn add(suite: &mut Suite) {
                 case.gpu();
             }
         }
+    }
+    for (name, ours, theirs) in [("gpu", Kind::Cuda, Kind::Cuda), ("host", Kind::Heap, Kind::Cuda)]
+    {
+        let case =
+            suite.case(format!("long_fragments::{name}"), move || long_fragments(ours, theirs));
+        case.set("tls", "tcp,cuda_copy").set("tcp_sockets", "2").gpu();
     }
 }
 
@@ -271,4 +280,21 @@ fn several_sockets_within_a_host(kind: Kind) -> Outcome {
         Ok(pair.endpoint.counters().links[0].sockets == 4)
     })?;
     (0..3).try_for_each(|_| pair.put_and_get(&mut local, &mut window))
+}
+
+/// With several sockets open, a transfer of 16 MiB is staged in long fragments.
+fn long_fragments(ours: Kind, theirs: Kind) -> Outcome {
+    const LEN: usize = 35 * MIB;
+    let mut pair = Pair::new(&Launch::new())?;
+    let (mut local, mut window) = (pair.local(ours, LEN)?, pair.window(theirs, LEN)?);
+    let mut opened = pair.post(Put, &mut local, &mut window, &Shape::whole(4 * MIB))?;
+    opened.wait_timeout(TIMEOUT)?;
+    eventually("it has two sockets", || Ok(pair.endpoint.counters().links[0].sockets == 2))?;
+    // The last fragment of the list has a single block.
+    for shape in [Shape::whole(17 * MIB + 1), Shape::blocks(512, (32 << 10) + 1, 6)] {
+        for direction in [Put, Get] {
+            pair.transfer(direction, &mut local, &mut window, slice::from_ref(&shape))?;
+        }
+    }
+    Ok(())
 }

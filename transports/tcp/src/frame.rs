@@ -4,7 +4,7 @@ use ferrolane_uct::{Envelope, Error, ErrorKind, MAX_HEADER, Result};
 
 /// Names it in an offer's ticket.
 pub(crate) const FORMAT: &[u8] = b"frames/2";
-pub(crate) const MAX_PAYLOAD: usize = 1 << 20;
+pub(crate) const MAX_PAYLOAD: usize = 4 << 20;
 /// A payload up to this long is copied, so its send is complete at once. The receiver acknowledges
 /// a longer one without delay.
 pub(crate) const COPY_LIMIT: usize = 16 << 10;
@@ -36,6 +36,6 @@ mod wire_format {
         let envelope = Envelope { header_len: 2, payload_len: 0x1_0003 };
         let record = *b"\x02\0\0\0\x03\0\x01\0";
         assert_eq!((encode(envelope), decode(record)), (record, Ok(envelope)));
-        assert_eq!((FORMAT, MAX_HEADER, MAX_PAYLOAD), (&b"frames/2"[..], 16 << 10, 1 << 20));
+        assert_eq!((FORMAT, MAX_HEADER, MAX_PAYLOAD), (&b"frames/2"[..], 16 << 10, 4 << 20));
     }
 }

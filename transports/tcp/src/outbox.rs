@@ -11,9 +11,10 @@ use ferrolane_uct::{Envelope, Error, Event, HostSpan, Posted, Result, Token};
 
 use crate::frame::{self, COPY_LIMIT};
 
-/// The queue is full once this many copied bytes, or this many spans, wait for the sockets.
+/// The queue is full once this many copied bytes, spans or bytes in all wait for the sockets.
 const MAX_COPIED: usize = 256 << 10;
 const MAX_WAITING_SPANS: usize = 16 * MAX_SPANS;
+const MAX_WAITING: u64 = 256 << 20;
 
 /// Held messages leave once there are this many, or this many bytes: a system call then costs each
 /// little, and the peer can start on them.
@@ -62,7 +63,10 @@ impl Outbox {
         let is_behind = stream.has_unassigned();
         if !is_behind {
             self.waiting = (0, 0);
-        } else if self.waiting.0 >= MAX_COPIED || self.waiting.1 >= MAX_WAITING_SPANS {
+        } else if self.waiting.0 >= MAX_COPIED
+            || self.waiting.1 >= MAX_WAITING_SPANS
+            || stream.unacknowledged() >= MAX_WAITING
+        {
             return Ok(Posted::Full);
         }
         let is_blocked = is_behind && !self.is_holding();

@@ -133,7 +133,7 @@ fn what_arrived_is_delivered_before_the_end_of_the_stream() {
 
 #[test]
 fn a_frame_past_the_limits_is_refused_from_its_prefix_alone() {
-    for (header_len, payload_len) in [(0, 0), (16_385, 0), (1, (1 << 20) + 1), (!0, !0)] {
+    for (header_len, payload_len) in [(0, 0), (16_385, 0), (1, (4 << 20) + 1), (!0, !0)] {
         let mut side = Side::new();
         let (mut channel, mut socket) = side.connect(0);
         socket.write_all(&segment(0, &prefix(header_len, payload_len))).unwrap();

@@ -3,6 +3,10 @@
 /// The size of a staging buffer, and the most payload in one message.
 pub(crate) const FRAGMENT: usize = 1 << 20;
 
+/// The same for a long transfer over a channel with lanes. Its threads all meet at the end of each
+/// payload, and would spend a third of their time on that with shorter ones.
+pub(crate) const LONG_FRAGMENT: usize = 4 << 20;
+
 /// How many fragments a pipeline has in flight.
 pub(crate) const DEPTH: usize = 8;
 

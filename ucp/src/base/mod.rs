@@ -21,8 +21,8 @@ pub(crate) use ids::{
 };
 pub use limits::MAX_HEADER;
 pub(crate) use limits::{
-    CREDITS, DEPTH, FRAGMENT, IDLE_ROUNDS, MAX_HANDED_PIECES, MAX_INLINE, MIN_MESSAGE_WINDOW,
-    OVERDRAFT, PROMPT_REQUESTS, WINDOWS, charge_for,
+    CREDITS, DEPTH, FRAGMENT, IDLE_ROUNDS, LONG_FRAGMENT, MAX_HANDED_PIECES, MAX_INLINE,
+    MIN_MESSAGE_WINDOW, OVERDRAFT, PROMPT_REQUESTS, WINDOWS, charge_for,
 };
 pub(crate) use origin::Origin;
 pub(crate) use per_connection::PerConnection;

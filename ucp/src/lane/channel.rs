@@ -18,6 +18,9 @@ use crate::{
 /// A buffer for the header of any packet.
 pub(crate) type HeaderBuffer = [u8; uct::MAX_HEADER];
 
+/// Reading a payload of this size takes far longer than a poll of everything else.
+const LONG_PAYLOAD: usize = 256 << 10;
+
 /// What waits for a packet to have left.
 pub(crate) struct Sent {
     /// The payload's memory.
@@ -49,6 +52,7 @@ struct Payload {
     spans: Vec<HostSpan>,
     /// The first span that is not full. Its start moves as it fills.
     next: usize,
+    is_long: bool,
     owner: PayloadOwner,
 }
 
@@ -56,7 +60,7 @@ struct Payload {
 pub(crate) enum PayloadProgress {
     None,
     Some,
-    Complete,
+    Complete { is_long: bool },
 }
 
 pub(crate) struct Lane {
@@ -156,7 +160,8 @@ impl Lane {
 
     /// Has the payload of the current packet land in `spans`, which are exactly as long.
     pub(crate) fn expect_payload(&mut self, spans: Vec<HostSpan>, owner: PayloadOwner) {
-        self.payload = Some(Payload { spans, next: 0, owner });
+        let is_long = spans.first().is_some_and(|span| span.len >= LONG_PAYLOAD);
+        self.payload = Some(Payload { spans, next: 0, is_long, owner });
     }
 
     #[inline(always)]
@@ -184,7 +189,7 @@ impl Lane {
             }
             (left, payload.next) = (left - span.len, payload.next + 1);
         }
-        Ok(PayloadProgress::Complete)
+        Ok(PayloadProgress::Complete { is_long: payload.is_long })
     }
 
     /// Stops reading the payload. The channel discards whatever is left of it.

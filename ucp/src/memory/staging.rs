@@ -8,14 +8,20 @@ use super::{
 };
 use crate::{
     MemoryType, Result,
-    base::{DEPTH, FRAGMENT, IDLE_ROUNDS, TaskId},
+    base::{DEPTH, FRAGMENT, IDLE_ROUNDS, LONG_FRAGMENT, TaskId},
     sys::preferring_node,
 };
 
-/// [`FRAGMENT`] bytes of a pool.
+/// [`FRAGMENT`] or [`LONG_FRAGMENT`] bytes of a pool.
 pub(crate) struct StagingSlot {
     pub chunk: BufferRef,
     pub offset: usize,
+}
+
+impl StagingSlot {
+    pub(crate) fn is_long(&self) -> bool {
+        self.chunk.memory.len > DEPTH * FRAGMENT
+    }
 }
 
 /// Grows by chunks of [`DEPTH`] slots, each of which is pinned and exported as one.
@@ -25,22 +31,33 @@ pub(crate) struct StagingPool {
     free: Vec<StagingSlot>,
     pub waiting: VecDeque<TaskId>,
     idle_rounds: u8,
+    is_long: bool,
 }
 
 impl StagingPool {
+    /// One whose slots have [`LONG_FRAGMENT`] bytes.
+    pub(crate) fn long() -> Self {
+        Self { is_long: true, ..Self::default() }
+    }
+
+    fn slot_len(&self) -> usize {
+        if self.is_long { LONG_FRAGMENT } else { FRAGMENT }
+    }
+
     /// The chunk, and the threads that copy into it, go to the NUMA node of the devices in use.
-    pub(crate) fn new_chunk(domains: &Arc<Domains>) -> Result<BufferRef> {
+    pub(crate) fn new_chunk(domains: &Arc<Domains>, slot_len: usize) -> Result<BufferRef> {
         let devices = domains.device_access(MemoryType::Cuda).ok();
         let (node, cpus) = devices.and_then(|devices| devices.numa_node()).unzip();
         domains.copy_pool.keep_on(cpus.unwrap_or_default());
-        let allocate = || Storage::allocate(domains, MemoryType::Host, DEPTH * FRAGMENT, None);
+        let allocate = || Storage::allocate(domains, MemoryType::Host, DEPTH * slot_len, None);
         let chunk = node.map_or_else(allocate, |node| preferring_node(node, allocate));
         chunk.map(BufferRef::from).map_err(|error| error.context("no staging buffers"))
     }
 
     pub(crate) fn add(&mut self, chunk: BufferRef) {
+        let len = self.slot_len();
         let slots =
-            (0..DEPTH).rev().map(|at| StagingSlot { chunk: chunk.clone(), offset: at * FRAGMENT });
+            (0..DEPTH).rev().map(|at| StagingSlot { chunk: chunk.clone(), offset: at * len });
         self.free.extend(slots);
         self.chunks.push(chunk);
     }
@@ -63,7 +80,7 @@ impl StagingPool {
     pub(crate) fn chunk(&mut self, domains: &Arc<Domains>) -> Result<&BufferRef> {
         self.mark_used();
         if self.chunks.is_empty() {
-            self.add(Self::new_chunk(domains)?);
+            self.add(Self::new_chunk(domains, self.slot_len())?);
         }
         Ok(&self.chunks[0])
     }
@@ -78,7 +95,7 @@ impl StagingPool {
     /// wait.
     pub(crate) fn take_growing(&mut self, domains: &Arc<Domains>) -> Result<StagingSlot> {
         if self.free.is_empty() {
-            self.add(Self::new_chunk(domains)?);
+            self.add(Self::new_chunk(domains, self.slot_len())?);
         }
         Ok(self.take_free().expect("it has just grown"))
     }
@@ -101,7 +118,7 @@ impl StagingPool {
         if !self.chunks.is_empty() && self.free.len() == self.chunks.len() * DEPTH {
             self.idle_rounds += 1;
             if self.idle_rounds >= IDLE_ROUNDS {
-                *self = Self::default();
+                *self = Self { is_long: self.is_long, ..Self::default() };
             }
         }
         !self.chunks.is_empty()

@@ -34,7 +34,7 @@ pub(super) enum Landing {
 pub(crate) struct Receiver {
     pub mailboxes: Mailboxes,
     pub guards: BufferGuards,
-    /// The last message found no receive, or took the last one.
+    /// The last message found no receive, took the last one, or had a long payload.
     pub has_run_out: bool,
     /// One that may be buffered has been kept since they last were.
     pub(super) has_bufferable: bool,

@@ -42,6 +42,7 @@ pub(crate) struct Connection {
     pub send_credit: SendCredit,
     pub sharing: Sharing,
     pub staging: StagingPool,
+    pub long_staging: StagingPool,
     pub counters: ConnectionCounters,
     /// How many of our puts, gets, copies and atomics the peer has not replied to.
     pub unanswered: usize,

@@ -260,6 +260,7 @@ impl Peers {
             receive_credit: ReceiveCredit::new(config.message_window),
             sharing: Sharing::new(config.sharing, identity.process.0 < hello.identity.process.0),
             staging: StagingPool::default(),
+            long_staging: StagingPool::long(),
             counters: ConnectionCounters::new(transports.len()),
             unanswered: 0,
             has_needed_our_device: false,

@@ -123,7 +123,9 @@ impl Connections {
 
     /// Says whether any staging pool still has memory.
     pub(crate) fn expire_staging(&mut self) -> bool {
-        self.all.iter_mut().fold(false, |any, (_, (_, conn))| any | conn.staging.expire())
+        self.all.iter_mut().fold(false, |any, (_, (_, conn))| {
+            any | conn.staging.expire() | conn.long_staging.expire()
+        })
     }
 
     pub(crate) fn ids(&self) -> Vec<ConnId> {
@@ -294,7 +296,7 @@ impl Peers {
         let text = || format!("the connection with {} has ended: {end}", conn.link.name);
         requests.wakeups.log(Topic::Connection, Some(conn.link.peer), text);
         conn.drop_endpoints();
-        conn.staging = StagingPool::default();
+        (conn.staging, conn.long_staging) = (StagingPool::default(), StagingPool::long());
         conn.waiting.drain().for_each(|request| requests.complete(request, ending(end)));
         let unsent = conn.lane.queue.drain(..);
         self.events

@@ -90,7 +90,9 @@ impl View<'_> {
         }
         if self.job.local.is_host() {
             let verdict = self.topology.transports[carrier].reaches(Host);
-            let copied = in_series(messages.cost, UNEXPECTED_COPY);
+            let mut copied = in_series(messages.cost, UNEXPECTED_COPY);
+            // Over sockets, the three packets of a rendezvous take longer than that copy at any size.
+            copied.gb_s = if messages.has_lanes { messages.cost.gb_s } else { copied.gb_s };
             let inline = Cost { latency_ns: copied.latency_ns * 0.9, ..copied };
             let max_copied = messages.max_payload.min(FRAGMENT);
             plans.push(self.plan(Way::Inline, carrier, inline, MAX_INLINE, verdict.clone()));

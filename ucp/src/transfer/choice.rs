@@ -16,17 +16,20 @@ use super::{
     views::{OneSidedViews, Views},
 };
 use crate::{
-    Access, Error, ErrorKind, Piece, Protocol, Result,
-    base::{ConnId, LeaseId, Placement, TaskId, WaitFor, check_range},
+    Access, Error, ErrorKind, MemoryType, Piece, Protocol, Result,
+    base::{ConnId, FRAGMENT, LONG_FRAGMENT, LeaseId, Placement, TaskId, WaitFor, check_range},
     keys::{CannotStart, Lease, Picked, RouteQuery},
     lane::{NotReady, Operand},
     memory::check_apart,
     peer::Peers,
     request::Continuation,
     select::{Job, Purpose, Route, Table, UsedPath, Way},
-    uct::Backing,
+    uct::{Backing, gate},
     wire::{Claim, RegionInfo},
 };
+
+/// The transfers that are worth pinning long fragments for: once several sockets are open, and before.
+const LEAST_LONG: [usize; 2] = [16 << 20, 256 << 20];
 
 impl Transfers {
     pub(super) fn choose(
@@ -77,8 +80,9 @@ impl Transfers {
         let is_staged_by_peer =
             !region.memory_type.is_host() || io.keys.leases[lease].placement.is_some();
         let query = RouteQuery { lease, purpose, local: operand.local(), may_give_way: true };
-        let two_sided = |route, claim| {
-            Ok(ProtocolState::TwoSided(TwoSided { conn, region, is_staged_by_peer, route, claim }))
+        let two_sided = |route, claim, fragment| {
+            let it = TwoSided { conn, region, is_staged_by_peer, fragment, route, claim };
+            Ok(ProtocolState::TwoSided(it))
         };
 
         if let RouteChoice::HandOver(route) = choice {
@@ -86,7 +90,7 @@ impl Transfers {
             if self.can_hand_over(&io.peers, conn, MOST_UNANSWERED) {
                 let path = UsedPath { transport: route.transport, protocol: Protocol::RndvPut };
                 io.tasks[id].route = Some((route, path));
-                return two_sided(route, self.hand_over(io, conn, id, None));
+                return two_sided(route, self.hand_over(io, conn, id, None), FRAGMENT);
             }
         }
         let mut picked = match choice {
@@ -122,6 +126,12 @@ impl Transfers {
         }
         io.tasks[id].route = Some((picked.route, picked.path));
 
+        let local_type = query.local.map_or(MemoryType::Host, |it| it.memory.memory_type);
+        let fragment = |io: &Io| {
+            let is_staged = picked.route.staged || is_staged_by_peer;
+            longest_fragment(io, (conn, id), is_staged.then_some([local_type, region.memory_type]))
+        };
+
         Ok(match picked.direct {
             Some(direct) => match self.plan_split(io, id, query, &picked) {
                 Some((route, rate)) => ProtocolState::SplitCopy(SplitCopy::Planned(route, rate)),
@@ -133,13 +143,17 @@ impl Transfers {
             None if picked.route.staged => {
                 // The connection's slots may all be waiting for the peer, whose request waits for this.
                 let is_for_peer = matches!(io.tasks[id].then, Continuation::Reply(_));
-                let pool = if is_for_peer { PoolKind::Local } else { PoolKind::Connection(conn) };
+                let pool = match picked.route.way {
+                    _ if is_for_peer => PoolKind::Local,
+                    Way::Message if fragment(io) > FRAGMENT => PoolKind::Long(conn),
+                    _ => PoolKind::Connection(conn),
+                };
                 ProtocolState::Staged(Staged {
                     pool,
                     onward: RouteChoice::Given(Route { staged: false, ..picked.route }),
                 })
             }
-            None => return two_sided(picked.route, claim),
+            None => return two_sided(picked.route, claim, fragment(io)),
         })
     }
 
@@ -172,6 +186,32 @@ impl Transfers {
         }
         table
     }
+}
+
+/// The most payload in each of a task's packets. `staged` has our memory's type and the peer's, if
+/// either side stages it.
+fn longest_fragment(
+    io: &Io,
+    (conn, id): (ConnId, TaskId),
+    staged: Option<[MemoryType; 2]>,
+) -> usize {
+    let (task, conn) = (&io.tasks[id], &io.peers.connections[conn]);
+    let messages = conn.topology.messages;
+    let is_worth_staging = |[ours, theirs]: [MemoryType; 2]| {
+        let is_wide = || conn.lane.links().iter().map(|link| link.sockets).sum::<u64>() > 1;
+        let copiers = &conn.topology.peer_copiers;
+        (task.bytes >= LEAST_LONG[1] || task.bytes >= LEAST_LONG[0] && is_wide())
+            // Pinning may block behind a stream that waits.
+            && !gate::is_closed()
+            && (ours.is_host() || io.domains.copier(ours).is_ok_and(|it| it.max_len >= LONG_FRAGMENT))
+            && (theirs.is_host() || copiers.get(theirs).is_ok_and(|it| it.max_len >= LONG_FRAGMENT))
+    };
+    // A staged task has decided for its legs.
+    let is_leg = matches!(task.then, Continuation::Part { .. });
+    let is_long = messages.has_lanes
+        && task.bytes > FRAGMENT
+        && (is_leg || staged.is_none_or(is_worth_staging));
+    messages.max_payload.min(if is_long { LONG_FRAGMENT } else { FRAGMENT })
 }
 
 fn one_sided(plain: OneSided, views: Option<Views>) -> ProtocolState {

@@ -4,6 +4,7 @@ use crate::{
     Piece,
     base::{Placement, Spares},
     uct::{Indexed, Layout, Span, Strided, View},
+    wire::MAX_BLOCKS,
 };
 
 pub(super) struct KeptIndices {
@@ -133,6 +134,18 @@ impl Cursor {
         bytes
     }
 
+    /// Like [`Self::slice`], if that gives several whole blocks.
+    pub(super) fn slice_blocks<'a>(
+        &mut self,
+        layout: Layout<'a>,
+        max_bytes: usize,
+    ) -> Option<(Layout<'a>, usize)> {
+        let are_short =
+            matches!(layout, Layout::Blocks { size, .. } if (1..=max_bytes / 2).contains(&size));
+        (are_short && self.within == 0 && self.spans_left(layout) > 1)
+            .then(|| self.slice(layout, (max_bytes, MAX_BLOCKS)))
+    }
+
     /// The next bytes of a strided layout. It is cut by bytes, since finding a span takes a search.
     #[inline]
     fn rest_of_views<'a>(&self, layout: Layout<'a>, max_bytes: usize) -> Option<Layout<'a>> {
@@ -192,6 +205,21 @@ pub(super) fn pack(pieces: &[Piece], mut offset: usize, packed: &mut Vec<Piece>)
         packed.push(Piece::new(offset, piece.len));
         offset += piece.len;
     }
+}
+
+/// The indices of blocks that lie side by side.
+static IN_ORDER: [u32; MAX_BLOCKS] = {
+    let (mut indices, mut n) = ([0; _], 0);
+    while n < MAX_BLOCKS {
+        (indices[n], n) = (n as u32, n + 1);
+    }
+    indices
+};
+
+/// Pairs at most [`MAX_BLOCKS`] blocks with as many that lie side by side from `base` on.
+pub(super) fn pack_blocks(size: usize, remote: Indexed<'_>, base: usize) -> Layout<'_> {
+    let local = Indexed { base, stride: size, indices: &IN_ORDER[..remote.indices.len()] };
+    Layout::Blocks { size, local, remote }
 }
 
 #[cfg(test)]

@@ -6,24 +6,25 @@ use slab::Slab;
 use super::{
     Io,
     delegation::{Delegate, Delegates, WorkOp},
-    layout::pack,
+    layout::{pack, pack_blocks},
     task::{OpSpec, RouteChoice, Target, Tasks},
     trial,
 };
 use crate::{
     Access, Error, ErrorKind, MemoryType, Operation, Piece, Reason, Refusal, Result,
     base::{
-        CREDITS, ConnId, DEPTH, FRAGMENT, IncomingId, MAX_HANDED_PIECES, PerConnection, RegionId,
-        check_alignment, check_range, check_total,
+        CREDITS, ConnId, DEPTH, FRAGMENT, IncomingId, LONG_FRAGMENT, MAX_HANDED_PIECES,
+        PerConnection, RegionId, check_alignment, check_range, check_total,
     },
     keys::{Regions, stale_key},
     lane::{Operand, PayloadOwner, Sent},
     memory::{BufferRef, StagingPool, StagingSlot, Storage, driver_blocked},
     request::{Continuation, Done},
     select::{Purpose, Route, Way},
-    uct::{Atomic, HostSpan, Layout, gate},
+    uct::{Atomic, HostSpan, Indexed, Layout, gate},
     wire::{
-        Answer, Claim, CopyTerms, MAX_PACKED, MAX_SCATTERED, Pieces, RequestHeader, kind, violation,
+        Answer, Claim, CopyTerms, Indices, MAX_BLOCKS, MAX_PACKED, MAX_SCATTERED, Pieces,
+        RequestHeader, kind, violation,
     },
 };
 
@@ -46,7 +47,7 @@ struct IncomingRequest {
     /// For a get of those: how much of the slot goes into the reply.
     reply_len: usize,
     /// For a put into those: where the bytes go from the slot.
-    device: Option<(BufferRef, Vec<Piece>)>,
+    device: Option<Admitted>,
 }
 
 /// What one peer has asked for and has not been answered.
@@ -56,21 +57,57 @@ struct Load {
     slots: usize,
     /// The pairs of pieces of the request that is arriving.
     pairs: Vec<Piece>,
+    /// Or its stride and indices.
+    indices: Option<(usize, Vec<u32>)>,
+}
+
+/// The blocks that a put or a get names by their indices.
+struct Blocks {
+    size: usize,
+    stride: usize,
+    indices: Vec<u32>,
+}
+
+impl Load {
+    /// The blocks of a request whose own header has these pieces, and the range that they lie in.
+    fn take_blocks(&mut self, pieces: Pieces<'_>) -> Result<Option<(Blocks, Piece)>> {
+        let Some((stride, indices)) = self.indices.take() else { return Ok(None) };
+        let is_alone = self.pairs.is_empty() && pieces.iter().len() == 1;
+        let first =
+            pieces.iter().next().filter(|it| is_alone && (1..=LONG_FRAGMENT).contains(&it.len));
+        let first = first.ok_or_else(|| violation("indices with no block"))?;
+        let last = indices.iter().fold(0, |last, &index| last.max(index));
+        let len = (last as usize).saturating_mul(stride).saturating_add(first.len);
+        Ok(Some((Blocks { size: first.len, stride, indices }, Piece::new(first.offset, len))))
+    }
 }
 
 /// A request's ranges, checked and made relative to the storage.
 struct Admitted {
     storage: BufferRef,
+    /// With `blocks`, the one range from block 0 to the end of the last.
     pieces: Vec<Piece>,
+    blocks: Option<Blocks>,
     bytes: usize,
     is_device_region: bool,
 }
 
-#[derive(Default)]
+impl Admitted {
+    /// Turns its blocks into pieces.
+    fn list_pieces(&mut self) {
+        if let Some(Blocks { size, stride, indices }) = self.blocks.take() {
+            let base = self.pieces.remove(0).offset;
+            self.pieces
+                .extend(indices.iter().map(|&at| Piece::new(base + at as usize * stride, size)));
+        }
+    }
+}
+
 pub(crate) struct Server {
     incoming: Slab<IncomingRequest>,
     loads: PerConnection<Load>,
     pub staging: StagingPool,
+    pub long_staging: StagingPool,
     pub delegates: Delegates,
     /// The last request came right behind another packet, so more replies are likely to follow.
     pub is_in_burst: bool,
@@ -116,7 +153,14 @@ fn admit(
     let mut pieces = io.spares.pieces.take();
     let is_device_region = exposed.key.is_some() && !exposed.storage.is_host();
     pieces.extend(asked.map(|piece| Piece::new(exposed.piece.offset + piece.offset, piece.len)));
-    Ok(Admitted { storage: exposed.storage.clone(), pieces, bytes, is_device_region })
+    Ok(Admitted { storage: exposed.storage.clone(), pieces, blocks: None, bytes, is_device_region })
+}
+
+impl Default for Server {
+    fn default() -> Self {
+        let (incoming, loads, staging, delegates, is_in_burst) = Default::default();
+        Self { incoming, loads, staging, long_staging: StagingPool::long(), delegates, is_in_burst }
+    }
 }
 
 impl Server {
@@ -195,6 +239,27 @@ impl Server {
         self.incoming.iter().any(|(_, request)| request.is_pinned && request.is_before_delegate)
     }
 
+    /// Checks a put or a get that has `blocks` in that range, or else `pieces`.
+    fn admit_payload(
+        &mut self,
+        io: &mut Io,
+        (id, ask, operation): (IncomingId, &RequestHeader, Operation),
+        blocks: Option<(Blocks, Piece)>,
+        pieces: impl Iterator<Item = Piece> + Clone,
+    ) -> Result<Admitted> {
+        let request = &mut self.incoming[id];
+        let Some((blocks, range)) = blocks else {
+            return admit(io, request, ask, operation, pieces);
+        };
+        let mut admitted = admit(io, request, ask, operation, std::iter::once(range))?;
+        (admitted.bytes, admitted.blocks) = (blocks.size * blocks.indices.len(), Some(blocks));
+        request.access = request.access.map(|_| (operation, admitted.bytes));
+        if admitted.storage.is_plain_host {
+            admitted.list_pieces();
+        }
+        Ok(admitted)
+    }
+
     /// The host memory that a payload fills or comes from: the region's own, or a slot's.
     fn payload_spans(
         &mut self,
@@ -204,7 +269,8 @@ impl Server {
     ) -> Result<Vec<HostSpan>> {
         let (request, Admitted { storage, pieces, bytes, .. }) = (&mut self.incoming[id], admitted);
         io.peers.connections[request.conn].has_needed_our_device |= admitted.is_device_region;
-        let most = io.peers.connections[request.conn].topology.messages.max_payload.min(FRAGMENT);
+        let most =
+            io.peers.connections[request.conn].topology.messages.max_payload.min(LONG_FRAGMENT);
         let most_pieces = if storage.is_plain_host { MAX_SCATTERED } else { MAX_PACKED };
         if *bytes > most || pieces.len() > most_pieces {
             let message = format!("one request moves at most {most} bytes in {most_pieces} pieces");
@@ -214,7 +280,8 @@ impl Server {
         if storage.is_plain_host {
             spans.extend(pieces.iter().map(|piece| storage.host_span(piece.offset, piece.len)));
         } else {
-            let slot = request.slot.insert(self.staging.take_growing(&io.domains)?);
+            let pool = if *bytes > FRAGMENT { &mut self.long_staging } else { &mut self.staging };
+            let slot = request.slot.insert(pool.take_growing(&io.domains)?);
             spans.push(slot.chunk.host_span(slot.offset, *bytes));
             self.loads[request.conn].slots += 1;
             io.housekeeping.schedule();
@@ -230,19 +297,22 @@ impl Server {
         pieces: Pieces<'_>,
         payload_len: usize,
     ) -> Result<()> {
+        let blocks = self.loads[conn].take_blocks(pieces)?;
         let earlier = std::mem::take(&mut self.loads[conn].pairs);
         let pieces = earlier.iter().copied().chain(pieces.iter());
-        if pieces.clone().try_fold(0usize, |sum, piece| sum.checked_add(piece.len))
-            != Some(payload_len)
-        {
+        let len = match &blocks {
+            Some((blocks, _)) => Some(blocks.size * blocks.indices.len()),
+            None => pieces.clone().try_fold(0usize, |sum, piece| sum.checked_add(piece.len)),
+        };
+        if len != Some(payload_len) {
             return Err(violation("a put whose payload is not as long as its pieces"));
         }
         self.open(io, conn, ask, |server, io, id| {
-            let admitted = admit(io, &mut server.incoming[id], ask, Operation::Put, pieces)?;
+            let admitted = server.admit_payload(io, (id, ask, Operation::Put), blocks, pieces)?;
             let spans = server.payload_spans(io, id, &admitted)?;
             match admitted.storage.is_plain_host {
                 true => io.spares.pieces.give(admitted.pieces),
-                false => server.incoming[id].device = Some((admitted.storage, admitted.pieces)),
+                false => server.incoming[id].device = Some(admitted),
             }
             io.peers.connections[conn].lane.expect_payload(spans, PayloadOwner::Put(id));
             Ok(())
@@ -259,9 +329,7 @@ impl Server {
     /// A put's payload is all here, or never will be.
     pub(crate) fn on_put_landed(&mut self, io: &mut Io, id: IncomingId, result: Result<()>) {
         match (result, self.incoming[id].device.take()) {
-            (Ok(()), Some((device, pieces))) => {
-                self.copy_with_slot(io, id, Purpose::Put, device, pieces)
-            }
+            (Ok(()), Some(admitted)) => self.copy_with_slot(io, id, Purpose::Put, admitted),
             (result, _) => {
                 // The program may have been waiting for these bytes, and answer at once.
                 io.peers.expect_more(self.incoming[id].conn);
@@ -277,10 +345,11 @@ impl Server {
         ask: &RequestHeader,
         pieces: Pieces<'_>,
     ) -> Result<()> {
+        let blocks = self.loads[conn].take_blocks(pieces)?;
         let earlier = std::mem::take(&mut self.loads[conn].pairs);
         let pieces = earlier.iter().copied().chain(pieces.iter());
         self.open(io, conn, ask, |server, io, id| {
-            let admitted = admit(io, &mut server.incoming[id], ask, Operation::Get, pieces)?;
+            let admitted = server.admit_payload(io, (id, ask, Operation::Get), blocks, pieces)?;
             let spans = server.payload_spans(io, id, &admitted)?;
             if admitted.storage.is_plain_host {
                 server.pin(io, id);
@@ -288,7 +357,7 @@ impl Server {
                 server.send_reply(io, id, Ok(0), &spans, Some(admitted.storage));
             } else {
                 server.incoming[id].reply_len = admitted.bytes;
-                server.copy_with_slot(io, id, Purpose::Get, admitted.storage, admitted.pieces);
+                server.copy_with_slot(io, id, Purpose::Get, admitted);
             }
             io.spares.spans.give(spans);
             Ok(())
@@ -303,12 +372,14 @@ impl Server {
         io: &mut Io,
         id: IncomingId,
         purpose: Purpose,
-        device: BufferRef,
-        pieces: Vec<Piece>,
+        mut admitted: Admitted,
     ) {
         self.pin(io, id);
+        if self.delegates.of(&admitted.storage, &admitted.pieces).is_some() {
+            admitted.list_pieces();
+        }
+        let Admitted { storage: device, pieces, blocks, bytes, .. } = admitted;
         let slot = self.incoming[id].slot.as_ref().expect("a payload for device memory has a slot");
-        let bytes = pieces.iter().map(|piece| piece.len).sum();
         if let Some(delegate) = self.delegate(io, id, (&device, &pieces)) {
             let op = if purpose == Purpose::Put { WorkOp::Put } else { WorkOp::Get };
             let op = op(slot.chunk.host_span(slot.offset, bytes));
@@ -316,14 +387,19 @@ impl Server {
             return io.spares.pieces.give(pieces);
         }
         let mut packed = io.spares.pieces.take();
-        pack(&pieces, slot.offset, &mut packed);
-        let operand = Operand::Move {
-            local: &slot.chunk,
-            layout: Layout::Pieces { local: &packed, remote: &pieces },
-            bytes,
+        let layout = match &blocks {
+            &Some(Blocks { size, stride, ref indices }) => {
+                pack_blocks(size, Indexed { base: pieces[0].offset, stride, indices }, slot.offset)
+            }
+            None => {
+                pack(&pieces, slot.offset, &mut packed);
+                Layout::Pieces { local: &packed, remote: &pieces }
+            }
         };
+        let operand = Operand::Move { local: &slot.chunk, layout, bytes };
         io.spawn(OpSpec::new(Target::Local(device), purpose), operand, Continuation::Reply(id));
         [packed, pieces].into_iter().for_each(|pieces| io.spares.pieces.give(pieces));
+        blocks.into_iter().for_each(|blocks| io.spares.indices.give(blocks.indices));
     }
 
     /// Keeps pairs of pieces for the request that follows them.
@@ -335,6 +411,22 @@ impl Server {
             *gathered = io.spares.pieces.take();
         }
         gathered.extend(pairs.iter());
+        Ok(())
+    }
+
+    /// Keeps the indices of blocks for the put or the get that follows them.
+    pub(crate) fn on_indices(
+        &mut self,
+        io: &mut Io,
+        conn: ConnId,
+        more: Indices<'_>,
+    ) -> Result<()> {
+        let new = || (more.stride, io.spares.indices.take());
+        let (stride, indices) = self.loads[conn].indices.get_or_insert_with(new);
+        if *stride != more.stride || indices.len() + more.list.len() > MAX_BLOCKS {
+            return Err(violation("too many indices, or two strides"));
+        }
+        indices.extend(more.list.iter().map(|&bytes| u32::from_le_bytes(bytes)));
         Ok(())
     }
 
@@ -361,7 +453,7 @@ impl Server {
             }
             let writes = ask.operation != 0;
             let operation = if writes { Operation::Put } else { Operation::Get };
-            let Admitted { storage, pieces, bytes, is_device_region } =
+            let Admitted { storage, pieces, bytes, is_device_region, .. } =
                 admit(io, &mut server.incoming[id], ask, operation, ours)?;
             if terms.claim == Claim::NONE {
                 io.peers.connections[conn].has_needed_our_device |= is_device_region;
@@ -515,7 +607,11 @@ impl Server {
             load.requests -= 1;
             load.slots -= usize::from(slot.is_some());
         }
-        slot.into_iter().for_each(|slot| self.staging.put_back(slot));
+        match slot {
+            Some(slot) if slot.is_long() => self.long_staging.put_back(slot),
+            Some(slot) => self.staging.put_back(slot),
+            None => {}
+        }
         if is_pinned {
             io.keys.regions.unpin(region, conn);
         }

@@ -10,17 +10,18 @@ use slab::Slab;
 
 use super::{
     Io,
-    layout::pack,
+    layout::{KeptLayout, pack, pack_blocks},
     task::{OpSpec, Queue, RouteChoice, RunNow, Target},
 };
 use crate::{
     Error, MemoryType, Piece, Result,
-    base::{ConnId, FRAGMENT, TaskId, WaitFor},
+    base::{ConnId, FRAGMENT, LONG_FRAGMENT, TaskId, WaitFor},
     keys::CannotStart,
     lane::{NotReady, Operand},
     memory::{BufferRef, Domains, StagingPool, StagingSlot, Storage, copy_on_cpu},
     peer::Peers,
     request::Continuation,
+    select::{Route, Way},
     sys::EventSender,
     uct::{Device, Direction, Layout, gate},
 };
@@ -37,6 +38,8 @@ const PAST_CACHE: usize = 4 << 20;
 #[derive(Clone, Copy)]
 pub(super) enum PoolKind {
     Connection(ConnId),
+    /// A connection's pool of long fragments.
+    Long(ConnId),
     /// The pool of copies within this process, and of those that we make for peers.
     Local,
     Files,
@@ -47,9 +50,25 @@ struct Fragment {
     buffer: BufferRef,
     is_on_last_leg: bool,
     bytes: usize,
-    in_buffer: Vec<Piece>,
+    /// Its pieces or blocks, in the buffer and in the target.
+    ends: KeptLayout,
+    /// Where pieces lie in the slot.
     in_slot: Vec<Piece>,
-    in_target: Vec<Piece>,
+}
+
+impl Fragment {
+    /// From the slot to the buffer, and from the slot to the target.
+    fn legs(&self) -> [Layout<'_>; 2] {
+        match self.ends.view() {
+            Layout::Blocks { size, local, remote } => {
+                [local, remote].map(|end| pack_blocks(size, end, self.slot.offset))
+            }
+            Layout::Pieces { local, remote } => {
+                [local, remote].map(|remote| Layout::Pieces { local: &self.in_slot, remote })
+            }
+            _ => unreachable!("a fragment is a list"),
+        }
+    }
 }
 
 /// The background thread has allocated more staging memory for files, or has failed to.
@@ -89,6 +108,9 @@ impl Staging {
             PoolKind::Connection(conn) => {
                 peers.connections.get_mut(conn).map(|conn| &mut conn.staging)
             }
+            PoolKind::Long(conn) => {
+                peers.connections.get_mut(conn).map(|conn| &mut conn.long_staging)
+            }
             PoolKind::Local => Some(&mut self.local),
             PoolKind::Files => Some(&mut self.files),
         }
@@ -97,6 +119,7 @@ impl Staging {
     fn take_slot(&mut self, io: &mut Io, kind: PoolKind) -> Result<Option<StagingSlot>> {
         match kind {
             PoolKind::Connection(conn) => io.peers.connections[conn].staging.take(&io.domains),
+            PoolKind::Long(conn) => io.peers.connections[conn].long_staging.take(&io.domains),
             PoolKind::Local => self.local.take(&io.domains),
             // The background thread may be blocked until this transfer has ended.
             PoolKind::Files if self.files.chunks().is_empty() && gate::is_closed() => {
@@ -113,7 +136,7 @@ impl Staging {
         if !self.is_file_pool_growing && self.files.chunks().len() < domains.files.chunks {
             self.is_file_pool_growing = true;
             let domains = domains.clone();
-            self.events.send_after(move || FileChunk(StagingPool::new_chunk(&domains)));
+            self.events.send_after(move || FileChunk(StagingPool::new_chunk(&domains, FRAGMENT)));
         }
     }
 
@@ -189,7 +212,11 @@ impl Staged {
         operand: Operand<'_>,
     ) -> Result<RunNow> {
         let Operand::Move { local, layout, bytes } = operand else { return Ok(None) };
-        let size = (bytes / MIN_FRAGMENTS).next_multiple_of(4096).clamp(MIN_FRAGMENT, FRAGMENT);
+        let most = if matches!(self.pool, PoolKind::Long(_)) { LONG_FRAGMENT } else { FRAGMENT };
+        let size = (bytes / MIN_FRAGMENTS).next_multiple_of(4096).clamp(MIN_FRAGMENT, most);
+        // Packets name blocks by their indices, so they need not become pieces.
+        let keeps_blocks =
+            matches!(self.onward, RouteChoice::Given(Route { way: Way::Message, .. }));
         // Copy threads gain more than a finer overlap does.
         let is_helped = |size| local.is_host() && io.domains.copy_pool.would_help(size);
         let size = if !is_helped(size) && is_helped(2 * size) { 2 * size } else { size };
@@ -205,24 +232,25 @@ impl Staged {
                 }
                 break;
             };
-            let [mut in_buffer, mut in_slot, mut in_target] =
-                [(); 3].map(|()| io.spares.pieces.take());
-            let bytes = task.cursor.cut(layout, (size, MAX_PIECES), |span| {
-                in_buffer.push(Piece::new(span.local, span.len));
-                in_target.push(Piece::new(span.remote, span.len));
-            });
-            pack(&in_buffer, slot.offset, &mut in_slot);
+            let blocks = keeps_blocks.then(|| task.cursor.slice_blocks(layout, size)).flatten();
+            let (ends, in_slot, bytes) = match blocks {
+                Some((blocks, bytes)) => {
+                    (KeptLayout::new(blocks, &mut io.spares), Vec::new(), bytes)
+                }
+                None => {
+                    let [mut local, mut remote, mut in_slot] =
+                        [(); 3].map(|()| io.spares.pieces.take());
+                    let bytes = task.cursor.cut(layout, (size, MAX_PIECES), |span| {
+                        local.push(Piece::new(span.local, span.len));
+                        remote.push(Piece::new(span.remote, span.len));
+                    });
+                    pack(&local, slot.offset, &mut in_slot);
+                    (KeptLayout::Pieces { local, remote }, in_slot, bytes)
+                }
+            };
             task.in_flight += 1;
             let buffer = BufferRef::new(local);
-            let fragment = Fragment {
-                slot,
-                buffer,
-                is_on_last_leg: false,
-                bytes,
-                in_buffer,
-                in_slot,
-                in_target,
-            };
+            let fragment = Fragment { slot, buffer, is_on_last_leg: false, bytes, ends, in_slot };
             let part = staging.fragments.insert(fragment);
             let fragment = &mut staging.fragments[part];
             if let Some(leg) = self.start_leg(io, id, part, fragment) {
@@ -244,24 +272,19 @@ impl Staged {
         part: usize,
         fragment: &Fragment,
     ) -> Option<TaskId> {
-        let Fragment { slot, buffer, is_on_last_leg, bytes, in_buffer, in_slot, in_target } =
-            fragment;
-        let whole = &io.tasks[id];
+        let Fragment { slot, buffer, is_on_last_leg, bytes, .. } = fragment;
+        let (whole, [to_buffer, to_target]) = (&io.tasks[id], fragment.legs());
         let direction = whole.spec.purpose.direction();
-        let (spec, remote) = if *is_on_last_leg == (direction == Direction::Put) {
-            (OpSpec { route: self.onward, ..whole.spec.clone() }, in_target)
+        let (spec, layout) = if *is_on_last_leg == (direction == Direction::Put) {
+            (OpSpec { route: self.onward, ..whole.spec.clone() }, to_target)
         } else if !buffer.is_host() {
-            (OpSpec::new(Target::Local(buffer.clone()), direction.flipped().into()), in_buffer)
+            (OpSpec::new(Target::Local(buffer.clone()), direction.flipped().into()), to_buffer)
         } else {
-            let layout = Layout::Pieces { local: in_buffer, remote: in_slot };
+            let layout = to_buffer.flipped();
             copy_on_cpu([buffer, &slot.chunk], direction, layout, whole.bytes >= PAST_CACHE);
             return None;
         };
-        let leg = Operand::Move {
-            local: &slot.chunk,
-            layout: Layout::Pieces { local: in_slot, remote },
-            bytes: *bytes,
-        };
+        let leg = Operand::Move { local: &slot.chunk, layout, bytes: *bytes };
         Some(io.add_task(spec, leg, Continuation::Part { task: id, part }))
     }
 
@@ -282,10 +305,9 @@ impl Staged {
             io.tasks.wake(leg);
             return false;
         }
-        let Fragment { slot, in_buffer, in_slot, in_target, .. } = staging.fragments.remove(part);
-        [in_target, in_slot, in_buffer]
-            .into_iter()
-            .for_each(|pieces| io.spares.pieces.give(pieces));
+        let Fragment { slot, ends, in_slot, .. } = staging.fragments.remove(part);
+        io.spares.pieces.give(in_slot);
+        ends.recycle(&mut io.spares);
         if let Some(pool) = staging.pool(&mut io.peers, self.pool) {
             pool.put_back(slot);
         }

@@ -9,19 +9,19 @@ use std::collections::VecDeque;
 use slab::Slab;
 use zerocopy::IntoBytes;
 
-use super::{Io, task::Queue};
+use super::{Io, layout::Cursor, task::Queue};
 use crate::{
     Piece, Result,
-    base::{CREDITS, ConnId, DEPTH, ExportId, FRAGMENT, PROMPT_REQUESTS, TaskId},
+    base::{CREDITS, ConnId, DEPTH, ExportId, PROMPT_REQUESTS, TaskId},
     lane::{Operand, Sent},
     memory::BufferRef,
     peer::Peers,
     request::Continuation,
     select::{Route, Way},
-    uct::{Atomic, Direction, HostSpan, Layout},
+    uct::{Atomic, Direction, HostSpan, Indexed, Layout, Span},
     wire::{
-        ATOMIC_OPS, Claim, CopyTerms, MAX_PACKED, MAX_PIECES, MAX_SCATTERED, Operands, RegionInfo,
-        RequestHeader, kind, violation,
+        ATOMIC_OPS, Claim, CopyTerms, INDICES_PER_PACKET, MAX_PACKED, MAX_PIECES, MAX_SCATTERED,
+        Operands, RegionInfo, RequestHeader, kind, violation,
     },
 };
 
@@ -135,6 +135,8 @@ pub(super) struct TwoSided {
     pub region: RegionInfo,
     /// The region is device memory or a view, so the peer stages the payloads.
     pub is_staged_by_peer: bool,
+    /// The most payload in one request or reply.
+    pub fragment: usize,
     pub route: Route,
     /// What the peer must claim first, if we may take the copy back.
     pub claim: Claim,
@@ -144,6 +146,38 @@ pub(super) struct TwoSided {
 fn is_packed_here(layout: Layout<'_>) -> bool {
     matches!(layout, Layout::Pieces { local, .. } if local.len() <= MAX_PACKED
         && local.windows(2).all(|it| it[0].offset + it[0].len == it[1].offset))
+}
+
+/// Cuts the next blocks if they lie end to end on our side. The span has their bytes, with the
+/// peer's block 0 as its remote end. Their size and the peer's indices follow.
+fn cut_packed_blocks<'a>(
+    cursor: &mut Cursor,
+    layout: Layout<'a>,
+    most: usize,
+) -> Option<(Span, usize, Indexed<'a>)> {
+    let follow = |it: &[u32]| it[0].checked_add(1) == Some(it[1]);
+    let mut next = *cursor;
+    match next.slice_blocks(layout, most)? {
+        (Layout::Blocks { size, local, remote }, len)
+            if local.stride == size && local.indices.windows(2).all(follow) =>
+        {
+            *cursor = next;
+            Some((Span { local: local.offset(0), remote: remote.base, len }, size, remote))
+        }
+        _ => None,
+    }
+}
+
+/// `header` is empty, and is left so.
+fn send_indices(peers: &mut Peers, conn: ConnId, blocks: Indexed<'_>, header: &mut Vec<u8>) {
+    for indices in blocks.indices.chunks(INDICES_PER_PACKET) {
+        header.push(kind::INDICES);
+        header.extend_from_slice(blocks.stride.as_bytes());
+        header.extend_from_slice(indices.as_bytes());
+        peers.expect_more(conn);
+        peers.send_header(conn, header);
+        header.clear();
+    }
 }
 
 /// Sends ahead the first pieces of a put's or a get's header, until the rest fit.
@@ -185,7 +219,7 @@ impl TwoSided {
         id: TaskId,
         operand: Operand<'_>,
     ) {
-        let &Self { conn, region, is_staged_by_peer, route, claim } = self;
+        let &Self { conn, region, is_staged_by_peer, fragment, route, claim } = self;
         let Io { tasks, peers, keys, spares, .. } = io;
         let task = &mut tasks[id];
         let is_put = task.spec.purpose.direction() == Direction::Put;
@@ -206,23 +240,32 @@ impl TwoSided {
             }
             Operand::Move { local, layout, .. } if route.way == Way::Message => {
                 ask.kind = if is_put { kind::PUT } else { kind::GET };
-                header.extend_from_slice(ask.as_bytes());
-                let most = peers.connections[conn].topology.messages.max_payload.min(FRAGMENT);
                 let spans = if is_put { &mut payload } else { &mut request.into };
                 *spans = spares.spans.take();
-                let is_packed = is_staged_by_peer && is_packed_here(layout);
-                let limits = (most, if is_packed { MAX_PACKED } else { MAX_SCATTERED });
-                task.cursor.cut(layout, limits, |span| {
-                    let ours = local.host_span(span.local, span.len);
-                    match spans.last_mut() {
-                        Some(last) if last.address + last.len == ours.address => {
-                            last.len += ours.len
+                if is_staged_by_peer
+                    && let Some((all, size, blocks)) =
+                        cut_packed_blocks(&mut task.cursor, layout, fragment)
+                {
+                    send_indices(peers, conn, blocks, &mut header);
+                    header.extend_from_slice(ask.as_bytes());
+                    header.extend_from_slice(Piece::new(all.remote, size).as_bytes());
+                    spans.push(local.host_span(all.local, all.len));
+                } else {
+                    header.extend_from_slice(ask.as_bytes());
+                    let is_packed = is_staged_by_peer && is_packed_here(layout);
+                    let limits = (fragment, if is_packed { MAX_PACKED } else { MAX_SCATTERED });
+                    task.cursor.cut(layout, limits, |span| {
+                        let ours = local.host_span(span.local, span.len);
+                        match spans.last_mut() {
+                            Some(last) if last.address + last.len == ours.address => {
+                                last.len += ours.len
+                            }
+                            _ => spans.push(ours),
                         }
-                        _ => spans.push(ours),
-                    }
-                    header.extend_from_slice(Piece::new(span.remote, span.len).as_bytes());
-                });
-                send_surplus_pieces(peers, conn, &mut header);
+                        header.extend_from_slice(Piece::new(span.remote, span.len).as_bytes());
+                    });
+                    send_surplus_pieces(peers, conn, &mut header);
+                }
                 // Each of these takes one of the peer's staging buffers.
                 if is_staged_by_peer {
                     request.credits = CREDITS / DEPTH;

@@ -18,7 +18,8 @@ pub(crate) use frames::{
 pub use names::{Address, Key};
 pub(crate) use names::{AddressFields, KeyFields};
 pub(crate) use packet::{
-    ATOMIC_OPS, Answer, Claim, CopyTerms, Label, MAX_PACKED, MAX_PIECES, MAX_PREPAID,
-    MAX_SCATTERED, NO_ID, Operands, Packet, Pieces, RequestHeader, Rts, kind, violation,
+    ATOMIC_OPS, Answer, Claim, CopyTerms, INDICES_PER_PACKET, Indices, Label, MAX_BLOCKS,
+    MAX_PACKED, MAX_PIECES, MAX_PREPAID, MAX_SCATTERED, NO_ID, Operands, Packet, Pieces,
+    RequestHeader, Rts, kind, violation,
 };
 pub(crate) use terms::{Policy, SocketUse, StreamKind, StreamName, Terms};

@@ -9,7 +9,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 use super::frames::Grant;
 use crate::{
     Error, ErrorKind, MAX_HEADER, Piece, Protocol, Result,
-    base::{FRAGMENT, RegionId, Space, WINDOWS},
+    base::{FRAGMENT, LONG_FRAGMENT, RegionId, Space, WINDOWS},
     uct::{Atomic, AtomicOp, SHARED_WORDS, Width},
 };
 
@@ -21,6 +21,9 @@ pub(crate) const MAX_PIECES: usize = 500;
 /// The most pieces of a put or a get, if its payload is scattered on either side, and if it is not.
 pub(crate) const MAX_SCATTERED: usize = 1024;
 pub(crate) const MAX_PACKED: usize = 2048;
+/// The most blocks of one, and the most that a packet of indices names.
+pub(crate) const MAX_BLOCKS: usize = 16 << 10;
+pub(crate) const INDICES_PER_PACKET: usize = 4000;
 /// The longest data that a `PREPAID_RTS` announces.
 pub(crate) const MAX_PREPAID: usize = 1 << 30;
 /// In place of an id: nobody waits for an answer.
@@ -44,6 +47,9 @@ pub(crate) mod kind {
     pub(crate) const CONFIRM: u8 = 13;
     /// The window whose number follows is no longer congested.
     pub(crate) const RESUME: u8 = 14;
+    /// A stride of 64 bits, and indices of 32. The next `PUT` or `GET` moves those blocks of memory
+    /// that its receiver stages, and its only piece is block 0.
+    pub(crate) const INDICES: u8 = 15;
     /// An `RTS` whose data has been paid for, so that the receiver may buffer it.
     pub(crate) const PREPAID_RTS: u8 = 24;
 }
@@ -141,6 +147,7 @@ pub(crate) enum Packet<'a> {
     Get(RequestHeader, Pieces<'a>),
     Copy(RequestHeader, CopyTerms, Pieces<'a>),
     Pairs(Pieces<'a>),
+    Indices(Indices<'a>),
     Atomic(RequestHeader, Atomic),
     Reply { id: u32, result: Result<u64> },
     Export(Box<Grant>),
@@ -165,6 +172,22 @@ impl<'a> Pieces<'a> {
     }
 }
 
+/// The indices of blocks as they lie in a header, at any alignment.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Indices<'a> {
+    pub stride: usize,
+    pub list: &'a [[u8; size_of::<u32>()]],
+}
+
+impl<'a> Indices<'a> {
+    fn parse(bytes: &'a [u8]) -> Option<Self> {
+        let (stride, rest) = usize::read_from_prefix(bytes).ok()?;
+        let (list, rest) = rest.as_chunks();
+        let fits = rest.is_empty() && (1..=INDICES_PER_PACKET).contains(&list.len());
+        fits.then_some(Self { stride, list })
+    }
+}
+
 pub(crate) fn violation(what: &str) -> Error {
     Error::new(ErrorKind::Protocol, format!("it sent {what}"))
 }
@@ -173,9 +196,9 @@ impl<'a> Packet<'a> {
     pub(crate) fn parse(bytes: &'a [u8], payload_len: usize) -> Result<Self> {
         let packet = Self::parse_header(bytes).filter(|packet| match packet {
             _ if payload_len == 0 => true,
-            _ if payload_len > FRAGMENT => false,
-            Self::Eager { inline, .. } => inline.is_empty(),
-            _ => matches!(packet, Self::Put(..) | Self::Reply { .. }),
+            Self::Eager { inline, .. } => inline.is_empty() && payload_len <= FRAGMENT,
+            Self::Put(..) | Self::Reply { .. } => payload_len <= LONG_FRAGMENT,
+            _ => false,
         });
         packet.ok_or_else(|| violation("a malformed message"))
     }
@@ -202,6 +225,7 @@ impl<'a> Packet<'a> {
                 (window < WINDOWS).then_some(Self::Resume { window })
             }
             kind::PAIRS => Pieces::parse(&bytes[1..], 2).map(Self::Pairs),
+            kind::INDICES => Indices::parse(&bytes[1..]).map(Self::Indices),
             _ => None,
         }
     }

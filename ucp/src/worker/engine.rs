@@ -518,6 +518,7 @@ impl Engine {
             || !deferred_free::no_stream_can_wait()
             || (transfers.staging.expire(!self.files.is_idle())
                 | server.staging.expire()
+                | server.long_staging.expire()
                 | io.peers.connections.expire_staging());
         if io.keys.expire(&mut io.peers) || has_staging {
             io.housekeeping.schedule();

@@ -64,7 +64,8 @@ impl Engine {
     }
 
     /// With `pace`, it stops when the receives run out. The other messages then wait in the channel,
-    /// which slows the sender and spares them a copy if their receives are about to be posted.
+    /// which slows the sender and spares them a copy if their receives are about to be posted. It
+    /// also stops after a long payload.
     #[inline(always)]
     fn read_channel(&mut self, id: ConnId, most: usize, pace: bool) -> bool {
         let mut header = self.inbox.header.take().unwrap_or_else(|| Box::new([0; _]));
@@ -142,6 +143,7 @@ impl Engine {
             Packet::Get(ask, pieces) => server.on_get(io, id, &ask, pieces)?,
             Packet::Copy(ask, terms, pairs) => server.on_copy(io, id, &ask, terms, pairs)?,
             Packet::Pairs(pairs) => server.on_pairs(io, id, pairs)?,
+            Packet::Indices(indices) => server.on_indices(io, id, indices)?,
             Packet::Atomic(ask, atomic) => server.on_atomic(io, id, &ask, atomic)?,
             Packet::Reply { id: request, result } => {
                 transfers.on_reply(io, id, request, result, payload_len)?
@@ -170,7 +172,12 @@ impl Engine {
         match self.io.peers.connections[id].lane.read_payload()? {
             PayloadProgress::None => return Ok(false),
             PayloadProgress::Some => {}
-            PayloadProgress::Complete => self.end_payload(id, Ok(())),
+            PayloadProgress::Complete { is_long } => {
+                self.end_payload(id, Ok(()));
+                // Its copy to the GPU, and the replies that free the sender's slots, must not wait
+                // until the rest of the pipeline has been read.
+                self.receiver.has_run_out |= is_long;
+            }
         }
         Ok(true)
     }

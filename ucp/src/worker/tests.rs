@@ -7,14 +7,19 @@ use std::{
     time::Duration,
 };
 
+use zerocopy::IntoBytes;
+
 use super::{engine::Armed, lock::Locked};
 use crate::{
-    Access, Buffer, Context, Endpoint, Error, ErrorKind, MemoryType, Reason, Refusal, Region,
-    RemoteRegion, Request, Slice, Worker,
+    Access, Buffer, Context, Endpoint, Error, ErrorKind, MemoryType, Piece, Reason, Refusal,
+    Region, RemoteRegion, Request, Slice, Worker,
     keys::RouteQuery,
+    lane::Sent,
     select::{Job, Purpose, Route, Way},
     sys::{FdKind, WakeFds},
     transfer::Io,
+    uct::HostSpan,
+    wire::{RequestHeader, kind},
 };
 
 const REGIONS: usize = 100;
@@ -62,6 +67,41 @@ impl Imports {
         let one = self.importer.context().adopt(vec![1]);
         let puts = self.remotes.iter().map(|remote| self.endpoint.put(&one, remote).unwrap());
         (puts.collect(), release)
+    }
+}
+
+#[test]
+fn indices_reach_only_the_region_that_they_name() {
+    // Block 0 is the region's one byte, which has other regions' on both sides.
+    for (stride, index, is_inside) in [
+        (1, 0, true),
+        (0, u32::MAX, true),
+        (1, 1, false),
+        (usize::MAX, 1, false),
+        (1 << 63, 2, false),
+    ] {
+        let imports = Imports::new();
+        let before = imports.pool.to_vec().unwrap();
+        {
+            let Io { peers, keys, .. } = &mut engine(&imports.importer).io;
+            let (conn, region) = (keys.leases[5].conn, keys.leases[5].region.unwrap().id);
+            let ask = RequestHeader { kind: kind::PUT, region, ..RequestHeader::default() };
+            peers.send_header(
+                conn,
+                &[&[kind::INDICES], stride.as_bytes(), index.as_bytes()].concat(),
+            );
+            static BYTE: u8 = 7;
+            let payload = [HostSpan { address: &raw const BYTE as usize, len: 1 }];
+            let header = [ask.as_bytes(), Piece::new(0, 1).as_bytes()].concat();
+            peers.send_packet(conn, &header, &payload, || Sent::NOTHING);
+        }
+        // Nobody here has asked for the reply, so it ends the connection.
+        while imports.endpoint.status().is_ok() {
+            thread::yield_now();
+        }
+        let changed =
+            before.iter().zip(imports.pool.to_vec().unwrap()).filter(|(old, new)| *old != new);
+        assert_eq!(changed.count(), usize::from(is_inside), "{stride}, {index}");
     }
 }
 

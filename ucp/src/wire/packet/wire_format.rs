@@ -55,6 +55,9 @@ fn compose(packet: &Packet<'_>) -> Vec<u8> {
             [ask.as_bytes(), terms.as_bytes(), pairs.0.as_bytes()].concat()
         }
         Packet::Pairs(pairs) => [&[kind::PAIRS], pairs.0.as_bytes()].concat(),
+        Packet::Indices(Indices { stride, list }) => {
+            [&[kind::INDICES], stride.as_bytes(), list.as_bytes()].concat()
+        }
         &Packet::Atomic(ask, Atomic { offset, operand, expected, .. }) => {
             [ask.as_bytes(), Operands { offset, operand, expected }.as_bytes()].concat()
         }
@@ -110,6 +113,7 @@ fn packets() {
             => &[b"\x0a\x05\x06\0\0\x01\x03\x07\0\0"],
         Bye => &[b"\x0b"],
         Pairs(pieces(2)) => &[b"\x0c", PIECE_RECORD, PIECE_RECORD],
+        Indices(super::Indices { stride: 9, list: &[[5, 0, 0, 0]] }) => &[b"\x0f", nine, b"\x05\0\0\0"],
     });
 }
 
@@ -148,6 +152,7 @@ fn limits() {
     assert_eq!((FRAGMENT, MAX_HEADER, NO_ID), (1 << 20, 8 << 10, u32::MAX));
     assert_eq!((MAX_PIECES, MAX_HANDED_PIECES, CREDITS, DEPTH), (500, 1 << 15, 256, 8));
     assert_eq!((super::MAX_SCATTERED, super::MAX_PACKED), (1024, 2048));
+    assert_eq!((LONG_FRAGMENT, MAX_BLOCKS, INDICES_PER_PACKET), (4 << 20, 16 << 10, 4000));
     assert_eq!((charge_for(0), MIN_MESSAGE_WINDOW, SHARED_WORDS), (192, 64 << 10, 64));
 }
 

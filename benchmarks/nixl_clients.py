@@ -204,7 +204,7 @@ def print_row(name: str, target: float | None, times: list[float]) -> None:
     if len(times) > 1:
         cells[3] = f"{times[1] / times[0]:.2f}"
     if len(times) > 1 and target is not None:
-        cells[4] = f"{target:g}: {'met' if times[1] / times[0] >= target else 'MISSED'}"
+        cells[4] = f"{target:g}: {'met' if times[1] / times[0] >= target else 'missed'}"
     print("|", " | ".join(cells[:5]), "|", flush=True)
 
 

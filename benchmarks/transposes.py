@@ -100,7 +100,7 @@ def main() -> None:
     print("| X to Y, 2 ranks | GB/s | Against, GB/s | Ratio | Target |\n|---|--:|--:|--:|---|")
     for part in (host, gpu):
         for name, ours, other, target in part(args) if args.part in (part.__name__, "all") else ():
-            verdict = target and f"{target}: {'met' if ours / other >= target else 'MISSED'}"
+            verdict = target and f"{target}: {'met' if ours / other >= target else 'missed'}"
             figures = f"{ours:.1f} | {other:.1f} | {ours / other:.2f}"
             print(f"| {name} | {figures} | {verdict or ''} |", flush=True)
 

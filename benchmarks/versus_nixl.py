@@ -233,7 +233,7 @@ def print_row(row: Row, figures: dict[tuple[str, str], float]) -> None:
         if theirs is not None:
             cells[2:4] = f"{theirs:,.1f} us", f"{theirs / ours:,.2f}"
         if theirs is not None and row.target is not None:
-            cells[4] = f"{row.target:g}: {'met' if theirs / ours >= row.target else 'MISSED'}"
+            cells[4] = f"{row.target:g}: {'met' if theirs / ours >= row.target else 'missed'}"
         print("|", " | ".join(cells), "|", flush=True)
 
 

@@ -109,7 +109,7 @@ def main() -> None:
         if pipe.recv_bytes() != on_the_host(array).tobytes():
             sys.exit(f"wrong bytes from {source} to {destination}")
         ratio, rate = times[-1] / times[0], array.nbytes / times[-1] / 1e3
-        verdict = f" (target {TARGET}: {'met' if ratio <= TARGET else 'MISSED'})"
+        verdict = f" (target {TARGET}: {'met' if ratio <= TARGET else 'missed'})"
         shown = f"{ratio:.2f}{verdict if has_target and not options.host else ''}"
         print(f"| {source} | {destination} | {times[-1]:,.1f} | {rate:,.1f} | {shown} |")
     peer.join()

@@ -163,7 +163,12 @@ def print_report(surveys: list[Survey], shows_all: bool, is_brief: bool) -> None
     for survey in surveys:
         for shape, paths in survey.times.items():
             if shows_all or survey.excess(shape) > TOLERANCE:
-                times = (f"{key[1]}: {shown(statistics.median(it))}" for key, it in paths.items())
+                picked = {path for setting, path in paths if setting == AUTO}
+                times = (
+                    f"{path}: {shown(statistics.median(it))}"
+                    for (setting, path), it in paths.items()
+                    if setting == AUTO or path not in picked
+                )
                 print(table_row([survey.memories.name, shape.test, str(shape), "; ".join(times)]))
 
 

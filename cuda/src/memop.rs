@@ -112,6 +112,41 @@ impl Device {
 /// stream.synchronize()?;
 /// # Ok::<(), ferrolane_cuda::Error>(())
 /// ```
+///
+/// Here the host enqueues a step before its input exists. Store a value that ends the wait on every
+/// error path too. The thread that ends it must make no CUDA call that waits for the stream, such as
+/// a free or a kernel's first launch. A graph replays the values that it captured, so reset the words
+/// between replays.
+///
+/// ```rust
+/// # let Ok(driver) = ferrolane_cuda::Driver::init() else { return Ok(()) };
+/// # let stream = ferrolane_cuda::Stream::new(&driver.device(0)?.primary_context()?)?;
+/// # let launch_step = |_| Ok::<(), ferrolane_cuda::Error>(());
+/// # let prepare_input = || Ok::<(), ferrolane_cuda::Error>(());
+/// use ferrolane_cuda::{Condition, MemOps, PinnedMemory};
+/// use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
+///
+/// // `stream` is a `ferrolane_cuda::Stream`. `Stream::borrow` makes one from your `CUstream`.
+/// let words = PinnedMemory::new(stream.context(), 8)?;
+/// let (go_at, done_at) = (words.address(), words.address() + 4);
+/// // SAFETY: both words are aligned, and `words` outlives their uses.
+/// let [go, done] = [go_at, done_at].map(|at| unsafe { AtomicU32::from_ptr(at as *mut u32) });
+/// go.store(0, SeqCst); // New memory is not zeroed.
+/// done.store(0, SeqCst);
+///
+/// // SAFETY: `words` lives until the stream has passed the wait.
+/// unsafe { stream.submit(MemOps::new().wait_u32(go_at, Condition::AtLeast, 1)) }?;
+/// launch_step(&stream)?;
+/// // SAFETY: and until it has passed the write.
+/// unsafe { stream.submit(MemOps::new().write_u32(done_at, 1)) }?;
+///
+/// prepare_input()?;
+/// go.store(1, SeqCst);
+/// while done.load(SeqCst) == 0 {
+///     std::thread::yield_now();
+/// }
+/// # Ok::<(), ferrolane_cuda::Error>(())
+/// ```
 #[derive(Debug, Clone, Default)]
 pub struct MemOps(Vec<MemOp>);
 

@@ -282,6 +282,7 @@ impl Endpoint {
     ///
     /// Indices of 32 or 64 bits on a GPU are read there, in the order of the stream, and in a graph
     /// at each replay. One that is out of range fails the request, or after a replay the next flush.
+    /// Without `stream`, a writable array that names no stream is copied to the host in the call.
     #[pyo3(signature = (blocks, indices, remote, remote_indices, *, notify = None, stream = None))]
     fn put_blocks(
         &self,

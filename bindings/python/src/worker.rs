@@ -208,7 +208,8 @@ impl Worker {
     /// Handlers run one at a time and in order, on a thread of their own. `SystemExit` and
     /// `KeyboardInterrupt` go on to the main thread, and whatever else they raise to
     /// `sys.unraisablehook`. One that refers to this worker keeps it alive until
-    /// `am_clear_handler`.
+    /// `am_clear_handler`. A peer's send that is still waiting for a handler when this process exits
+    /// fails with `MessageError`.
     fn am_set_handler(&self, id: u16, handler: Bound<'_, PyAny>) -> Result<()> {
         if !handler.is_callable() {
             return Err(PyTypeError::new_err("the handler is not callable").into());

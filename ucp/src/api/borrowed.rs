@@ -40,7 +40,9 @@ impl Context {
     ///
     /// Unlike [`register`](Self::register), this is cheap enough to call for each operation. The
     /// range cannot be exposed, nor used with a stream, a mark or a signal. A transport that must
-    /// register memory, as one for a NIC does, moves it through its own buffers.
+    /// register memory, as one for a NIC does, moves it through its own buffers. Host memory
+    /// counts as pageable even if it is pinned, so it is staged on its way to or from a GPU. A peer on
+    /// this host keeps borrowed GPU memory mapped for about a second after its last use.
     ///
     /// An operation has *ended* once its request [is done](crate::Request::is_done), with a value
     /// or an error. From then on neither Ferrolane nor a peer writes the bytes, and they may be

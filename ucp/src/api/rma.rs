@@ -141,6 +141,12 @@ impl Endpoint {
     /// Such indices are read when the transfer starts, and must not change until it has ended. If a
     /// GPU makes the copy, it reads them where they are. One that is out of range fails the request
     /// with [`ErrorKind::OutOfRange`]. Its pair of blocks is not moved, and the others may be.
+    ///
+    /// In these cases the host reads the indices instead, so a graph cannot capture the transfer:
+    /// - The path is staged, is `tcp`, or goes from host to host, or `cuda_copy_mode` is `calls`.
+    /// - The local and the remote blocks may be the same memory, as in a copy within one cache.
+    /// - The blocks have gaps inside them, or uneven steps between them.
+    /// - The indices are misaligned, on another GPU, or in host memory.
     pub fn put_blocks_indirect<'a>(
         &self,
         local: &Blocks,

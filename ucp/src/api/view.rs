@@ -16,7 +16,12 @@ impl Buffer {
     /// The view's bytes are those of its items in C order, with the last index varying fastest. Its
     /// length, and every offset in it, counts only those. So it serves wherever a buffer does, and no
     /// operation on it touches the gaps. A view whose items overlap, as with a stride of 0, can only
-    /// be read.
+    /// be read. It may have 16 axes, after adjacent ones have been merged. A transfer between two
+    /// views of one buffer is refused unless, along some axis, they are apart or interleaved.
+    ///
+    /// Keep a view that you send often, because the receiver maps each new one again. On a GPU,
+    /// [`read`](Self::read) and [`write`](Self::write) call the driver once for each contiguous run,
+    /// and so does a copy between two GPUs of one process that have no peer access.
     ///
     /// ```
     /// use ferrolane::Context;

@@ -39,7 +39,7 @@ pub(crate) fn add(suite: &mut Suite) {
 }
 
 fn every_block_has_a_case() -> Outcome {
-    let run_here = "README-1 collectives-1 cuda-1 cudarc-1 files-1 groups-1 memops-1 plugins-1 plugins-2 rust-1 selection-1 streams-1 streams-2 tensors-1 tensors-2 tensors-3 troubleshooting-1";
+    let run_here = "README-1 collectives-1 cuda-1 cudarc-1 files-1 groups-1 memops-1 memops-2 plugins-1 plugins-2 rust-1 selection-1 streams-1 tensors-1 tensors-2 tensors-3 troubleshooting-1";
     assert_eq!(env!("RUST_BLOCKS"), run_here);
     Ok(())
 }
@@ -216,7 +216,7 @@ fn stream_words() -> Outcome {
         std::thread::sleep(std::time::Duration::from_millis(20));
         input.write(0, &[7; 64])
     };
-    include!(block!("streams-2.rust"));
+    include!(block!("memops-2.rust"));
     assert_eq!(output.to_vec()?, [7; 64]);
     Ok(())
 }

@@ -1,7 +1,23 @@
 """NIXL's Python API on Ferrolane: write `ferrolane.nixl` where a program imports `nixl`.
 
 Both ends of a transfer must use this package. The modules have NIXL's names: `_api`, `_bindings`,
-`_utils` and `logging`. As in NIXL, the package has all their names too.
+`_utils` and `logging`. As in NIXL, the package has all their names too. `NIXL_LOG_LEVEL` applies
+only to a program's own `get_logger`.
+
+`get_xfer_telemetry` and the exporters need `capture_telemetry=True` or `NIXL_TELEMETRY_ENABLE=y`.
+An agent reads these variables when it is made. Each name follows `NIXL_TELEMETRY_`.
+
+ENABLE                `y` or `n`. It overrides `capture_telemetry`.
+EXPORTER              `BUFFER`, `prometheus` or `NOP`. The default is `BUFFER` if `DIR` is set, and
+                      otherwise `NOP`.
+ENABLED_METRICS       Patterns of the metrics to export, such as `agent_tx_*,agent_err_*`.
+DIR, BUFFER_SIZE      `BUFFER` writes a ring of that many events (4,096) in NIXL's layout, to the
+                      file of the agent's name in that folder.
+PROMETHEUS_PORT       `prometheus` serves `/metrics` to anybody on this port (9090) of every
+                      interface. If the port is taken, it warns and serves nothing.
+PROMETHEUS_LOCAL      With `y`, it serves on 127.0.0.1 only.
+HISTOGRAM_BUCKETS_US  The bounds of Prometheus's histograms of times, with commas between them.
+RUN_INTERVAL          It has no effect, because an event is exported at once.
 """
 
 from ferrolane.nixl._api import (

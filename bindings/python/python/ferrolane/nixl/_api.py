@@ -181,9 +181,11 @@ class nixl_agent:
         Registrations may overlap, and may end in any order. A list or a handle works for as long as
         each of its descriptors has stayed inside some registration.
 
-        A "FILE" is `(offset, length, descriptor, "")`, where a length of 0 means all of it. With a
-        label such as "rw,create:PATH" it is opened here, and the third field is any number that no
-        other file has.
+        A "FILE" is `(offset, length, descriptor, "")`, where a length of 0 means all of it, however
+        it grows. Keep the descriptor open until it is deregistered. With a label such as
+        "rw,create:PATH" the file is opened here, and the third field is any number that no other
+        file has. The mode is `ro` or `rw`, with any of `create`, `direct`, `sync` and `noatime`.
+        Files are the remote side of a transfer, under the agent's own name.
         """
         descs = nixlRegDList.of(reg_list, mem_type)
         self.agent.registry.register(descs, self._handles(backends) if backends else ())

@@ -159,10 +159,15 @@ def measure_reads(sample: Sample) -> None:
 
     how = "{backend}, {mode}".format_map(worker.open(sample.path).explain("cuda"))
     cached = sample.median_gb_s(ours)
-    with plain_cufile(sample) as read:
-        cufile = sample.median_gb_s(read)
-    result = f"{cached:.1f} GB/s ({how}), {cached / cufile:.2f} times cuFileRead's {cufile:.1f}"
-    report("page cache to GPU", result, "20 GB/s and 2 times", cached >= max(20, 2 * cufile))
+    result = f"{cached:.1f} GB/s ({how})"
+    # cuFile hangs on a kernel without this file.
+    if Path("/proc/modules").exists():
+        with plain_cufile(sample) as read:
+            cufile = sample.median_gb_s(read)
+        result += f", {cached / cufile:.2f} times cuFileRead's {cufile:.1f}"
+        report("page cache to GPU", result, "20 GB/s and 2 times", cached >= max(20, 2 * cufile))
+    else:
+        report("page cache to GPU", result, "20 GB/s", cached >= 20)
 
     # They take turns, since a shared disk's speed drifts. Each side's best counts.
     ours_rates, disk_rates = [], []

@@ -220,6 +220,9 @@ def main() -> None:
     for name, value in SETTINGS.items():
         os.environ.setdefault(name, value)
     packages = [OURS] if options.without_nixl else [OURS, NIXL]
+    if options.part != "host":
+        # UCX needs a CUDA context before it starts, which it does for the host's rows.
+        importlib.import_module("torch").zeros(1, device="cuda")
 
     print("| Work | Ferrolane | NIXL | Times as fast | Target |\n|---|--:|--:|--:|---|")
     for cycle in CYCLES:

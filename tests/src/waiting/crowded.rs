@@ -10,9 +10,7 @@ use std::{
 };
 
 use ferrolane::{ErrorKind, Slice};
-use ferrolane_harness::{
-    Launch, Outcome, Pair, Puppet, Suite, TIMEOUT, TransportSet, assert_error, cases,
-};
+use ferrolane_harness::{Launch, Outcome, Pair, Suite, TIMEOUT, TransportSet, assert_error, cases};
 use nix::{
     sched::{CpuSet, sched_getcpu, sched_setaffinity},
     time::ClockId,
@@ -132,12 +130,11 @@ fn bind_to(cpu: usize) -> Outcome {
     Ok(sched_setaffinity(Pid::from_raw(0), &only)?)
 }
 
-/// This thread's CPU time for a round trip to a peer on the same CPU.
-fn cost_of_a_turn(
-    Pair { worker, endpoint, puppet, .. }: &mut Pair,
-    cpu: usize,
-) -> Outcome<Duration> {
-    const ROUNDS: u32 = 200;
+/// A side that held the CPU for its whole spin would take a millisecond of it in each round.
+fn take_turns(set: TransportSet) -> Outcome {
+    const ROUNDS: u32 = 1000;
+    let Pair { worker, endpoint, mut puppet, .. } = accepted(set.pair()?)?;
+    let cpu = sched_getcpu()?;
     let echoed = puppet.start(cpu, |node, cpu| {
         bind_to(cpu)?;
         (0..ROUNDS).try_for_each(|_| {
@@ -145,26 +142,16 @@ fn cost_of_a_turn(
             woken(node.endpoints[0].send(1, Slice::EMPTY))
         })
     })?;
-    let before = cpu_time()?;
+    bind_to(cpu)?;
+    let (before, started) = (cpu_time()?, Instant::now());
     for _ in 0..ROUNDS {
         woken(endpoint.send(1, Slice::EMPTY))?;
         woken(worker.recv(1, Slice::EMPTY))?;
     }
     let used = (cpu_time()? - before) / ROUNDS;
-    echoed.wait().map(|()| used)
-}
-
-/// A side that held the CPU for its whole spin would take a millisecond more of it in every round
-/// than one that never spins. The round's own work takes up to half that in a busy debug build.
-fn take_turns(set: TransportSet) -> Outcome {
-    let mut pair = accepted(set.pair()?)?;
-    let sleeper = ferrolane::Context::builder().set("spin", "0").build()?;
-    let mut sleeper = accepted(Pair::of(sleeper, Puppet::spawn(&Launch::new())?)?)?;
-    let (cpu, mut seen) = (sched_getcpu()?, Vec::new());
-    bind_to(cpu)?;
-    while seen.last().is_none_or(|&(used, work)| used > work + Duration::from_micros(400)) {
-        assert!(seen.len() < 10, "a round's CPU time with and without spinning: {seen:?}");
-        seen.push((cost_of_a_turn(&mut pair, cpu)?, cost_of_a_turn(&mut sleeper, cpu)?));
-    }
-    Ok(())
+    // A thread may spin for a sixteenth of its waits, which other programs can make any length.
+    let lasted = started.elapsed() / ROUNDS;
+    let most = Duration::from_micros(500) + lasted / 8;
+    assert!(used < most, "a round of {lasted:?} took {used:?} of CPU time");
+    echoed.wait()
 }

@@ -2,7 +2,7 @@
 
 use std::{
     process::Command,
-    slice, thread,
+    thread,
     time::{Duration, Instant},
 };
 
@@ -287,13 +287,22 @@ fn long_fragments(ours: Kind, theirs: Kind) -> Outcome {
     const LEN: usize = 35 * MIB;
     let mut pair = Pair::new(&Launch::new())?;
     let (mut local, mut window) = (pair.local(ours, LEN)?, pair.window(theirs, LEN)?);
-    let mut opened = pair.post(Put, &mut local, &mut window, &Shape::whole(4 * MIB))?;
-    opened.wait_timeout(TIMEOUT)?;
-    eventually("it has two sockets", || Ok(pair.endpoint.counters().links[0].sockets == 2))?;
-    // The last fragment of the list has a single block.
-    for shape in [Shape::whole(17 * MIB + 1), Shape::blocks(512, (32 << 10) + 1, 6)] {
+    let served = |pair: &mut Pair| {
+        pair.puppet.call((), |node, ()| {
+            Ok(node.worker.metrics()?.traffic.inbound.iter().map(|it| it.operations).sum::<u64>())
+        })
+    };
+    // The last fragment of each has a single byte or block.
+    let blocks = ours.needs_gpu().then(|| Shape::blocks(512, (32 << 10) + 1, 6));
+    for shape in blocks.into_iter().chain([Shape::whole(16 * MIB + 1)]) {
         for direction in [Put, Get] {
-            pair.transfer(direction, &mut local, &mut window, slice::from_ref(&shape))?;
+            local.refill()?;
+            eventually("it takes five fragments", || {
+                let before = served(&mut pair)?;
+                pair.post(direction, &mut local, &mut window, &shape)?.wait_timeout(TIMEOUT)?;
+                Ok(served(&mut pair)? == before + 5)
+            })?;
+            pair.check(&local, &window)?;
         }
     }
     Ok(())

@@ -24,7 +24,7 @@ use meter::MIN_STRIPE;
 use path::Path;
 use recovery::{GRACE, abandoned};
 use slab::Slab;
-use stalls::{Stalls, look_for_stalls, watches_for_stalls};
+use stalls::{LOOK_EVERY, Stalls, look_for_stalls, watches_for_stalls};
 use stripes::{EndedStripe, Stripe, Stripes};
 
 use crate::{
@@ -127,11 +127,11 @@ impl Transfers {
 
     pub(crate) fn readiness(&self) -> Readiness {
         let Initiator { events, ended_stripes, must_retry, dropped, .. } = &self.initiator;
-        let needs_timer = !dropped.is_empty() || watches_for_stalls(&self.initiator);
-        match (events.is_empty() && ended_stripes.is_empty(), must_retry, needs_timer) {
+        match (events.is_empty() && ended_stripes.is_empty(), must_retry, dropped.is_empty()) {
             (false, ..) => Readiness::Busy,
             (_, true, _) => Readiness::PollAfter(RETRY),
-            (.., true) => Readiness::PollAfter(GRACE / 4),
+            _ if watches_for_stalls(&self.initiator) => Readiness::PollAfter(LOOK_EVERY),
+            (.., false) => Readiness::PollAfter(GRACE / 4),
             _ => Readiness::Idle,
         }
     }

@@ -41,7 +41,7 @@ pub(super) struct Path {
     pub is_suspect: bool,
     /// Something has come back over it since the last look for stalls.
     pub has_answered: bool,
-    /// The looks in a row at which its stripes had no answer, though another path had.
+    /// The looks that count against it since its stripes last had an answer.
     pub silent_looks: u32,
 }
 

@@ -12,8 +12,12 @@ use super::{
     path::{Health, health, probe},
 };
 
-const LOOK_EVERY: Duration = Duration::from_millis(80);
-const SILENT_LOOKS: u32 = 3;
+pub(super) const LOOK_EVERY: Duration = Duration::from_millis(10);
+/// After this many looks with no answer from a lane, the others are asked for one.
+const QUIET_LOOKS: u32 = 5;
+/// It has stalled once they have answered at this many more. A lane that is only slow, as on
+/// crowded CPUs, gets somewhere in as many round trips.
+const SILENT_LOOKS: u32 = 25;
 /// The last packets of a closed port have landed or are lost after this long. Until then its
 /// stripes are not repeated, so that none lands after its transfer's completion.
 const ON_THE_WIRE: Duration = Duration::from_millis(250);
@@ -58,7 +62,7 @@ pub(super) fn look_for_stalls(initiator: &mut Initiator) {
     if now - initiator.stalls.looked_at >= LOOK_EVERY {
         initiator.stalls.looked_at = now;
         // A dropped endpoint's stripes are cut off anyway.
-        let links = initiator.links.iter().map(|(id, _)| id);
+        let links = initiator.links.iter().filter(|(_, link)| link.operations > 0).map(|it| it.0);
         let links = links.filter(|id| initiator.dropped.iter().all(|(dropped, _)| dropped != id));
         Vec::from_iter(links).into_iter().for_each(|link| look_at(initiator, link));
     }
@@ -69,13 +73,14 @@ fn look_at(initiator: &mut Initiator, link: usize) {
     let (is_heard, mut quiet) = (paths.iter().any(|path| path.has_answered), Vec::new());
     for (at, path) in paths.iter_mut().enumerate() {
         let is_quiet = !std::mem::take(&mut path.has_answered) && path.meter.queued > 0;
-        path.silent_looks = if is_quiet { path.silent_looks + u32::from(is_heard) } else { 0 };
-        quiet.extend(is_quiet.then_some(at));
+        let counts = is_heard || path.silent_looks < QUIET_LOOKS;
+        path.silent_looks = if is_quiet { path.silent_looks + u32::from(counts) } else { 0 };
+        quiet.extend((path.silent_looks >= QUIET_LOOKS).then_some(at));
     }
     for at in (0..paths.len()).filter(|_| !quiet.is_empty()) {
         if !quiet.contains(&at) {
             ask_for_an_answer(initiator, link, at);
-        } else if initiator.links[link].paths[at].silent_looks == SILENT_LOOKS {
+        } else if initiator.links[link].paths[at].silent_looks == QUIET_LOOKS + SILENT_LOOKS {
             give_up(initiator, link, at);
         }
     }
@@ -112,8 +117,6 @@ pub(super) fn close_stalled(initiator: &mut Initiator, sender: usize) {
     let earlier = initiator.ended_stripes.len();
     initiator.close(sender, &silent());
     let due = Instant::now() + ON_THE_WIRE;
-    initiator
-        .stalls
-        .cut
-        .extend(initiator.ended_stripes.drain(earlier..).map(|stripe| (due, stripe)));
+    let stripes = initiator.ended_stripes.drain(earlier..);
+    initiator.stalls.cut.extend(stripes.map(|stripe| (due, stripe)));
 }

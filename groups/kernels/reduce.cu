@@ -34,10 +34,12 @@ struct Job {
     // Unless `slots` is 0, `inputs[0]` is the input of `rank`, and each other rank's is in its slot.
     u64 slots;
     u64 slot_len;
+    u64 cancelled;  // unless it is 0, the address of a word; unless that is 0, nothing is done
     u32 rank;
     u32 blocks_per_task;
     u32 op;
     u32 is_signed;
+    u32 element_size;
 };
 
 template <class To, class From> INLINE To bit_cast(From value) {
@@ -80,11 +82,8 @@ template <class StoredType, class WideType> struct Integer {
         }
     }
 
-    INLINE Wide divide(const Job &job, Wide sum, u32 count) {
-        bool is_negative = (sum & sign_bit(job)) != 0;
-        Wide quotient = (Wide)(Stored)(is_negative ? 0 - sum : sum) / count;
-        return is_negative ? 0 - quotient : quotient;
-    }
+    // `average_integers` computes the averages.
+    INLINE Wide divide(const Job &, Wide sum, u32) { return sum; }
 };
 
 template <class StoredType, class WideType> struct Real {
@@ -196,13 +195,50 @@ template <class Type> INLINE void reduce_pack(const Job &job, const Task &task, 
     }
 }
 
-template <class Type> INLINE void reduce(const Job &job) {
+// No type holds the sum, so quotients and remainders are added up apart. Flipping the sign bit makes
+// signed numbers unsigned ones of the same order.
+template <class Stored> INLINE void average_pack(const Job &job, const Task &task, u64 at) {
+    u64 end = min(task.len, at + PACK), count = task.end_of_sources - task.first_source;
+    u64 sign = (u64)job.is_signed << (8 * sizeof(Stored) - 1);
+#pragma unroll 1
+    for (; at < end; at += sizeof(Stored)) {
+        u64 mean = 0, rest = 0;
+#pragma unroll 1
+        for (u32 rank = task.first_source; rank < task.end_of_sources; rank++) {
+            u64 value = *(const Stored *)(input_of(job, rank) + task.from + at) ^ sign;
+            mean += value / count;
+            rest += value % count;
+        }
+        mean += rest / count;
+        mean += mean < sign && rest % count != 0;  // towards zero
+#pragma unroll 1
+        for (u32 rank = task.first_target; rank < task.end_of_targets; rank++) {
+            if (job.outputs[rank]) *(Stored *)(job.outputs[rank] + task.to + at) = (Stored)(mean ^ sign);
+        }
+    }
+}
+
+template <void (*handle)(const Job &, const Task &, u64)> INLINE void each_pack(const Job &job) {
+    // Once the streams have been released, the ranks may use their buffers for anything else. The
+    // word is in host memory, so it is read through the cache.
+    if (job.cancelled && __ldca((const u32 *)job.cancelled)) return;
     const Task &task = job.tasks[blockIdx.x / job.blocks_per_task];
     u64 first = (u64)(blockIdx.x % job.blocks_per_task) * PACKS_PER_THREAD * THREADS + threadIdx.x;
 #pragma unroll 1
     for (u32 turn = 0; turn < PACKS_PER_THREAD; turn++) {
         u64 at = (first + turn * THREADS) * PACK;
-        if (at < task.len) reduce_pack<Type>(job, task, at);
+        if (at < task.len) handle(job, task, at);
+    }
+}
+
+template <class Type> INLINE void reduce(const Job &job) { each_pack<reduce_pack<Type>>(job); }
+
+extern "C" __global__ void __launch_bounds__(THREADS) average_integers(const __grid_constant__ Job job) {
+    switch (job.element_size) {
+        case 1: return each_pack<average_pack<u8>>(job);
+        case 2: return each_pack<average_pack<u16>>(job);
+        case 4: return each_pack<average_pack<u32>>(job);
+        default: return each_pack<average_pack<u64>>(job);
     }
 }
 

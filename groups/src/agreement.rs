@@ -2,19 +2,21 @@
 //!
 //! Votes merge in any order and any number of times, so they spread by dissemination: in round `k`
 //! each rank tells the one `2^k` after it all that it knows. That is also a barrier, and an
-//! all-gather of the short notes that ranks attach to their votes.
+//! all-gather of the short notes that ranks attach to their votes. Ranks that have a [`Board`] post
+//! their votes there instead.
 
-use std::{cmp::Reverse, fmt};
+use std::{cmp::Reverse, fmt, time::Duration};
 
 use ferrolane::{Error, Result};
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use crate::{
     Axis, Decomposition,
+    board::{Board, RankSet},
     collective::Collective,
-    error::invalid,
+    error::{invalid, malformed},
     gpu::GpuLocation,
-    mesh::{Mesh, Stop},
+    mesh::{Mesh, Stop, encode},
 };
 
 /// What must be the same on all ranks.
@@ -25,6 +27,7 @@ pub(crate) enum Call {
     Exchange { operation: Operation, automatic: bool },
     Collective(Collective),
     Split,
+    AllToAllV,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -57,6 +60,7 @@ impl fmt::Display for Call {
             Self::Exchange { operation, .. } => write!(f, "{operation} with its own workspace"),
             Self::Collective(collective) => collective.fmt(f),
             Self::Split => f.write_str("a split"),
+            Self::AllToAllV => f.write_str("an all-to-all of blocks"),
         }
     }
 }
@@ -110,6 +114,11 @@ impl Notes {
         notes
     }
 
+    pub(crate) fn decode<T: DeserializeOwned>(&self, size: usize) -> Result<Vec<T>> {
+        let read = |(rank, note)| postcard::from_bytes(note).map_err(|it| malformed(rank, it));
+        self.by_rank(size).into_iter().enumerate().map(read).collect()
+    }
+
     fn take<'a>(rest: &mut &'a [u8]) -> Option<(usize, &'a [u8])> {
         let mut number = || Some(u32::from_le_bytes(*rest.split_off(..4)?.as_array()?) as usize);
         let (rank, len) = (number()?, number()?);
@@ -142,6 +151,9 @@ pub(crate) struct Vote {
     /// They follow the rest of the vote in its message.
     #[serde(skip)]
     pub notes: Notes,
+    /// The ranks that have gone on without hearing the verdict.
+    #[serde(skip)]
+    pub left: RankSet,
 }
 
 fn lowest<T: Ord>(first: Option<T>, second: Option<T>) -> Option<T> {
@@ -181,6 +193,7 @@ impl Vote {
     fn merge(self, other: Self) -> Self {
         Self {
             notes: self.notes,
+            left: self.left,
             least: lowest(self.least, other.least),
             greatest: self.greatest.max(other.greatest),
             error: self.error.into_iter().chain(other.error).min_by_key(|(rank, _)| *rank),
@@ -196,8 +209,29 @@ impl Vote {
         }
     }
 
-    /// The votes of all ranks in one.
-    pub(crate) fn tally(mut self, mesh: &Mesh) -> Result<Self> {
+    /// The votes of all ranks in one. Only with a board can `patience` run out, which gives `None`.
+    pub(crate) fn tally(self, mesh: &Mesh, patience: Duration) -> Result<Option<Self>> {
+        match &mesh.board {
+            Some(board) => self.tally_on(board, mesh, patience),
+            None => self.tally_by_messages(mesh).map(Some),
+        }
+    }
+
+    fn tally_on(mut self, board: &Board, mesh: &Mesh, patience: Duration) -> Result<Option<Self>> {
+        let mut bytes = encode(&self);
+        bytes.extend_from_slice(&self.notes.0);
+        let Some(left) = board.post(&mesh.peers, &bytes, patience)? else { return Ok(None) };
+        for (peer, _) in mesh.links() {
+            board.read(peer, &mut bytes);
+            let (heard, notes) =
+                postcard::take_from_bytes(&bytes).map_err(|it| malformed(peer, it))?;
+            self.notes.0.extend_from_slice(notes);
+            self = self.merge(heard);
+        }
+        Ok(Some(Self { left, ..self }))
+    }
+
+    fn tally_by_messages(mut self, mesh: &Mesh) -> Result<Self> {
         let (rank, size) = (mesh.rank, mesh.size());
         for distance in (0..size.next_power_of_two().ilog2()).map(|round| 1 << round) {
             let next = (rank + distance) % size;
@@ -214,10 +248,15 @@ impl Vote {
         Ok(self)
     }
 
+    /// For an error that all who have this vote find in it.
+    pub(crate) fn stop(&self, error: Error) -> Stop {
+        if self.left.is_empty() { Stop::Agreed(error) } else { Stop::Broken(error) }
+    }
+
     /// Fails if the call must not go on.
     pub(crate) fn verdict(self) -> Result<Self, Stop> {
         let disagree = |what| invalid(format!("the ranks disagree: {what}"));
-        Err(Stop::Agreed(match &self {
+        Err(self.stop(match &self {
             Self { error: Some((rank, error)), .. } => error.context(format_args!("rank {rank}")),
             Self { least: Some((one, a)), greatest: Some((other, Reverse(b))), .. }
                 if one != other =>
@@ -237,5 +276,6 @@ impl Vote {
 
 /// Ends well if every rank's step has.
 pub(crate) fn agree(mesh: &Mesh, vote: Result<Vote>) -> Result<Vote, Stop> {
-    Vote::of(mesh.rank, vote).tally(mesh)?.verdict()
+    let vote = Vote::of(mesh.rank, vote).tally(mesh, Duration::MAX)?;
+    vote.expect("its patience has no end").verdict()
 }

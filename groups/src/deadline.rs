@@ -2,13 +2,18 @@
 
 use std::{
     cell::Cell,
+    thread,
     time::{Duration, Instant},
 };
 
-use ferrolane::{Error, ErrorKind, Request, Result};
+use ferrolane::{Error, ErrorKind, Request, Result, uct::give_way};
 
 /// How often a wait checks its deadline, and whether it is interrupted or the group is aborted.
 pub(crate) const CHECK_INTERVAL: Duration = Duration::from_millis(25);
+
+/// A wait that nothing can wake polls for this long, and then sleeps for a small part of its time.
+pub(crate) const POLL_FOR: Duration = Duration::from_millis(5);
+const LONGEST_SLEEP: Duration = Duration::from_millis(20);
 
 thread_local!(static IS_INTERRUPTED: Cell<fn() -> bool> = const { Cell::new(|| false) });
 
@@ -41,6 +46,14 @@ impl Deadline {
 
     pub(crate) fn waited(&self) -> Duration {
         self.started.elapsed()
+    }
+
+    /// Comes between two polls.
+    pub(crate) fn pause(&self) {
+        match self.waited() {
+            waited if waited < POLL_FOR => give_way(),
+            waited => thread::sleep((waited / 64).min(LONGEST_SLEEP)),
+        }
     }
 
     /// Fails if it is time to give up.

@@ -1,6 +1,6 @@
 //! The course of a collective call: agree, find or make a plan, and run it.
 
-use std::{collections::HashSet, sync::Arc};
+use std::{collections::HashSet, sync::Arc, time::Duration};
 
 use ferrolane::{Buffer, Error, ErrorKind, MemoryType, Reason, Rejection, Result};
 
@@ -72,14 +72,23 @@ impl Engine {
 
     /// The vote that starts every call. Buffers that were dropped are retired whatever its verdict.
     pub(crate) fn open(&mut self, vote: Result<Vote>) -> Result<Vote, Stop> {
+        self.open_within(vote, Duration::MAX).map(|it| it.expect("its patience has no end"))
+    }
+
+    /// Gives `None` if this rank goes on before all others have voted.
+    pub(crate) fn open_within(
+        &mut self,
+        vote: Result<Vote>,
+        patience: Duration,
+    ) -> Result<Option<Vote>, Stop> {
         self.gpu.iter_mut().try_for_each(Gpu::drop_finished)?;
         let mut vote = Vote::of(self.mesh.rank, vote);
         vote.retiring = self.sharing.has_abandoned();
-        let vote = vote.tally(&self.mesh)?;
-        if vote.retiring {
+        let Some(vote) = vote.tally(&self.mesh, patience)? else { return Ok(None) };
+        if vote.retiring && vote.left.is_empty() {
             self.plans.forget_users_of(&self.sharing.retire_abandoned(&self.mesh)?);
         }
-        vote.verdict()
+        vote.verdict().map(Some)
     }
 
     pub(crate) fn exchange(
@@ -105,16 +114,18 @@ impl Engine {
             return Err(Stop::Agreed(cannot_capture(from, to)));
         }
         let (buffers, routes) = (buffers(&self.workspaces, &job, &vote), plan.routes.clone());
+        let deferred = vote.on_gpu.map(|_| self.mesh.before_enqueuing()).transpose()?.flatten();
         // SAFETY: the plan is this job's. It would have been forgotten with any buffer that it
         // uses.
         unsafe {
             match location.as_ref().zip(self.gpu.as_mut()) {
                 Some((location, gpu)) => {
-                    gpu.run(&self.mesh, plan, (buffers, location), automatic)?
+                    gpu.run(&self.mesh, plan, (buffers, location), automatic, deferred)?
                 }
                 None => host::run(&self.mesh, &plan, buffers)?,
             }
         }
+        vote.on_gpu.map(|_| self.mesh.meet_housemates()).transpose()?;
         Ok(routes)
     }
 
@@ -180,16 +191,20 @@ impl Engine {
         }
     }
 
-    /// Warns of each kind of fallback once, or refuses it in strict mode.
     pub(crate) fn report(&mut self, fallbacks: Vec<Rejection>) -> Result<()> {
-        for fallback in fallbacks {
-            let why = format!("a group cannot write straight into a peer's GPU memory: {fallback}");
-            if self.mesh.context.setting_values().flag("strict") == Some(true) {
-                let message = format!("{why}; FERROLANE_STRICT forbids a slower way");
-                return Err(Error::new(ErrorKind::NoPath, message));
-            } else if self.warned.insert(fallback.reason) {
-                ferrolane::warn(&why);
-            }
+        fallbacks.into_iter().try_for_each(|it| {
+            let why = format!("a group cannot write straight into a peer's GPU memory: {it}");
+            self.report_one(it.reason, &why)
+        })
+    }
+
+    /// Warns of each kind of fallback once, or refuses it in strict mode.
+    pub(crate) fn report_one(&mut self, reason: Reason, why: &str) -> Result<()> {
+        if self.mesh.context.setting_values().flag("strict") == Some(true) {
+            let message = format!("{why}; FERROLANE_STRICT forbids a slower way");
+            return Err(Error::new(ErrorKind::NoPath, message));
+        } else if self.warned.insert(reason) {
+            ferrolane::warn(why);
         }
         Ok(())
     }

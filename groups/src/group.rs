@@ -1,6 +1,10 @@
 //! The ranks of a job.
 
-use std::{fmt, sync::Arc, time::Duration};
+use std::{
+    fmt,
+    sync::{Arc, Weak},
+    time::Duration,
+};
 
 use ferrolane::{Context, Error, Explanation, MemoryType, Piece, Result, Slice, Stream};
 use parking_lot::Mutex;
@@ -9,7 +13,7 @@ use crate::{
     Decomposition, Grid, Launcher, Routes, Workload, Workspace,
     agreement::{Call, Operation, Vote},
     bootstrap,
-    deadline::CHECK_INTERVAL,
+    deadline::{CHECK_INTERVAL, Deadline},
     engine::Engine,
     exchange::Exchange,
     exit,
@@ -22,9 +26,9 @@ use crate::{
 /// The ranks of a job, each connected to all the others. Clones share it, and it lives until they
 /// and its grids are gone.
 ///
-/// All ranks make the same collective calls in the same order. A call waits until all ranks have
-/// made it. On host memory, and on GPU memory with no stream, it returns when it has finished. With
-/// a stream it is ordered after that stream's earlier work and before its later work.
+/// All ranks make the same collective calls in the same order. On host memory, and on GPU memory
+/// with no stream, a call returns when it has finished. With a stream it is ordered after that
+/// stream's earlier work and before its later work.
 ///
 /// Bad input or a disagreement is an error on every rank, and the group goes on. If a rank dies,
 /// leaves, or stays away for `FERROLANE_GROUP_TIMEOUT`, the group is broken: that call and all
@@ -37,6 +41,15 @@ pub struct Group {
     pub(crate) peers: Arc<Peers>,
     rank: usize,
     size: usize,
+}
+
+pub(crate) struct WeakGroup(Weak<Mutex<Engine>>, Weak<Peers>, usize);
+
+impl WeakGroup {
+    pub(crate) fn upgrade(&self) -> Option<Group> {
+        let (engine, peers) = (self.0.upgrade()?, self.1.upgrade()?);
+        Some(Group { engine, rank: self.2, size: peers.endpoints.len(), peers })
+    }
 }
 
 impl Group {
@@ -79,6 +92,10 @@ impl Group {
         let engine = Arc::new(Mutex::new(Engine::new(mesh)));
         exit::announce_at_exit(&engine);
         Self { engine, peers, rank, size }
+    }
+
+    pub(crate) fn downgrade(&self) -> WeakGroup {
+        WeakGroup(Arc::downgrade(&self.engine), Arc::downgrade(&self.peers), self.rank)
     }
 
     /// This process's number, from 0.
@@ -159,9 +176,16 @@ impl Group {
 
     /// Waits for this rank's operations on streams, but for those in graphs. It is not collective.
     ///
-    /// No stream waits for a rank that has died, so call this to learn whether their results count.
+    /// No stream waits for an operation that has failed, so call this to learn whether their results
+    /// count.
     pub fn synchronize(&self) -> Result<()> {
-        self.in_step(Engine::finish)
+        self.in_step(Engine::finish)?;
+        let waited = Deadline::new(Duration::MAX);
+        while self.peers.watchdog.check(self) {
+            waited.check().map_err(|interruption| self.abort(interruption))?;
+            waited.pause();
+        }
+        self.in_step(|_| Ok(()))
     }
 
     /// The bytes of the automatic workspace in this kind of memory.
@@ -177,6 +201,9 @@ impl Group {
     /// Breaks the group on all ranks, and returns the root cause. It is not collective, and ends the
     /// calls that other threads are in.
     pub fn abort(&self, cause: Error) -> Error {
+        if let Err(forked) = self.peers.generation.require_current() {
+            return forked;
+        }
         let cause = self.peers.given_up.get_or_init(|| cause).clone();
         // A thread that keeps the engine for longer finds the cause itself.
         let Some(mut engine) = self.engine.try_lock_for(4 * CHECK_INTERVAL) else { return cause };
@@ -192,6 +219,7 @@ impl Group {
         &self,
         step: impl FnOnce(&mut Engine) -> Result<T, Stop>,
     ) -> Result<T> {
+        self.peers.generation.require_current()?;
         self.engine.lock().in_step(step)
     }
 }

@@ -143,6 +143,13 @@ impl<'a> Buffers<'a> {
         Ok(Self { input, output, workspace: None })
     }
 
+    /// Like [`Self::exact`], but each may be longer than the length that is given with it.
+    pub(crate) fn at_least(input: (Slice<'a>, usize), output: (Slice<'a>, usize)) -> Result<Self> {
+        let input = Span::of("input", input.0, input.1)?;
+        let output = Span::of("output", output.0, output.1)?.writable()?;
+        Ok(Self { input, output, workspace: None })
+    }
+
     /// With their names. One that no byte is needed of may be of any memory type, and is left out.
     pub(crate) fn in_use(self) -> impl Iterator<Item = (&'static str, Span<'a>)> {
         let workspace = self.workspace.map(|span| ("workspace", span));
@@ -200,8 +207,10 @@ pub(crate) struct Job<'a> {
 
 impl<'a> Job<'a> {
     pub(crate) fn new(exchange: Exchange, arguments: Arguments<'a>) -> Result<Self> {
-        let input = Span::of("input", arguments.input, exchange.input_len)?;
-        let output = Span::of("output", arguments.output, exchange.output_len)?.writable()?;
+        let Buffers { input, output, .. } = Buffers::at_least(
+            (arguments.input, exchange.input_len),
+            (arguments.output, exchange.output_len),
+        )?;
         let workspace = match arguments.workspace {
             Workspace::Auto => None,
             Workspace::Buffer(slice) => {

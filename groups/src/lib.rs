@@ -25,8 +25,10 @@
 //! so bad input on one rank, or a disagreement, is an error on all and leaves the group usable.
 
 mod agreement;
+mod board;
 mod bootstrap;
 mod collective;
+mod counter;
 mod deadline;
 mod engine;
 mod error;
@@ -49,6 +51,7 @@ mod sharing;
 mod split;
 mod transfer;
 mod tuning;
+mod watchdog;
 #[cfg(test)]
 mod wire_format;
 

@@ -11,6 +11,7 @@ use ferrolane::{
 use serde::{Serialize, de::DeserializeOwned};
 
 use crate::{
+    board::Board,
     deadline::{CHECK_INTERVAL, Deadline},
     error::{malformed, name_ranks},
     peers::Peers,
@@ -45,18 +46,28 @@ pub(crate) fn encode(message: &impl Serialize) -> Vec<u8> {
     postcard::to_stdvec(message).expect("plain data always serializes")
 }
 
-/// Transfers, each with its peer.
-type Posted<T> = Vec<(usize, Result<Request<T>>)>;
+/// Transfers that have started, each with its peer.
+pub(crate) struct Posted<T>(Vec<(usize, Request<T>)>);
 
-fn all_started<T>(posted: Posted<T>) -> Result<Vec<(usize, Request<T>)>> {
-    let started =
-        |(peer, request): (_, Result<_>)| Ok((peer, request.map_err(|it| blame(peer, it))?));
-    posted.into_iter().map(started).collect()
+impl<T> Posted<T> {
+    /// A rank may be waiting for what could not be posted, so that fails before any wait.
+    pub(crate) fn new(all: impl IntoIterator<Item = (usize, Result<Request<T>>)>) -> Result<Self> {
+        let started =
+            |(peer, request): (_, Result<_>)| Ok((peer, request.map_err(|it| blame(peer, it))?));
+        all.into_iter().map(started).collect::<Result<_>>().map(Self)
+    }
+}
+
+impl<T> Default for Posted<T> {
+    fn default() -> Self {
+        Self(Vec::new())
+    }
 }
 
 pub(crate) struct Link {
     pub endpoint: Endpoint,
     pub same_host: bool,
+    pub same_process: bool,
 }
 
 pub(crate) struct Mesh {
@@ -64,6 +75,8 @@ pub(crate) struct Mesh {
     pub worker: Worker,
     pub rank: usize,
     pub peers: Arc<Peers>,
+    /// Once it is there, all votes go through it.
+    pub board: Option<Arc<Board>>,
     /// By rank; `None` for this one.
     links: Vec<Option<Link>>,
     inbox: Buffer,
@@ -80,7 +93,16 @@ impl Mesh {
         let inbox = context.adopt(vec![0; INBOX_LEN]);
         let endpoints = links.iter().map(|link| Some(link.as_ref()?.endpoint.clone())).collect();
         let peers = Peers::new(worker.clone(), endpoints, timeout).into();
-        Self { context: context.clone(), worker, rank, peers, links, inbox, broken: None }
+        Self {
+            context: context.clone(),
+            worker,
+            rank,
+            peers,
+            board: None,
+            links,
+            inbox,
+            broken: None,
+        }
     }
 
     pub(crate) fn size(&self) -> usize {
@@ -98,6 +120,23 @@ impl Mesh {
     /// The other ranks of this host.
     pub(crate) fn neighbours(&self) -> impl Iterator<Item = usize> {
         self.links().filter(|(_, link)| link.same_host).map(|(peer, _)| peer)
+    }
+
+    /// The other ranks of this process. A free on any of its threads waits for all their streams,
+    /// and keeps those that have yet to enqueue their part out of the driver.
+    pub(crate) fn housemates(&self) -> Vec<usize> {
+        self.links().filter(|(_, link)| link.same_process).map(|(peer, _)| peer).collect()
+    }
+
+    /// Comes before a stream waits for the housemates. No free starts until the result is dropped.
+    pub(crate) fn before_enqueuing(&self) -> Result<Option<Box<dyn Send>>> {
+        let deferred = (!self.housemates().is_empty()).then(|| self.context.defer_frees());
+        self.meet_housemates().map(|()| deferred)
+    }
+
+    /// Once they have all enqueued their parts, the program may free again.
+    pub(crate) fn meet_housemates(&self) -> Result<()> {
+        self.swap_control(&self.housemates(), |_| ()).map(drop)
     }
 
     /// The message may go by rendezvous, so receive from the others before waiting for it.
@@ -181,13 +220,12 @@ impl Mesh {
     }
 
     pub(crate) fn wait_for_all(&self, sends: Posted<()>, receives: Posted<Received>) -> Result<()> {
-        // A rank may be waiting for what could not be posted, so that fails before any wait.
-        let (sends, receives) = (all_started(sends)?, all_started(receives)?);
-        sends.into_iter().try_for_each(|(peer, send)| self.wait(peer, Ok(send)))?;
-        receives.into_iter().try_for_each(|(peer, receive)| self.wait(peer, Ok(receive)).map(drop))
+        sends.0.into_iter().try_for_each(|(peer, send)| self.wait(peer, Ok(send)))?;
+        receives.0.into_iter().try_for_each(|(peer, it)| self.wait(peer, Ok(it)).map(drop))
     }
 
     pub(crate) fn announce_exit(&self) {
+        self.board.iter().for_each(|board| board.note_finished());
         // A rank that cannot be told has gone already.
         self.links().for_each(|(_, link)| drop(link.endpoint.send(EXIT, Slice::EMPTY)));
     }
@@ -199,6 +237,10 @@ impl Mesh {
     /// Breaks the group on all ranks, and returns the root cause.
     #[cold]
     pub(crate) fn abort(&mut self, own: Error) -> Error {
+        if let Some(board) = self.board.take() {
+            board.note_end_of(self.rank);
+            board.defer_frees_while_ahead(&self.context);
+        }
         let mut silent: Vec<_> = self.links().map(|(peer, _)| peer).collect();
         let cause = match (own.kind(), self.take_aborts(&mut silent)) {
             (ErrorKind::Closed | ErrorKind::PeerFailed | ErrorKind::Timeout, Some(earlier)) => {

@@ -1,14 +1,17 @@
 //! What any thread may ask about the other ranks, also while another is in a collective call.
 
 use std::{
-    sync::OnceLock,
+    sync::{Arc, OnceLock},
     time::{Duration, Instant},
 };
 
-use ferrolane::{Endpoint, Error, ErrorKind, Match, Result, Worker};
+use ferrolane::{Endpoint, Error, ErrorKind, Match, Result, Worker, uct::fork::Generation};
 use parking_lot::Mutex;
 
-use crate::mesh::{ABORT, EXIT, blame};
+use crate::{
+    mesh::{ABORT, EXIT, blame},
+    watchdog::Watchdog,
+};
 
 /// How long a wait goes on after the death of a rank that it is not for. That rank may have done its
 /// part, and then the wait is about to end.
@@ -22,14 +25,33 @@ pub(crate) struct Peers {
     pub own_timeout: Mutex<Option<Duration>>,
     /// Why a thread of this rank has aborted the group.
     pub given_up: OnceLock<Error>,
+    /// For this rank's sends to itself, from the first one on.
+    pub loopback: OnceLock<Result<Endpoint>>,
+    pub watchdog: Arc<Watchdog>,
+    /// A forked child lacks the memory that the ranks share.
+    pub generation: Generation,
+    /// The longest that a wait polls.
+    pub spin: Duration,
     default_timeout: Duration,
     first_death: OnceLock<Instant>,
 }
 
 impl Peers {
     pub(crate) fn new(worker: Worker, endpoints: Vec<Option<Endpoint>>, timeout: Duration) -> Self {
-        let (own_timeout, given_up, first_death) = Default::default();
-        Self { worker, endpoints, own_timeout, given_up, default_timeout: timeout, first_death }
+        let (own_timeout, given_up, loopback, watchdog, first_death) = Default::default();
+        let spin = worker.context().setting_values().duration("spin").unwrap_or_default();
+        Self {
+            worker,
+            endpoints,
+            own_timeout,
+            given_up,
+            loopback,
+            watchdog,
+            generation: Generation::current(),
+            spin,
+            default_timeout: timeout,
+            first_death,
+        }
     }
 
     pub(crate) fn all(&self) -> impl Iterator<Item = (usize, &Endpoint)> {

@@ -72,7 +72,8 @@ named! {
         Min = "min",
         /// It is NaN if any element is.
         Max = "max",
-        /// The sum, divided by the number of ranks. Integers are rounded towards zero.
+        /// The sum, divided by the number of ranks. That of integers does not wrap around, and is
+        /// rounded towards zero.
         Average = "average",
         /// Bitwise, for integers.
         And = "and",

@@ -5,12 +5,16 @@
 
 use std::collections::{HashMap, hash_map::Entry};
 
-use ferrolane::{Access, Buffer, BufferWatch, Error, Key, Region, Rejection, RemoteRegion, Result};
+use ferrolane::{
+    Access, Buffer, BufferWatch, Error, Key, MemoryType, Region, Rejection, RemoteRegion, Result,
+};
 use serde::{Deserialize, Serialize};
 
 use crate::{
+    agreement::{Notes, Vote, agree},
+    board::MAX_RANKS,
     job::{Span, address},
-    mesh::{Mesh, blame},
+    mesh::{Mesh, Stop, blame, encode},
 };
 
 /// The most retirements that one message announces.
@@ -18,6 +22,9 @@ const RETIREMENTS_AT_ONCE: usize = 1024;
 
 /// A rank, and its number for a buffer.
 pub(crate) type ShareId = (usize, u64);
+
+/// The error has a rank that cannot map another's memory, and that other. All ranks have the same.
+pub(crate) type IfMapped<T> = Result<T, (usize, usize)>;
 
 /// What a peer needs to map a buffer.
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -94,6 +101,34 @@ impl Sharing {
             mesh.link(peer).endpoint.import(&share.key).map_err(|error| blame(peer, error))?;
         let mapping = region.map_near(near).map_err(|error| Unmapped::new(&error, &region, near));
         Ok(entry.insert((mapping, region)).0.clone())
+    }
+
+    /// New host memory of rank 0's that all ranks have mapped. It holds zeroes, and is aligned to a
+    /// cache line.
+    #[cold]
+    pub(crate) fn among_all(&mut self, mesh: &Mesh, len: usize) -> Result<IfMapped<Buffer>, Stop> {
+        let (mut vote, rank) = (Vote::default(), mesh.rank);
+        let is_apart = |peer: usize| !mesh.link(peer).same_host || peer >= MAX_RANKS;
+        vote.by_messages = mesh.links().find(|it| is_apart(it.0)).map(|it| (rank, it.0));
+        let (mut memory, allocates) = (None, rank == 0 && vote.by_messages.is_none());
+        let share = allocates.then(|| {
+            let memory = memory.insert(mesh.context.alloc(MemoryType::Host, len)?);
+            self.share(mesh, Span::whole(memory))
+        });
+        let note = |share: Option<Share>| Notes::of(rank, &encode(&share));
+        let vote = agree(mesh, share.transpose().map(|share| vote.notes(note(share))))?;
+        if let Some(pair) = vote.by_messages {
+            return Ok(Err(pair));
+        } else if let (1.., Some(share)) = (rank, vote.notes.decode(mesh.size())?[0]) {
+            memory = self.map(mesh, (0, share), &mesh.context.adopt(Vec::new()))?.ok();
+        }
+        let memory = memory.filter(|it| {
+            it.memory_type().is_host() && it.len() == len && address(it).is_multiple_of(64)
+        });
+        let mut vote = Vote::default();
+        vote.by_messages = memory.is_none().then_some((rank, 0));
+        let unmapped = agree(mesh, Ok(vote))?.by_messages;
+        Ok(unmapped.map_or_else(|| memory.ok_or((rank, 0)), Err))
     }
 
     pub(crate) fn has_abandoned(&self) -> bool {

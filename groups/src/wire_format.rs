@@ -7,7 +7,7 @@ use crate::{
     Axis, DataType, Decomposition, RankOrder, ReduceOp, Way,
     agreement::{Call, Notes, Operation, Vote},
     bootstrap::{RankAddress, gather},
-    collective::{Collective, Kind},
+    collective::{Blocks, Collective, Kind},
     exchange::View,
     gpu,
     planning::Offer,
@@ -55,6 +55,7 @@ fn calls() {
         Exchange { operation: Operation::AllToAll, automatic: true } => &[b"\x02\0\x01"],
         Collective(Collective { kind: Kind::AllGather, len: 9 }) => &[b"\x03\x04\x09"],
         Split => &[b"\x04"],
+        AllToAllV => &[b"\x05"],
     });
     let periodic = [None, Some(false), Some(true)];
     each_variant!(pin, Operation {
@@ -85,8 +86,9 @@ fn collectives() {
     assert_eq!(format!("{:?}{:?}", DataType::ALL, ReduceOp::ALL), format!("[{types}][{ops}]"));
     assert_recorded(&Notes::of(3, b"ab").0, &[b"\x03\0\0\0\x02\0\0\0ab"]);
     let shares = [None, Some(Share { number: 2, key: KEY.parse().unwrap(), offset: 8 })];
-    let offer = gpu::Offer { word: 5, shares, is_new: true, must_start_afresh: false };
-    pin(&offer, &[b"\x05\0\x01\x02\x20", KEY.as_bytes(), b"\x08\x01\0"]);
+    let blocks = Some(Blocks { sends: vec![6], receives: vec![7] });
+    let offer = gpu::Offer { word: 5, shares, blocks };
+    pin(&offer, &[b"\x05\0\x01\x02\x20", KEY.as_bytes(), b"\x08\x01\x01\x06\x01\x07"]);
 }
 
 #[test]

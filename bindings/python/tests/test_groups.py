@@ -223,13 +223,30 @@ def test_gpu_arrays_as_pytorchs_backend_passes_them(on_ranks, gpu):
             for part in (data[:0], data[1:3]):
                 group.all_reduce(part, stream=stream)
             sent = data[: 2 * group.rank]  # It has no `itemsize`, so the counts are of bytes.
-            group.all_to_all(sent, [4 * group.rank] * 2, other[:1], [0, 4], stream=stream)
+            group.all_to_all_v(sent, [4 * group.rank] * 2, other[:1], [0, 4], stream=stream)
+            assert group._only_enqueues()
             group.broadcast(data[:0], 1, stream=stream)
             group.synchronize()
         group.barrier()
         return driver.values(data).tolist(), driver.values(other).tolist()
 
     assert on_ranks(2, body) == [([1, 3, 3, 1], [2, 1, 1, 1]), ([2, 3, 3, 2], [3, 2, 2, 2])]
+
+
+def test_a_stream_waits_for_a_transfer_in_place_of_the_thread(on_ranks, gpu):
+    def body(group):
+        driver = frameworks.Driver()
+        data, received = (driver.array(numpy.full(4, it, "int32")) for it in (7, 0))
+        with driver.stream() as stream:
+            receive = group.recv(received, 0)
+            receive.wait_on(stream)
+            assert not receive.done()
+            with driver.stream():
+                group.send(data, 0).wait()
+            assert driver.values(received).tolist() == [7] * 4
+        group.synchronize()
+
+    on_ranks(1, body)
 
 
 def test_transfers_splits_and_timed_grids(on_ranks):

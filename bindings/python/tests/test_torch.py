@@ -196,14 +196,29 @@ def objects_and_subgroups(rank, size, device):
         dist.all_reduce(total := torch.tensor([rank + 1], device=device), group=pair)
         assert total.item() == 4
         with pytest.raises(dist.DistBackendError, match="rank 0 asks .* but rank 2 for"):
-            dist.all_reduce(torch.ones(1 + rank, device=device), group=pair)
+            dist.all_reduce(torch.ones(1 + rank), group=pair)
         dist.destroy_process_group(pair)
+
+    # Later releases of PyTorch split groups only where there is a GPU.
+    if device == "cuda" or torch.__version__ < (2, 11):
+        dist.group.WORLD.eager_connect_single_device(torch.device("cuda", 0))
+        dist.new_group([1])
+        part = dist.split_group(split_ranks=[[1, 2]], group_desc="upper")
+        assert (part is None) == (rank == 0)
+        if part:
+            dist.all_reduce(total := torch.tensor([rank + 1], device=device), group=part)
+            assert (total.item(), part.group_desc) == (5, "upper")
+            with pytest.raises(dist.DistBackendError, match="rank 1 asks .* but rank 2 for"):
+                dist.all_reduce(torch.ones(rank), group=part)
 
     # The same store serves a new group of the same name.
     store = dist.FileStore("again", -1)
-    for _ in range(2):
+    for backend in ("ferrolane", "ferrolane", "cpu:gloo,cuda:ferrolane", "cuda:ferrolane,cpu:gloo"):
         dist.destroy_process_group()
-        dist.init_process_group("ferrolane", store=store, rank=rank, world_size=size)
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+        dist.all_reduce(total := torch.ones(1, device=device), group=dist.new_group())
+        dist.all_gather_object(all, total.item())
+        assert all == [size] * size
         dist.barrier()
 
 
@@ -232,8 +247,8 @@ def test_objects_and_subgroups(run, device):
 
 
 def point_to_point(rank, size, device):
-    after, before = (rank + 1) % size, (rank - 1) % size
-    for count in (1, 300_000):
+    ring = (rank + 1) % size, (rank - 1) % size
+    for count, after, before in [(1, *ring), (300_000, *ring), (300_000, rank, rank)]:
         ours = torch.full([2, count], rank, device=device)
         theirs = torch.empty(count, 2, dtype=ours.dtype, device=device).T
         batch = [dist.P2POp(dist.isend, ours, after), dist.P2POp(dist.irecv, theirs, before)]
@@ -273,12 +288,14 @@ def asynchronous(rank, size, device):
     assert work.get_future().then(reduce_again).wait().tolist() == [5] * 5
     eventually(work.is_completed)
 
-    wrong = dist.all_reduce(data[: 1 + rank], async_op=True)
+    wrong = dist.all_reduce(torch.ones(1 + rank), async_op=True)
     for wait in (wrong.get_future().wait, wrong.wait):
         with pytest.raises(RuntimeError, match="the ranks disagree"):
             wait()
     with pytest.raises(dist.DistBackendError, match="rank 1: the list has 3 tensors for 2 ranks"):
-        dist.all_gather([data.clone() for _ in range(size + rank)], data)
+        dist.all_gather([torch.ones(1) for _ in range(size + rank)], torch.ones(1))
+    with pytest.raises(dist.DistBackendError, match="rank 1: the tensors differ in type"):
+        dist.all_gather_into_tensor(torch.ones(2), torch.ones(1, dtype=[None, torch.int32][rank]))
     # Nobody waits for this one, and the next call still comes after it.
     dist.all_reduce(data, async_op=True)
     dist.barrier()
@@ -320,6 +337,39 @@ def streams_and_graphs(rank, size, device):
 @pytest.mark.parametrize("device", ["cuda"], indirect=True)
 def test_streams_and_graphs(run, device):
     run(2, streams_and_graphs, device)
+
+
+def running_ahead(rank, size, device):
+    """Rank 1 makes its calls only when those of rank 0 have returned."""
+    side, data = dist.new_group(), torch.ones(4, device=device)
+    theirs, message = torch.empty_like(data), torch.full_like(data, rank)
+    dist.all_reduce(data)
+    for is_first in (True, False):
+        # In the first round the transfer loads its kernels, which would wait for the stream.
+        if rank == 1 or is_first:
+            dist.barrier(side)
+        dist.send(message, 0) if rank == 1 else dist.recv(message, 1)
+        dist.all_reduce(data)
+        dist.all_reduce(data, async_op=True).wait()
+        dist.all_to_all_single(theirs, data)
+        if rank == 0 and not is_first:
+            assert not torch.cuda.current_stream().query()
+            dist.barrier(side)
+        torch.cuda.synchronize()
+    assert (theirs.tolist(), message.tolist()) == ([32] * 4, [1] * 4)
+
+    if rank == 1:
+        dist.barrier(side)
+    with pytest.raises(dist.DistBackendError, match="the ranks disagree"):
+        dist.all_reduce(data[: 1 + rank])
+        if rank == 0:
+            dist.barrier(side)
+        dist.barrier()
+
+
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)
+def test_the_host_waits_for_no_rank(run, device):
+    run(2, running_ahead, device)
 
 
 def make_model(device):
@@ -434,7 +484,7 @@ def death(rank, size, device):
         os.kill(os.getpid(), signal.SIGKILL)
     with pytest.raises(RuntimeError, match="rank 3 has died"):
         try:
-            if rank == 0:
+            while rank == 0:
                 gradients(model, data)
             dist.all_reduce(data, group=upper if rank == 2 else inner)
         finally:

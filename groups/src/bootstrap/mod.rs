@@ -12,6 +12,7 @@ use ferrolane::{
     Address, Context, Error, ErrorKind, PeerId, Result, Worker,
     uct::{Identity, Uuid},
 };
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 pub use self::launcher::{Launcher, LauncherKind};
@@ -28,6 +29,17 @@ const SLOT: usize = 2048;
 /// group uses the newest that all speak.
 const MAGIC: &[u8] = b"fl-group";
 const VERSION: u8 = 1;
+
+/// The workers of this process that are forming groups.
+static FORMING: Mutex<Vec<PeerId>> = Mutex::new(Vec::new());
+
+struct Forming(PeerId);
+
+impl Drop for Forming {
+    fn drop(&mut self) {
+        FORMING.lock().retain(|&worker| worker != self.0);
+    }
+}
 
 type AllGather<'a> = &'a mut dyn FnMut(&[u8]) -> Result<Vec<u8>>;
 
@@ -52,6 +64,7 @@ pub(crate) fn at_root(context: &Context, (rank, size): (usize, usize), root: &st
 
 pub(crate) fn form(context: &Context, all_gather: AllGather<'_>) -> Result<Mesh> {
     let worker = context.worker();
+    let _forming = worker.as_ref().map(|worker| Forming(*FORMING.lock().push_mut(worker.id())));
     let own_address = worker.clone().and_then(|worker| {
         Ok(RankAddress {
             worker: worker.id(),
@@ -69,8 +82,15 @@ pub(crate) fn form(context: &Context, all_gather: AllGather<'_>) -> Result<Mesh>
     let rank = ranks.remove(&worker.id()).filter(|_| ranks.len() + 1 == addresses.len());
     let rank = rank.ok_or_else(|| invalid("the all-gather must return each rank's bytes once"))?;
 
+    // No rank ends this call before the second all-gather.
+    let in_this_process = FORMING.lock().clone();
     let link = |peer: usize, endpoint| {
-        Some(Link { endpoint, same_host: addresses[peer].host == addresses[rank].host })
+        let same_process = in_this_process.contains(&addresses[peer].worker);
+        Some(Link {
+            endpoint,
+            same_host: addresses[peer].host == addresses[rank].host,
+            same_process,
+        })
     };
     let mut links: Vec<_> = addresses.iter().map(|_| None).collect();
     let connected = (0..rank).rev().try_for_each(|peer| {

@@ -48,6 +48,11 @@ impl Task {
         Self { from: self.from + start, to: self.to + start, len, ..self }
     }
 
+    /// The rank that computes it in shared memory, where a single source needs no owner.
+    pub(crate) fn maker(&self, owner: usize) -> usize {
+        if self.sources.len() == 1 { self.sources.start } else { owner }
+    }
+
     pub(crate) fn reads(&self, rank: usize) -> bool {
         self.len > 0 && self.sources.contains(&rank)
     }

@@ -21,12 +21,12 @@ use std::{
 };
 
 use ferrolane::{Buffer, ErrorKind, MemoryType, Result};
-use ferrolane_cuda::{Driver, Event, Stream};
+use ferrolane_cuda::{Event, Stream};
 
 #[cfg(test)]
 pub(crate) use self::direct::Offer;
 pub(crate) use self::{
-    direct::{Direct, IfMapped},
+    direct::{Direct, Left},
     location::GpuLocation,
     program::{Handshakes, Program},
 };
@@ -37,17 +37,13 @@ use self::{
 };
 use crate::{
     collective::Task,
-    deadline::Deadline,
+    deadline::{Deadline, POLL_FOR},
     error::{OnGpu, invalid},
     job::Buffers,
-    mesh::{Mesh, blame},
+    mesh::{Mesh, Posted, blame},
     plan::{Plan, Step},
     reduction::Reduction,
 };
-
-/// A wait for the GPU polls for this long, and then sleeps for a small part of what it has waited.
-const POLL_FOR: Duration = Duration::from_millis(5);
-const LONGEST_SLEEP: Duration = Duration::from_millis(20);
 
 /// An operation in a stream or a graph. It keeps alive what the GPU may still use.
 struct Enqueued {
@@ -72,6 +68,8 @@ pub(crate) struct Gpu {
     /// By peer: ours for what it sends, and its own for what we send.
     own_tables: BTreeMap<usize, FlagTable>,
     peer_tables: BTreeMap<usize, FlagTable>,
+    /// That of the collectives.
+    shared_table: Option<FlagTable>,
 }
 
 impl Gpu {
@@ -85,6 +83,7 @@ impl Gpu {
             reservations: Reservations::default(),
             own_tables: BTreeMap::new(),
             peer_tables: BTreeMap::new(),
+            shared_table: None,
         })
     }
 
@@ -97,11 +96,7 @@ impl Gpu {
             Entry::Occupied(table) => table.into_mut(),
             Entry::Vacant(entry) => {
                 let words = mesh.context.alloc(MemoryType::Host, TABLE_LEN)?;
-                entry.insert(FlagTable::new(
-                    self.stream.context(),
-                    words,
-                    &mesh.link(peer).endpoint,
-                )?)
+                entry.insert(table_with(mesh, peer, &self.stream, words)?)
             }
         })
     }
@@ -109,12 +104,12 @@ impl Gpu {
     fn peer_table(&mut self, mesh: &Mesh, peer: usize, words: Buffer) -> Result<&FlagTable> {
         Ok(match self.peer_tables.entry(peer) {
             Entry::Occupied(table) => table.into_mut(),
-            Entry::Vacant(entry) => entry.insert(FlagTable::new(
-                self.stream.context(),
-                words,
-                &mesh.link(peer).endpoint,
-            )?),
+            Entry::Vacant(entry) => entry.insert(table_with(mesh, peer, &self.stream, words)?),
         })
+    }
+
+    fn shared_table(&self) -> &FlagTable {
+        self.shared_table.as_ref().expect("the collectives have been set up")
     }
 
     /// The flag table and the word that a sender is to use.
@@ -155,25 +150,24 @@ impl Gpu {
         self.reductions.as_ref().expect("a rank that runs them has loaded them")
     }
 
-    /// Combines a task's sources into up to two targets, and waits for that. This rank's source is
+    /// Combines a task's sources into the target, and waits for that. This rank's source is
     /// at `input`, and each other rank's in its slot.
     ///
     /// # Safety
     /// The reductions are loaded, and each of these is as much of this GPU's memory as the task has.
     pub(crate) unsafe fn combine(
         &self,
-        mesh: &Mesh,
+        rank: usize,
         (reduction, task): (Option<Reduction>, &Task),
         (input, (slots, slot_len)): (usize, (usize, usize)),
-        targets: &[usize],
+        target: usize,
     ) -> Result<()> {
         let mut job = Job::default();
-        (job.inputs[0], job.slots, job.slot_len, job.rank) =
-            (input, slots, slot_len, mesh.rank as u32);
-        job.outputs[..targets.len()].copy_from_slice(targets);
-        let task = Task { from: 0, targets: 0..targets.len(), to: 0, ..task.clone() };
+        (job.inputs[0], job.slots, job.slot_len, job.rank) = (input, slots, slot_len, rank as u32);
+        job.outputs[0] = target;
+        let task = Task { from: 0, targets: 0..1, to: 0, ..task.clone() };
         // SAFETY: the caller vouches for the memory.
-        unsafe { self.reductions().launch(&self.stream, job, reduction, [task].into_iter()) }?;
+        unsafe { self.reductions().launch(&self.stream, job, reduction, &[task]) }?;
         // A wait that gave up would leave the kernel with memory that may be freed.
         self.stream.synchronize().on_gpu()
     }
@@ -197,6 +191,7 @@ impl Gpu {
         plan: Arc<Plan>,
         (buffers, location): (Buffers<'_>, &GpuLocation),
         automatic: bool,
+        deferred_frees: Option<Box<dyn Send>>,
     ) -> Result<()> {
         let caller = location.stream.as_ref();
         let stream = caller.filter(|_| !automatic).unwrap_or(&self.stream);
@@ -218,6 +213,7 @@ impl Gpu {
         }
         // SAFETY: `self` keeps the plan's memory and the flag tables.
         unsafe { program.send(&self.kernels, stream) }?;
+        drop(deferred_frees);
         if plan.sends.iter().chain(&plan.receives).any(|step| step.message.is_some()) {
             program.end.record(stream).on_gpu()?;
             wait_for(mesh, &program.end)?;
@@ -278,6 +274,10 @@ impl Gpu {
         check_peers(mesh, mesh.links().map(|(peer, _)| peer), |peer, end| {
             !mesh.peers.has_left_in_order(&mesh.link(peer).endpoint, end)
         })?;
+        if let Some(board) = &mesh.board {
+            board.check_none_has_failed(&mesh.peers)?;
+            board.check_none_is_missing(&mesh.peers)?;
+        }
         self.check_answered()
     }
 
@@ -288,17 +288,22 @@ impl Gpu {
         unanswered.map_or(Ok(()), |(&peer, _)| Err(blame(peer, undone())))
     }
 
-    /// Lets no stream wait for a peer any more. A forked child leaves its parent's flag tables
-    /// alone.
+    /// Lets no stream wait for a peer any more.
     pub(crate) fn release(&self) {
-        if !Driver::is_forked() {
-            self.own_tables.values().chain(self.peer_tables.values()).for_each(FlagTable::release);
-        }
+        let tables = self.own_tables.values().chain(self.peer_tables.values());
+        tables.chain(&self.shared_table).for_each(|table| table.words().release());
     }
 
     /// Frees what it has, once the GPU cannot use it any more.
     pub(crate) fn shut_down(mut self, mesh: &Mesh) {
-        if mesh.check_not_broken().and_then(|()| self.finish(mesh)).is_err() {
+        if !mesh.peers.generation.is_current() {
+            return std::mem::forget(self);
+        }
+        let board = mesh.board.as_ref();
+        if mesh.check_not_broken().and_then(|()| self.finish(mesh)).is_ok() {
+            board.inspect(|board| board.note_finished());
+        } else {
+            board.inspect(|board| board.note_end_of(mesh.rank));
             self.release();
             // The caller's own work may hold a stream up for any time, and then all is kept.
             let deadline = Deadline::new(Duration::from_secs(1));
@@ -307,12 +312,19 @@ impl Gpu {
                 let _ = self.drop_finished();
             }
         }
+        board.inspect(|board| board.defer_frees_while_ahead(&mesh.context));
         if !self.enqueued.is_empty() {
             // A graph that is launched later must find its memory, and wait for nobody.
             self.release();
             std::mem::forget(self);
         }
     }
+}
+
+fn table_with(mesh: &Mesh, peer: usize, stream: &Stream, words: Buffer) -> Result<FlagTable> {
+    let mut table = FlagTable::new(stream.context(), words, 1)?;
+    table.release_when_closed(&mesh.link(peer).endpoint, || {});
+    Ok(table)
 }
 
 /// Fails if one of these ranks has gone in a way that `matters`, or any rank has aborted the group.
@@ -336,15 +348,16 @@ fn keep_for_graph(stream: &Stream) -> Result<Weak<()>> {
 }
 
 fn wait_for(mesh: &Mesh, event: &Event) -> Result<()> {
+    wait_while(mesh, event, || true)
+}
+
+fn wait_while(mesh: &Mesh, event: &Event, has_cause: impl Fn() -> bool) -> Result<()> {
     let deadline = Deadline::new(mesh.peers.timeout());
-    while !event.is_finished().on_gpu()? {
-        match deadline.waited() {
-            waited if waited < POLL_FOR => ferrolane::uct::give_way(),
-            waited => {
-                mesh.peers.check_not_aborted().and_then(|()| deadline.check())?;
-                thread::sleep((waited / 64).min(LONGEST_SLEEP));
-            }
+    while has_cause() && !event.is_finished().on_gpu()? {
+        if deadline.waited() >= POLL_FOR {
+            mesh.peers.check_not_aborted().and_then(|()| deadline.check())?;
         }
+        deadline.pause();
     }
     Ok(())
 }
@@ -352,7 +365,8 @@ fn wait_for(mesh: &Mesh, event: &Event) -> Result<()> {
 fn exchange_messages(mesh: &Mesh, plan: &Plan, buffers: Buffers<'_>) -> Result<()> {
     let has_message = |step: &&Step| step.message.is_some();
     let receive = |step: &Step| (step.peer, mesh.receive(step.peer, buffers.slice(step.message)));
-    let receives = plan.receives.iter().filter(has_message).map(receive).collect();
+    let receives = plan.receives.iter().filter(has_message).map(receive);
+    let receives = Posted::new(receives)?;
     let send = |step: &Step| (step.peer, mesh.send(step.peer, buffers.slice(step.message)));
-    mesh.wait_for_all(plan.sends.iter().filter(has_message).map(send).collect(), receives)
+    mesh.wait_for_all(Posted::new(plan.sends.iter().filter(has_message).map(send))?, receives)
 }

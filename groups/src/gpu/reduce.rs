@@ -5,15 +5,16 @@ use std::ffi::CStr;
 use ferrolane::Result;
 use ferrolane_cuda::{Context, Kernel, Module, Stream};
 
-use crate::{DataType, ReduceOp, collective::Task, error::OnGpu, reduction::Reduction};
+use crate::{
+    DataType, ReduceOp, board::MAX_RANKS, collective::Task, error::OnGpu, reduction::Reduction,
+};
 
 const PTX: &str = concat!(include_str!("../../kernels/reduce.ptx"), "\0");
 const THREADS: u32 = 256;
 const BYTES_PER_BLOCK: usize = THREADS as usize * 16 * 4;
-pub(super) const MAX_RANKS: usize = 32;
 
 /// The first four take integers of 1, 2, 4 and 8 bytes.
-const NAMES: [&CStr; 8] = [
+const NAMES: [&CStr; 9] = [
     c"reduce_8",
     c"reduce_16",
     c"reduce_32",
@@ -22,6 +23,7 @@ const NAMES: [&CStr; 8] = [
     c"reduce_bf16",
     c"reduce_f32",
     c"reduce_f64",
+    c"average_integers",
 ];
 
 #[derive(Clone, Copy, Default)]
@@ -45,10 +47,13 @@ pub(super) struct Job {
     /// Unless this is 0, `inputs[0]` is the input of `rank`, and each other rank's is in its slot.
     pub slots: usize,
     pub slot_len: usize,
+    /// Unless this is 0, it is the address of 32 bits. Unless those are 0, nothing is done.
+    pub cancelled: usize,
     pub rank: u32,
     blocks_per_task: u32,
     op: u32,
     is_signed: u32,
+    element_size: u32,
 }
 
 pub(super) struct Reductions(Vec<Kernel<Job>>);
@@ -60,8 +65,6 @@ impl Reductions {
         NAMES.iter().map(|name| module.kernel(name).on_gpu()).collect::<Result<_>>().map(Self)
     }
 
-    /// Runs at most [`MAX_RANKS`] tasks in one launch.
-    ///
     /// # Safety
     /// `stream` is of the kernels' context, and the tasks' ranges stay valid until it has passed
     /// this.
@@ -70,12 +73,26 @@ impl Reductions {
         stream: &Stream,
         mut job: Job,
         reduction: Option<Reduction>,
-        tasks: impl Iterator<Item = Task>,
+        tasks: &[Task],
+    ) -> Result<()> {
+        // SAFETY: the caller vouches for all of them.
+        let launch = |some| unsafe { self.launch_once(stream, &mut job, reduction, some) };
+        tasks.chunks(MAX_RANKS).try_for_each(launch)
+    }
+
+    unsafe fn launch_once(
+        &self,
+        stream: &Stream,
+        job: &mut Job,
+        reduction: Option<Reduction>,
+        tasks: &[Task],
     ) -> Result<()> {
         let (mut count, mut longest) = (0, 0);
         let mut bits =
             job.inputs.iter().chain(&job.outputs).fold(0, |bits, address| bits | address);
-        for Task { sources, from, targets, to, len } in tasks.filter(|task| task.len > 0) {
+        for Task { sources, from, targets, to, len } in
+            tasks.iter().filter(|it| it.len > 0).cloned()
+        {
             let [sources, targets] = [sources, targets].map(|it| [it.start as u32, it.end as u32]);
             job.tasks[count] = KernelTask { from, to, len, sources, targets };
             (count, longest, bits) = (count + 1, longest.max(len), bits | from | to | len);
@@ -84,23 +101,25 @@ impl Reductions {
             return Ok(());
         }
         let data_type = reduction.map(|it| it.data_type);
+        job.op = reduction.map_or(ReduceOp::Sum, |it| it.op) as u32;
         let kernel = match data_type {
             Some(DataType::F16) => 4,
             Some(DataType::Bf16) => 5,
             Some(DataType::F32) => 6,
             Some(DataType::F64) => 7,
+            Some(_) if job.op == ReduceOp::Average as u32 => 8,
             Some(integer) => integer.size().ilog2(),
             // A copy is a sum of one source, in the widest integers that are aligned.
             None => bits.trailing_zeros().min(3),
         };
-        job.op = reduction.map_or(ReduceOp::Sum, |it| it.op) as u32;
+        job.element_size = data_type.map_or(1, DataType::size) as u32;
         job.is_signed =
             matches!(data_type, Some(DataType::I8 | DataType::I16 | DataType::I32 | DataType::I64))
                 .into();
         job.blocks_per_task = longest.div_ceil(BYTES_PER_BLOCK) as u32;
         let blocks = job.blocks_per_task * count as u32;
         // SAFETY: `job` is the kernels' parameter, and the caller vouches for the rest.
-        unsafe { self.0[kernel as usize].launch(stream, blocks, THREADS, &job) }.on_gpu()
+        unsafe { self.0[kernel as usize].launch(stream, blocks, THREADS, job) }.on_gpu()
     }
 }
 

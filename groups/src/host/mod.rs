@@ -15,7 +15,7 @@ pub(crate) use self::{
 };
 use crate::{
     job::Buffers,
-    mesh::Mesh,
+    mesh::{Mesh, Posted},
     plan::{Plan, Step},
 };
 
@@ -30,7 +30,8 @@ pub(crate) unsafe fn run(mesh: &Mesh, plan: &Plan, buffers: Buffers<'_>) -> Resu
     };
     let is_remote = |step: &&Step| step.peer != mesh.rank;
     let receive = |step: &Step| (step.peer, mesh.receive(step.peer, buffers.slice(step.message)));
-    let receives = plan.receives.iter().filter(is_remote).map(receive).collect();
+    let receives = plan.receives.iter().filter(is_remote).map(receive);
+    let receives = Posted::new(receives)?;
 
     // Messages leave as soon as they are packed. The parts for one rank all take the same way.
     let (packed, mapped): (Vec<_>, Vec<_>) =
@@ -39,7 +40,7 @@ pub(crate) unsafe fn run(mesh: &Mesh, plan: &Plan, buffers: Buffers<'_>) -> Resu
     let mut sends: Vec<_> = packed.into_iter().inspect(|step| copy(&[step])).map(send).collect();
     copy(&mapped);
     sends.extend(mapped.into_iter().filter(is_remote).map(send));
-    mesh.wait_for_all(sends, receives)?;
+    mesh.wait_for_all(Posted::new(sends)?, receives)?;
     copy(&Vec::from_iter(&plan.receives));
     Ok(())
 }

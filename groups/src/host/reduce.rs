@@ -5,6 +5,7 @@
 
 use ferrolane::uct::copy_bytes;
 
+use super::lines;
 use crate::{DataType, ReduceOp, reduction::Reduction};
 
 const BLOCK: usize = 256;
@@ -52,14 +53,14 @@ unsafe fn by_type(reduction: Reduction, sources: &[usize], targets: &[usize], le
     // SAFETY: the caller vouches for the ranges.
     unsafe {
         match reduction.data_type {
-            DataType::I8 => reduce::<i8>(job),
-            DataType::U8 => reduce::<u8>(job),
-            DataType::I16 => reduce::<i16>(job),
-            DataType::U16 => reduce::<u16>(job),
-            DataType::I32 => reduce::<i32>(job),
-            DataType::U32 => reduce::<u32>(job),
-            DataType::I64 => reduce::<i64>(job),
-            DataType::U64 => reduce::<u64>(job),
+            DataType::I8 => reduce_integers::<i8>(job),
+            DataType::U8 => reduce_integers::<u8>(job),
+            DataType::I16 => reduce_integers::<i16>(job),
+            DataType::U16 => reduce_integers::<u16>(job),
+            DataType::I32 => reduce_integers::<i32>(job),
+            DataType::U32 => reduce_integers::<u32>(job),
+            DataType::I64 => reduce_integers::<i64>(job),
+            DataType::U64 => reduce_integers::<u64>(job),
             DataType::F16 => reduce::<Half>(job),
             DataType::Bf16 => reduce::<Bfloat>(job),
             DataType::F32 => reduce::<f32>(job),
@@ -68,12 +69,31 @@ unsafe fn by_type(reduction: Reduction, sources: &[usize], targets: &[usize], le
     }
 }
 
+type Job<'a> = (ReduceOp, &'a [usize], &'a [usize], usize);
+
 #[inline(always)]
-unsafe fn reduce<T: Element>((op, sources, targets, len): (ReduceOp, &[usize], &[usize], usize)) {
+unsafe fn reduce_integers<T: Element>((op, sources, targets, len): Job<'_>)
+where
+    Exact<T>: Element,
+{
+    // SAFETY: the caller vouches for the ranges.
+    unsafe {
+        match op {
+            ReduceOp::Average => reduce::<Exact<T>>((ReduceOp::Average, sources, targets, len)),
+            _ => reduce::<T>((op, sources, targets, len)),
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn reduce<T: Element>((op, sources, targets, len): Job<'_>) {
     use ReduceOp::*;
     let mut block = [T::Wide::default(); BLOCK];
     for start in (0..len).step_by(BLOCK * size_of::<T>()) {
         let block = &mut block[..BLOCK.min((len - start) / size_of::<T>())];
+        // The sources are read in turn, which hides their next lines from the CPU's own prefetcher.
+        let ahead = (start + BLOCK * size_of::<T>())..len.min(start + 2 * BLOCK * size_of::<T>());
+        sources.iter().for_each(|it| lines::fetch((it + ahead.start) as *const u8, ahead.len()));
         // SAFETY: the block's elements lie in each range.
         unsafe {
             fold::<T>(block, sources[0] + start, |_, first| first);
@@ -142,8 +162,27 @@ impl<T: Number> Element for T {
     }
 }
 
+/// An integer that is computed with in a type that holds any sum.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+struct Exact<T>(T);
+
 macro_rules! integers {
-    ($($integer:ty as $widest:ty),*) => {$(
+    ($($integer:ty $(as $wider:ty)?),*) => {$(
+        $(impl Element for Exact<$integer> {
+            type Wide = $wider;
+
+            #[inline(always)]
+            fn widen(self) -> $wider {
+                self.0.into()
+            }
+
+            #[inline(always)]
+            fn narrow(wide: $wider) -> Self {
+                Self(wide as $integer)
+            }
+        })?
+
         impl Number for $integer {
             #[inline(always)]
             fn apply(self, op: ReduceOp, other: Self) -> Self {
@@ -160,14 +199,15 @@ macro_rules! integers {
 
             #[inline(always)]
             fn divide(self, count: u32) -> Self {
-                (<$widest>::from(self) / <$widest>::from(count)) as Self
+                // Only the types that `Exact` computes with get here, and they hold any count.
+                self / count as Self
             }
         }
     )*};
 }
 
-integers!(i8 as i64, i16 as i64, i32 as i64, i64 as i64);
-integers!(u8 as u64, u16 as u64, u32 as u64, u64 as u64);
+integers!(i8 as i64, i16 as i64, i32 as i64, i64 as i128, i128);
+integers!(u8 as u64, u16 as u64, u32 as u64, u64 as i128);
 
 macro_rules! floats {
     ($($float:ty),*) => {$(

@@ -103,7 +103,7 @@ pub(crate) fn reduce(data_type: DataType, op: ReduceOp, elements: &[u64]) -> u64
                 Xor => a ^ b,
                 _ => a + b,
             };
-            let result = wrap(all.map(|it| wrap(it.into())).reduce(step).expect("there is a rank"));
+            let result = all.map(|it| wrap(it.into())).reduce(step).expect("there is a rank");
             (if op == Average { result / elements.len() as i128 } else { result }) as u64
         }
     }

@@ -61,7 +61,7 @@ pub(crate) fn add(suite: &mut Suite) {
             })
             .gpu_if(!memory.is_host());
         let many_rounds = move || {
-            let count = if memory.is_host() { 1_100_003 } else { 4_200_003 };
+            let count = if memory.is_host() { 1_600_003 } else { 4_200_003 };
             let scenario =
                 Scenario { count, ..draw(AllReduce, (DataType::U64, ReduceOp::Xor), memory) };
             Ranks::launched(&[tcp(), tcp()], &socket())?.all(scenario, run)
@@ -71,6 +71,13 @@ pub(crate) fn add(suite: &mut Suite) {
             .set("net_devices", "lo")
             .gpu_if(!memory.is_host());
     }
+    suite.case("host_in_several_lanes_and_rounds", || {
+        let mut ranks = Ranks::new(2)?;
+        CALLS.into_iter().try_for_each(|call| {
+            let scenario = draw(call, (DataType::F32, ReduceOp::Sum), MemoryType::Host);
+            ranks.all(Scenario { count: 420_003, root: 1, ..scenario }, run)
+        })
+    });
     for access in ["0", "1"] {
         let on = |gpu: &str| Launch::new().env("CUDA_VISIBLE_DEVICES", gpu);
         let body = move || {

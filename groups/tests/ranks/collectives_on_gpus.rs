@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use ferrolane::{Buffer, ErrorKind, Result};
-use ferrolane_cuda::CaptureMode;
+use ferrolane_cuda::{CaptureMode, DeviceMemory};
 use ferrolane_groups::{DataType, ReduceOp, Workspace};
 use ferrolane_harness::{Kind, Launch, Outcome, Suite, assert_error, cases, eventually};
 use ferrolane_sim_cuda::Simulator;
@@ -25,6 +25,7 @@ pub(crate) fn add(suite: &mut Suite) {
             collectives_and_transposes_share_their_flags,
             new_memory_at_an_old_address_is_mapped_anew,
             the_death_of_any_rank_releases_the_streams,
+            ranks_of_one_process_may_free_as_soon_as_they_have_called,
         ]
         .gpu()
     );
@@ -135,6 +136,24 @@ fn new_memory_at_an_old_address_is_mapped_anew() -> Outcome {
             check(&data, 4 * round as u8)?;
         }
         Ok(())
+    })
+}
+
+fn ranks_of_one_process_may_free_as_soon_as_they_have_called() -> Outcome {
+    Ranks::launched(&vec![Launch::in_this_process(); 2], &socket())?.all((), |rank, ()| {
+        let (job, data) = (Job::new(rank, Kind::Cuda, [9, 9, 9])?, filled(rank, 1)?);
+        let gated = GatedStream::new()?;
+        let free = || DeviceMemory::new(gated.stream.context(), 8).map(drop);
+        for _ in 0..7 {
+            sum(rank, &data, Some(&gated))?;
+            free()?;
+            rank.group().barrier()?;
+            job.run_on(&job.output, Workspace::Auto, gated.handle())?;
+            free()?;
+            rank.group().barrier()?;
+        }
+        job.check(&job.output, 0)?;
+        check(&data, 128)
     })
 }
 

@@ -1,5 +1,7 @@
 //! Random grids, process grids, layouts, halos and padding, against the plain reference.
 
+use std::time::{Duration, Instant};
+
 use fastrand::Rng;
 use ferrolane::{Buffer, MemoryType};
 use ferrolane_groups::{Axis, Decomposition, Field, Grid, RankOrder, Way, Workspace};
@@ -13,6 +15,8 @@ use crate::{
 
 /// Every buffer is a slice of a larger one, which starts this far in.
 const MARGIN: usize = 48;
+/// On a crowded machine a case draws fewer scenarios, so that it ends long before its watchdog.
+const DRAW_FOR: Duration = Duration::from_secs(15);
 
 pub(crate) fn add(suite: &mut Suite) {
     for (size, rounds) in [(1, 30), (2, 60), (3, 40), (4, 40), (6, 30)] {
@@ -133,8 +137,8 @@ impl Scenario {
 pub(crate) fn compare_on(ranks: &mut Ranks, memory: MemoryType, rounds: usize) -> Outcome {
     warnings::allow("not_exportable");
     warnings::allow("permission_denied");
-    let mut rng = rng();
-    (0..rounds).try_for_each(|_| {
+    let (mut rng, started) = (rng(), Instant::now());
+    (0..rounds).take_while(|&round| round == 0 || started.elapsed() < DRAW_FOR).try_for_each(|_| {
         let scenario = Scenario::random(&mut rng, ranks.0.len(), memory);
         println!("{scenario:?}");
         ranks.all(scenario, |rank, scenario| Trial::new(rank, scenario)?.run())

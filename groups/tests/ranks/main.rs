@@ -12,8 +12,10 @@ mod mistakes;
 mod process_grids;
 mod ranks;
 mod reference;
+mod running_ahead;
 mod streams;
 mod transfers;
+mod uneven;
 mod workspaces;
 
 fn main() -> std::process::ExitCode {
@@ -23,6 +25,8 @@ fn main() -> std::process::ExitCode {
         suite.group("process_grids", process_grids::add);
         suite.group("collectives", collectives::add);
         suite.group("collectives_on_gpus", collectives_on_gpus::add);
+        suite.group("running_ahead", running_ahead::add);
+        suite.group("uneven", uneven::add);
         suite.group("mistakes", mistakes::add);
         suite.group("transfers", transfers::add);
         suite.group("workspaces", workspaces::add);

@@ -9,6 +9,10 @@ use ferrolane_groups::{
     ReduceOp::{Max, Sum, Xor},
 };
 use ferrolane_harness::{Kind, Launch, Outcome, Suite, assert_error, cases};
+use nix::{
+    sys::wait::{WaitStatus, waitpid},
+    unistd::{ForkResult, fork},
+};
 
 use crate::ranks::{Ranks, assert_all_fail, socket, wait_for_all};
 
@@ -25,7 +29,7 @@ pub(crate) fn add(suite: &mut Suite) {
     }
     cases!(suite, [host_and_gpu_memory_do_not_mix].gpu());
     cases!(suite, [every_rank_may_take_itself_for_the_root, a_busy_rank_hides_no_death]);
-    cases!(suite, [an_abort_ends_the_call_of_another_thread]);
+    cases!(suite, [an_abort_ends_the_call_of_another_thread, a_forked_child_has_no_part]);
 }
 
 fn mistakes(kind: Kind) -> Outcome {
@@ -121,6 +125,24 @@ fn a_busy_rank_hides_no_death() -> Outcome {
         assert!(!error.to_string().contains("rank 3"), "{error}");
     }
     Ok(())
+}
+
+fn a_forked_child_has_no_part() -> Outcome {
+    Ranks::new(2)?.all((), |rank, ()| {
+        let (group, data) = (rank.group(), rank.filled(Kind::Heap, &1i32.to_ne_bytes())?);
+        let sum = || group.all_reduce(&data, &data, (I32, Sum), None);
+        sum()?;
+        // SAFETY: the child makes only calls that fail before they take a lock.
+        let ForkResult::Parent { child } = (unsafe { fork() })? else {
+            let is_refused = sum().is_err_and(|it| group.abort(it).to_string().contains("forked"));
+            // SAFETY: it ends the process.
+            unsafe { nix::libc::_exit((!is_refused).into()) }
+        };
+        assert_eq!(waitpid(child, None)?, WaitStatus::Exited(child, 0));
+        sum()?;
+        assert_eq!(data.to_elements::<i32>()?, [4]);
+        Ok(())
+    })
 }
 
 fn an_abort_ends_the_call_of_another_thread() -> Outcome {

@@ -43,10 +43,15 @@ fn ring(kind: Kind) -> Outcome {
             }
             sends.into_iter().try_for_each(|send| send.wait().map(drop))?;
         }
-        for wrong in [own, 3] {
-            let refused = group.send(Slice::EMPTY, wrong, 0, None);
-            assert_error(refused, ErrorKind::InvalidArgument, &["no other rank"]);
+        for (len, from) in [(1, Some(own)), (300_000, Some(own)), (5, None)] {
+            let (data, buffer) =
+                (rank.filled(kind, &vec![9; len])?, rank.filled(kind, &vec![0; len])?);
+            let send = group.send(&data, own, 2, None)?;
+            assert_eq!(group.recv(&buffer, from, 2, None)?.wait()?.rank, own);
+            assert!(send.wait()?.len == len && buffer.to_vec()? == vec![9; len]);
         }
+        let refused = group.send(Slice::EMPTY, 3, 0, None);
+        assert_error(refused, ErrorKind::InvalidArgument, &["no other rank"]);
         Ok(())
     })
 }

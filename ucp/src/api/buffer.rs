@@ -10,7 +10,7 @@ use crate::{
     Access, Blocks, Error, ErrorKind, MemoryType, Piece, Result, Stride,
     base::check_range,
     memory::protection,
-    memory::{Checked, Domains, KnownMapping, Storage},
+    memory::{Checked, DeviceTickets, Domains, KnownMapping, Storage},
     uct::copy_bytes,
 };
 
@@ -111,6 +111,13 @@ impl Buffer {
     #[doc(hidden)]
     pub fn watch(&self) -> BufferWatch {
         BufferWatch(Arc::downgrade(&self.1))
+    }
+
+    /// Makes now what a peer needs to map its GPU memory, and keeps that until the result is dropped.
+    /// An operation that starts later then needs no call of the driver for it.
+    #[doc(hidden)]
+    pub fn keep_tickets(&self) -> Box<dyn Send + Sync> {
+        Box::new(DeviceTickets::unless_blocked(&self.0))
     }
 
     /// Describes blocks in it, for transfers that name them by index.

@@ -9,7 +9,9 @@ use crate::{
     Buffer, Element, Error, ErrorKind, FileBackendInfo, MemTypeChoice, MemoryType, PluginInfo,
     Reason, Refusal, Result, SettingValue, builtin_transports,
     config::{Config, Typed},
-    memory::{Domain, Domains, Storage, builtin_file_backends, files, plugins},
+    memory::{
+        Domain, Domains, Storage, builtin_file_backends, deferred_free::Deferral, files, plugins,
+    },
     sys::{Background, Interfaces},
     uct::{Backing, Caps, DeviceInfo, FileBackend, Identity, Memory, Transport},
     worker::Service,
@@ -161,6 +163,13 @@ impl Context {
     pub fn expect_fallbacks(&self, transport: &str, reason: Reason) {
         let cause = self.domains.transport_named(transport).map(|it| (it as u8, reason));
         self.domains.fallbacks.lock().extend(cause);
+    }
+
+    /// Defers the library's frees, unpins and unmaps of GPU memory until the result is dropped. They
+    /// wait for every stream, and keep all other threads out of the driver meanwhile.
+    #[doc(hidden)]
+    pub fn defer_frees(&self) -> Box<dyn Send> {
+        Box::new(Deferral::begin(&self.domains.background))
     }
 
     /// Which transport copies between this device type and host memory, and why not the others.

@@ -56,7 +56,7 @@ const RELEASE_TIMEOUT: Duration = Duration::from_millis(100);
 const GRAPH_POLL: Duration = Duration::from_millis(2);
 
 struct State {
-    /// How many waits each stream has. `None` stands for graphs.
+    /// How many waits each stream has. `None` stands for graphs and unknown streams.
     waits: Vec<(Option<StreamKey>, usize)>,
     in_graphs: Vec<Weak<dyn GraphWait>>,
     /// Releases that are running or about to.
@@ -76,9 +76,24 @@ static CHANGED: Condvar = Condvar::new();
 /// Represents a wait that a stream has not passed yet. While any exists, releases are deferred and
 /// engines make no call of the driver.
 pub(crate) struct StreamWait {
+    _deferral: Deferral,
     pub gate: gate::Closed,
+}
+
+/// While any exists, releases are deferred.
+pub(crate) struct Deferral {
     stream: Option<StreamKey>,
     background: Background,
+}
+
+impl Deferral {
+    /// For a wait that the caller is about to enqueue itself. No release must get ahead of that, so
+    /// this waits longer for those that are running.
+    pub(crate) fn begin(background: &Background) -> Self {
+        let (mut state, timeout) = (STATE.lock(), 20 * RELEASE_TIMEOUT);
+        CHANGED.wait_while_for(&mut state, |it| it.waits.is_empty() && it.releases > 0, timeout);
+        state.defer(None, background)
+    }
 }
 
 impl State {
@@ -87,11 +102,15 @@ impl State {
     }
 
     fn add_wait(&mut self, stream: Option<StreamKey>, background: &Background) -> StreamWait {
+        StreamWait { _deferral: self.defer(stream, background), gate: gate::close() }
+    }
+
+    fn defer(&mut self, stream: Option<StreamKey>, background: &Background) -> Deferral {
         match self.waits.iter_mut().find(|(known, _)| *known == stream) {
             Some((_, count)) => *count += 1,
             None => self.waits.push((stream, 1)),
         }
-        StreamWait { gate: gate::close(), stream, background: background.clone() }
+        Deferral { stream, background: background.clone() }
     }
 
     /// How many other streams of the same device are waiting.
@@ -130,7 +149,7 @@ impl StreamWait {
     }
 }
 
-impl Drop for StreamWait {
+impl Drop for Deferral {
     fn drop(&mut self) {
         let mut state = STATE.lock();
         let ended = state.waits.extract_if(.., |(stream, count)| {

@@ -151,9 +151,16 @@ impl Member {
             Ok((input, output, workspace, order))
         };
         let (input, output, workspace, order) = self.or_refuse(py, convert())?;
-        let routes = self.in_order(py, order, move |stream| {
+        let routes = blocking(py, move || {
             let workspace = workspace.as_ref().map_or(Workspace::Auto, |it| it.slice().into());
-            run(input.slice(), output.slice(), workspace, stream)
+            let run = |stream| run(input.slice(), output.slice(), workspace, stream);
+            match order {
+                Order::Now => run(None),
+                Order::On(place) => run(Some(place.0)),
+                Order::After(place) => {
+                    run(Some(place.0)).and_then(|routes| self.group.synchronize().map(|()| routes))
+                }
+            }
         })?;
         report(py, &routes)
     }
@@ -170,20 +177,14 @@ impl Member {
         producers.first().map_or(Ok(()), |&(_, address)| order.require_gpu_of(address))?;
         Ok(order)
     }
+}
 
-    /// Makes a call, and waits for it unless it stays on a stream.
-    pub(super) fn in_order<T: Send>(
-        &self,
-        py: Python<'_>,
-        order: Order,
-        run: impl FnOnce(Option<ferrolane::Stream>) -> ferrolane::Result<T> + Send,
-    ) -> Result<T> {
-        blocking(py, move || match order {
-            Order::Now => run(None),
-            Order::On(place) => run(Some(place.0)),
-            Order::After(place) => {
-                run(Some(place.0)).and_then(|value| self.group.synchronize().map(|()| value))
-            }
-        })
+impl From<&Order> for ferrolane_groups::Order {
+    fn from(order: &Order) -> Self {
+        match order {
+            Order::Now => Self::Now,
+            Order::After(place) => Self::After(place.0),
+            Order::On(place) => Self::On(place.0),
+        }
     }
 }

@@ -2,11 +2,14 @@
 
 use std::sync::{Arc, atomic::Ordering::Relaxed};
 
-use ferrolane::{Slice, Stream};
-use ferrolane_groups::{DataType, ReduceOp};
+use ferrolane::Slice;
+use ferrolane_groups::{DataType, Order, ReduceOp};
 use pyo3::prelude::*;
 
-use super::{Group, calls::Member};
+use super::{
+    Group,
+    calls::{Member, blocking},
+};
 use crate::{
     array::{Array, dtype::Typed},
     buffer::{Buffer, Memory},
@@ -41,6 +44,7 @@ impl Member {
         &self,
         object: Object<'_, 'py>,
         typed: Option<&mut Typed<'py>>,
+        may_borrow: bool,
     ) -> Result<(Memory, Option<Arc<str>>)> {
         if object.is_instance_of::<Buffer>() {
             return Ok((Memory::of(&self.context, object)?, None));
@@ -49,7 +53,7 @@ impl Member {
             Some(typed) => typed.read(object).map(|(array, dtype, _)| (array, Some(dtype)))?,
             None => (Array::of(object)?, None),
         };
-        if array.producer.is_some() && self.borrows_arrays.load(Relaxed) {
+        if array.producer.is_some() && may_borrow && self.borrows_arrays.load(Relaxed) {
             array.owner = Owner::default();
         }
         Ok((Memory::register(&self.context, array)?, dtype))
@@ -61,7 +65,8 @@ impl Member {
         [input, output]: [Option<Object<'_, 'py>>; 2],
         mut typed: Option<Typed<'py>>,
     ) -> Result<(Operands, Option<Arc<str>>)> {
-        let mut read = |it: Option<_>| it.map(|it| self.operand(it, typed.as_mut())).transpose();
+        let mut read =
+            |it: Option<_>| it.map(|it| self.operand(it, typed.as_mut(), true)).transpose();
         let in_place = input.zip(output).is_some_and(|(input, output)| input.is(output));
         let input = read(input)?;
         let output = if in_place { input.clone() } else { read(output)? };
@@ -104,8 +109,7 @@ impl Member {
         py: Python<'_>,
         operands: Result<(Operands, T)>,
         stream: Option<Object<'_, '_>>,
-        run: impl for<'a> FnOnce(Slice<'a>, Slice<'a>, T, Option<Stream>) -> ferrolane::Result<()>
-        + Send,
+        run: impl for<'a> FnOnce(Slice<'a>, Slice<'a>, T, Order) -> ferrolane::Result<()> + Send,
     ) -> Result<()> {
         self.forget_dropped(py);
         let ordered = operands.and_then(|(Operands(memories), more)| {
@@ -114,7 +118,7 @@ impl Member {
         let (order, memories, more) = self.or_refuse(py, ordered)?;
         let [input, output] =
             memories.each_ref().map(|it| it.as_ref().map_or(Slice::EMPTY, Memory::slice));
-        self.in_order(py, order, |stream| run(input, output, more, stream))
+        blocking(py, || run(input, output, more, (&order).into()))
     }
 
     fn copy(
@@ -122,12 +126,10 @@ impl Member {
         py: Python<'_>,
         arrays: [Option<Object<'_, '_>>; 2],
         stream: Option<Object<'_, '_>>,
-        run: impl for<'a> FnOnce(Slice<'a>, Slice<'a>, Option<Stream>) -> ferrolane::Result<()> + Send,
+        run: impl for<'a> FnOnce(Slice<'a>, Slice<'a>, Order) -> ferrolane::Result<()> + Send,
     ) -> Result<()> {
         let operands = self.operands(arrays).map(|operands| (operands, ()));
-        self.collective(py, operands, stream, |input, output, (), stream| {
-            run(input, output, stream)
-        })
+        self.collective(py, operands, stream, |input, output, (), order| run(input, output, order))
     }
 }
 
@@ -148,8 +150,8 @@ impl Group {
         stream: Option<&Bound<'py, PyAny>>,
     ) -> Result<()> {
         let operands = self.0.to_reduce([Some(array), output.or(Some(array))], dtype, op);
-        self.0.collective(array.py(), operands, stream, |input, output, reduction, stream| {
-            self.0.group.all_reduce(input, output, reduction, stream)
+        self.0.collective(array.py(), operands, stream, |input, output, reduction, order| {
+            self.0.group.all_reduce(input, output, reduction, order)
         })
     }
 
@@ -167,8 +169,8 @@ impl Group {
         let (root, is_root) = self.0.root(root)?;
         let output = is_root.then(|| output.unwrap_or(array));
         let operands = self.0.to_reduce([Some(array), output], dtype, op);
-        self.0.collective(array.py(), operands, stream, |input, output, reduction, stream| {
-            self.0.group.reduce(input, output, reduction, root, stream)
+        self.0.collective(array.py(), operands, stream, |input, output, reduction, order| {
+            self.0.group.reduce(input, output, reduction, root, order)
         })
     }
 
@@ -183,8 +185,8 @@ impl Group {
         stream: Option<&Bound<'py, PyAny>>,
     ) -> Result<()> {
         let operands = self.0.to_reduce([Some(input), Some(output)], dtype, op);
-        self.0.collective(input.py(), operands, stream, |input, output, reduction, stream| {
-            self.0.group.reduce_scatter(input, output, reduction, stream)
+        self.0.collective(input.py(), operands, stream, |input, output, reduction, order| {
+            self.0.group.reduce_scatter(input, output, reduction, order)
         })
     }
 
@@ -198,8 +200,8 @@ impl Group {
     ) -> Result<()> {
         let (root, is_root) = self.0.root(root)?;
         let arrays = [Some(array), Some(array).filter(|_| !is_root)];
-        self.0.copy(array.py(), arrays, stream, |data, _, stream| {
-            self.0.group.broadcast(data, root, stream)
+        self.0.copy(array.py(), arrays, stream, |data, _, order| {
+            self.0.group.broadcast(data, root, order)
         })
     }
 
@@ -211,8 +213,8 @@ impl Group {
         output: &Bound<'py, PyAny>,
         stream: Option<&Bound<'py, PyAny>>,
     ) -> Result<()> {
-        self.0.copy(input.py(), [Some(input), Some(output)], stream, |input, output, stream| {
-            self.0.group.all_gather(input, output, stream)
+        self.0.copy(input.py(), [Some(input), Some(output)], stream, |input, output, order| {
+            self.0.group.all_gather(input, output, order)
         })
     }
 
@@ -227,8 +229,8 @@ impl Group {
     ) -> Result<()> {
         let (root, is_root) = self.0.root(root)?;
         let arrays = [Some(input), output.filter(|_| is_root)];
-        self.0.copy(input.py(), arrays, stream, |input, output, stream| {
-            self.0.group.gather(input, output, root, stream)
+        self.0.copy(input.py(), arrays, stream, |input, output, order| {
+            self.0.group.gather(input, output, root, order)
         })
     }
 
@@ -243,9 +245,42 @@ impl Group {
     ) -> Result<()> {
         let (root, is_root) = self.0.root(root)?;
         let arrays = [input.filter(|_| is_root), Some(output)];
-        self.0.copy(output.py(), arrays, stream, |input, output, stream| {
-            self.0.group.scatter(input, output, root, stream)
+        self.0.copy(output.py(), arrays, stream, |input, output, order| {
+            self.0.group.scatter(input, output, root, order)
         })
+    }
+
+    /// Sends `send_counts[r]` items to each rank `r`, and receives `receive_counts[r]` from it. The
+    /// blocks lie side by side. Unlike `all_to_all` it makes no plan on a GPU, so it suits arrays
+    /// that change. There, one of the arrays must have an item.
+    #[pyo3(signature = (input, send_counts, output, receive_counts, *, stream = None))]
+    fn all_to_all_v<'py>(
+        &self,
+        input: &Bound<'py, PyAny>,
+        send_counts: &Bound<'py, PyAny>,
+        output: &Bound<'py, PyAny>,
+        receive_counts: &Bound<'py, PyAny>,
+        stream: Option<&Bound<'py, PyAny>>,
+    ) -> Result<()> {
+        // Otherwise it makes a plan, whose peers keep the output mapped after the call.
+        let may_borrow = self._only_enqueues(input.py());
+        let side = |array, counts| {
+            let lens = Vec::from_iter(self.pieces(array, counts, None)?.iter().map(|it| it.len));
+            Result::<_>::Ok((self.0.operand(array, None, may_borrow)?.0, lens))
+        };
+        let operands = side(input, send_counts).and_then(|(input, sends)| {
+            let (output, receives) = side(output, receive_counts)?;
+            output.require_writable()?;
+            Ok((Operands([Some(input), Some(output)]), (sends, receives)))
+        });
+        self.0.collective(input.py(), operands, stream, |input, output, lens, order| {
+            self.0.group.all_to_all_v((input, &lens.0), (output, &lens.1), order)
+        })
+    }
+
+    /// For the PyTorch backend: whether a collective on a stream is known to wait for no rank.
+    fn _only_enqueues(&self, py: Python<'_>) -> bool {
+        py.detach(|| self.0.group.only_enqueues())
     }
 
     /// For the PyTorch backend, whose allocator keeps memory for the streams that use it: from now

@@ -23,22 +23,26 @@ pub(super) fn seconds(time: f64) -> Result<Duration> {
 
 /// A send or a receive that has been started. It goes on if it is dropped.
 #[pyclass(frozen, module = "ferrolane.groups")]
-pub(crate) struct Transfer(Detached<Mutex<ferrolane_groups::Transfer>>);
+pub(crate) struct Transfer {
+    transfer: Detached<Mutex<ferrolane_groups::Transfer>>,
+    /// That of its array, if it is on a GPU.
+    address: Option<usize>,
+}
 
 impl Transfer {
     fn start(
         py: Python<'_>,
-        order: &Order,
+        (memory, stream): (&Memory, Option<Stream>),
         start: impl FnOnce(ferrolane_groups::Order) -> ferrolane::Result<ferrolane_groups::Transfer>
         + Send,
     ) -> Result<Self> {
-        use ferrolane_groups::Order::{After, Now, On};
+        let order = &memory.order(py, stream)?;
         let transfer = py.detach(|| match order {
-            Order::Now => start(Now),
-            Order::After(place) => place.enter().and_then(|_entered| start(After(place.0))),
-            Order::On(place) => place.enter().and_then(|_entered| start(On(place.0))),
+            Order::Now => start(order.into()),
+            Order::After(it) | Order::On(it) => it.enter().and_then(|_entered| start(order.into())),
         })?;
-        Ok(Self(Mutex::new(transfer).into()))
+        let address = memory.producer.map(|_| memory.address());
+        Ok(Self { transfer: Mutex::new(transfer).into(), address })
     }
 }
 
@@ -49,12 +53,19 @@ impl Transfer {
     #[pyo3(signature = (timeout = None))]
     fn wait(&self, py: Python<'_>, timeout: Option<f64>) -> Result<(usize, usize)> {
         let timeout = timeout.map_or(Ok(Duration::MAX), seconds)?;
-        blocking(py, || self.0.lock().wait_timeout(timeout)).map(|it| (it.rank, it.len))
+        blocking(py, || self.transfer.lock().wait_timeout(timeout)).map(|it| (it.rank, it.len))
+    }
+
+    /// Makes the stream's later work wait until it has ended. If it fails after this has returned,
+    /// the stream goes on and the group is broken.
+    fn wait_on(&self, py: Python<'_>, stream: Stream) -> Result<()> {
+        let place = stream.place(self.address)?;
+        blocking(py, || place.enter().and_then(|_entered| self.transfer.lock().wait_on(place.0)))
     }
 
     /// Whether it has ended, with a result or an error.
     fn done(&self, py: Python<'_>) -> bool {
-        py.detach(|| self.0.try_lock().is_some_and(|mut transfer| transfer.test().is_some()))
+        py.detach(|| self.transfer.try_lock().is_some_and(|mut transfer| transfer.test().is_some()))
     }
 }
 
@@ -71,7 +82,7 @@ impl Group {
     ) -> Result<Transfer> {
         let (py, data) = (array.py(), Memory::of(&self.0.context, array)?);
         let send = |order| self.0.group.send(data.slice(), rank, tag, order);
-        Transfer::start(py, &data.order(py, stream)?, send)
+        Transfer::start(py, (&data, stream), send)
     }
 
     /// Starts a receive from one rank, or with `None` from any.
@@ -85,6 +96,6 @@ impl Group {
     ) -> Result<Transfer> {
         let (py, buffer) = (array.py(), Memory::target(&self.0.context, array)?);
         let receive = |order| self.0.group.recv(buffer.slice(), rank, tag, order);
-        Transfer::start(py, &buffer.order(py, stream)?, receive)
+        Transfer::start(py, (&buffer, stream), receive)
     }
 }

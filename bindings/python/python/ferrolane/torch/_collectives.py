@@ -3,6 +3,7 @@
 Each takes the handle of the current stream last, on which it also makes any copies.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,13 +11,12 @@ import torch
 from torch import Tensor
 from torch.distributed import ReduceOp
 
-from ..groups import Group, all_to_all_workspace_nbytes
+from ..groups import Group
 
 Stream = int | None
 
 _OPS: dict[Any, Any] = {
     ReduceOp.SUM: "sum",
-    ReduceOp.PREMUL_SUM: "sum",
     ReduceOp.AVG: "average",
     ReduceOp.PRODUCT: "product",
     ReduceOp.MIN: "min",
@@ -25,10 +25,14 @@ _OPS: dict[Any, Any] = {
     ReduceOp.BOR: "or",
     ReduceOp.BXOR: "xor",
 }
-_PREMUL_SUM = ReduceOp.PREMUL_SUM
 
 # Copies must work on parameters and on inference tensors, whichever thread makes them.
 _untracked = torch.inference_mode
+
+
+@functools.cache
+def _name_of(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def _densely(input: Tensor, output: Tensor, call: Callable[[Tensor, Tensor], object]) -> None:
@@ -44,11 +48,11 @@ def _densely(input: Tensor, output: Tensor, call: Callable[[Tensor, Tensor], obj
 
 def _operand(tensor: Tensor, op: ReduceOp) -> tuple[Tensor, Any]:
     """What is to be reduced, and the group's name for the operation."""
-    kind = op.op
-    if kind == _PREMUL_SUM:
-        with _untracked():
-            tensor = (tensor * op.__getstate__()[1]).to(tensor.dtype)
-    return tensor, _OPS[kind]
+    if name := _OPS.get(op.op):
+        return tensor, name
+    # It is `PREMUL_SUM`.
+    with _untracked():
+        return (tensor * op.__getstate__()[1]).to(tensor.dtype), "sum"
 
 
 def _join(tensors: Sequence[Tensor]) -> Tensor:
@@ -64,6 +68,12 @@ def _spread(joined: Tensor, tensors: Sequence[Tensor]) -> None:
     with _untracked():
         for tensor, part in zip(tensors, joined.split([it.numel() for it in tensors]), strict=True):
             tensor.copy_(part.view(tensor.shape))
+
+
+def _require_one_type(group: Group, *tensors: Tensor) -> None:
+    """A group moves bytes, and `torch.cat` would convert them."""
+    if len(types := {tensor.dtype for tensor in tensors}) > 1:
+        group.refuse(f"the tensors differ in type: {', '.join(sorted(map(str, types)))}")
 
 
 def _is_even(group: Group, tensors: Sequence[Tensor]) -> bool:
@@ -82,6 +92,8 @@ def all_reduce(group: Group, tensor: Tensor, op: ReduceOp, stream: Stream) -> No
     if tensor.is_sparse:
         return _all_reduce_sparse(group, tensor, op, stream)
     input, name = _operand(tensor, op)
+    if input is tensor and tensor.is_contiguous():
+        return group.all_reduce(tensor, name, dtype=_name_of(tensor.dtype), stream=stream)
     _densely(input, tensor, lambda a, b: group.all_reduce(a, name, output=b, stream=stream))
 
 
@@ -121,6 +133,7 @@ def reduce_scatter(
 def reduce_scatter_list(
     group: Group, inputs: list[Tensor], output: Tensor, op: ReduceOp, stream: Stream
 ) -> None:
+    _require_one_type(group, output, *inputs)
     if _is_even(group, inputs):
         return reduce_scatter(group, _join(inputs), output, op, stream)
     for root, input in enumerate(inputs):
@@ -134,10 +147,12 @@ def broadcast(group: Group, tensor: Tensor, root: int, stream: Stream) -> None:
 
 
 def all_gather(group: Group, input: Tensor, output: Tensor, stream: Stream) -> None:
+    _require_one_type(group, input, output)
     _densely(input, output, lambda a, b: group.all_gather(a, b, stream=stream))
 
 
 def all_gather_list(group: Group, input: Tensor, outputs: list[Tensor], stream: Stream) -> None:
+    _require_one_type(group, input, *outputs)
     is_even, own = _is_even(group, outputs), outputs[group.rank]
     if input.numel() != own.numel():
         group.refuse(f"the input has {input.numel()} elements, but its output {own.numel()}")
@@ -150,6 +165,8 @@ def all_gather_list(group: Group, input: Tensor, outputs: list[Tensor], stream: 
 
 
 def gather(group: Group, input: Tensor, output: Tensor, root: int, stream: Stream) -> None:
+    if root == group.rank:
+        _require_one_type(group, input, output)
     _densely(input, output, lambda a, b: group.gather(a, b, root, stream=stream))
 
 
@@ -159,6 +176,7 @@ def gather_list(
     if root != group.rank:
         return gather(group, input, input.new_empty(0), root, stream)
     _require_even(group, outputs)
+    _require_one_type(group, *outputs)
     gather(group, input, joined := _room_for(outputs), root, stream)
     _spread(joined, outputs)
 
@@ -166,6 +184,7 @@ def gather_list(
 def scatter(group: Group, inputs: list[Tensor], output: Tensor, root: int, stream: Stream) -> None:
     if root == group.rank:
         _require_even(group, inputs)
+        _require_one_type(group, output, *inputs)
     input = _join(inputs) if root == group.rank else output
     _densely(input, output, lambda a, b: group.scatter(a, b, root, stream=stream))
 
@@ -187,15 +206,14 @@ def all_to_all(
             group.refuse(f"the splits {rows} do not add up to the tensor's {total} rows")
         return [count * tensor.shape[1:].numel() for count in rows]
 
-    sends, receives, workspace = counts(input, input_rows), counts(output, output_rows), None
-    if stream is not None and torch.cuda.is_current_stream_capturing():
-        nbytes = all_to_all_workspace_nbytes(receives, output.itemsize)
-        workspace = output.new_empty(nbytes, dtype=torch.uint8)
-
-    def call(a: Tensor, b: Tensor) -> None:
-        group.all_to_all(a, sends, b, receives, workspace=workspace, stream=stream)
-
-    _densely(input, output, call)
+    _require_one_type(group, input, output)
+    sends, receives = counts(input, input_rows), counts(output, output_rows)
+    if stream is None:
+        # Its plan is kept for the next call on these tensors.
+        return _densely(input, output, lambda a, b: group.all_to_all(a, sends, b, receives))
+    # A tensor with no element is on no GPU.
+    input = input if input.numel() else input.new_empty(1)
+    _densely(input, output, lambda a, b: group.all_to_all_v(a, sends, b, receives, stream=stream))
 
 
 def all_to_all_list(
@@ -203,6 +221,7 @@ def all_to_all_list(
 ) -> None:
     if not len(inputs) == len(outputs) == group.size:
         group.refuse(f"the lists have {len(inputs)} and {len(outputs)} tensors, not {group.size}")
+    _require_one_type(group, *inputs, *outputs)
     sends, receives = ([tensor.numel() for tensor in it] for it in (inputs, outputs))
     all_to_all(group, _join(inputs), sends, joined := _room_for(outputs), receives, stream)
     _spread(joined, outputs)

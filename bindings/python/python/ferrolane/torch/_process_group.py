@@ -1,17 +1,18 @@
 """The methods that `torch.distributed` calls, from Python and from C++."""
 
 import atexit
-import contextlib
 import functools
 import multiprocessing.util
 import os
 import sys
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
 from typing import Any
 
 import torch
 from torch import Tensor, distributed
+from torch.distributed import ReduceOp
 
 from .. import Error
 from ..groups import Group, Transfer
@@ -35,35 +36,27 @@ def _flat(lists: list[Tensors]) -> Tensors:
     return [tensor for tensors in lists for tensor in tensors]
 
 
-def _op(options: Any) -> distributed.ReduceOp:
+def _op(options: Any) -> ReduceOp:
     """Callers of `allreduce` itself may give an operation, or nothing."""
-    op = getattr(options, "reduceOp", distributed.ReduceOp.SUM if options is None else options)
-    return op if type(op) is distributed.ReduceOp else distributed.ReduceOp(op)
+    op = getattr(options, "reduceOp", options)
+    return op if type(op) is ReduceOp else ReduceOp(ReduceOp.SUM if op is None else op)
 
 
 class ProcessGroup(distributed.ProcessGroup):
     """What `init_process_group("ferrolane")` and `new_group` make."""
 
     # PyTorch asks these of the backend of a group.
-    supports_splitting = supports_coalescing = supports_time_estimate = False
+    supports_splitting = True
+    supports_coalescing = supports_time_estimate = False
+    options = None
 
-    def __init__(
-        self,
-        store: distributed.Store,
-        rank: int,
-        size: int,
-        timeout: timedelta,
-        global_ranks: Sequence[int] = (),
-    ) -> None:
-        super().__init__(rank, size)
+    def __init__(self, store: distributed.Store, group: Group, global_ranks: Sequence[int]) -> None:
+        super().__init__(group.rank, group.size)
         self._store, self._ranks, self._queue = store, global_ranks, Queue(global_ranks)
         self._name = self._description = ""
         self._coalesced: list[Work] | None = None
-        try:
-            self._group: Group | None = _meeting.meet(store, rank, size, timeout)
-        except Error as error:
-            raise translate(error, global_ranks) from error
-        self._group._borrow_arrays()
+        self._group: Group | None = group
+        group._borrow_arrays()
         if not _open:
             # A child of `multiprocessing` may skip `atexit`.
             multiprocessing.util.Finalize(None, _leave_all, exitpriority=0)
@@ -72,8 +65,45 @@ class ProcessGroup(distributed.ProcessGroup):
     @classmethod
     def create(cls, given: Any, _options: object) -> "ProcessGroup":
         """The function that is registered with PyTorch."""
-        place = given.group_rank, given.group_size
-        return cls(given.store, *place, given.timeout, given.global_ranks_in_group)
+        try:
+            group = _meeting.meet(given.store, given.group_rank, given.group_size, given.timeout)
+        except Error as error:
+            raise translate(error, given.global_ranks_in_group) from error
+        return cls(given.store, group, given.global_ranks_in_group)
+
+    def split_group(
+        self,
+        ranks: list[int],
+        timeout: timedelta | None = None,
+        opts: object = None,
+        group_name: str | None = None,
+        group_desc: str | None = None,
+        device_types: object = None,
+    ) -> "ProcessGroup | None":
+        """All ranks call it. One that joins no group lists the ranks of another's."""
+        own, parts = self.rank(), []
+        color, key = (ranks[0], ranks.index(own)) if own in ranks else (None, 0)
+        self._queue.run(self.group, lambda group, _: parts.append(group.split(color, key)), [()])
+        if not (part := parts[0]):
+            return None
+        store = distributed.PrefixStore(f"{group_name}/", self._store)
+        global_ranks = [self._ranks[it] for it in ranks] if self._ranks else ranks
+        split = ProcessGroup(store, part, global_ranks)
+        split.setGroupName(group_name or "")
+        split.setGroupDesc(group_desc or f"{self._description}:split")
+        if timeout:
+            split.set_timeout(timeout)
+        return split
+
+    def eager_connect_single_device(self, device: torch.device) -> None:
+        """PyTorch tells a group that is written in Python of its `device_id` only here."""
+        self.bound_device_id = device
+
+    def perform_nocolor_split(self, _device: torch.device) -> None:
+        """`new_group` meets through the store, so the ranks that it leaves out have no part."""
+
+    def _set_sequence_number_for_group(self) -> None:
+        """The ranks compare their calls in place of numbering them."""
 
     @property
     def group(self) -> Group:
@@ -91,14 +121,8 @@ class ProcessGroup(distributed.ProcessGroup):
         options: Any,
     ) -> Work:
         """Calls the collective with each of these tuples of arguments, as one piece of work."""
-        group, calls = self.group, list(calls)
-
-        def call(stream: int | None) -> None:
-            for arguments in calls:
-                collective(group, *arguments, stream)
-
         is_async = getattr(options, "asyncOp", True)
-        return self._note(self._queue.run(call, inputs, outputs, is_async))
+        return self._note(self._queue.run(self.group, collective, calls, inputs, outputs, is_async))
 
     def _note(self, work: Work) -> Work:
         if self._coalesced is not None:
@@ -203,6 +227,8 @@ class ProcessGroup(distributed.ProcessGroup):
 
     def _transfer(self, start: Callable[[Tensor], Transfer], tensors: Tensors) -> Work:
         (tensor,) = tensors
+        if tensor.is_cuda:
+            self._queue.gpu = tensor.device
         try:
             return self._note(TransferWork(tensors, start(tensor), self._ranks))
         except Error as error:
@@ -226,6 +252,7 @@ class ProcessGroup(distributed.ProcessGroup):
         """Fails the group's operations on all ranks."""
         if self._group:
             self._group.abort("it has aborted the process group")
+            self._queue.gpu = None
         self._leave(None, EXIT_TIMEOUT)
 
     def _leave(self, failure: BaseException | None, timeout: float | None) -> None:
@@ -240,9 +267,12 @@ class ProcessGroup(distributed.ProcessGroup):
             group.abort(f"{QUOTE}{type(failure).__name__}: {str(failure)[:1000]}")
         if not self._queue.close(timeout):
             group.abort("it has left with collectives that were not waited for")
-        # A group that is broken has told its callers so.
-        with contextlib.suppress(Error):
+        try:
             group.synchronize()
+        except Error as error:
+            # On a GPU, the call that has failed may have been the last one, and have returned.
+            if self._queue.gpu and not failure:
+                warnings.warn(str(translate(error, self._ranks)), RuntimeWarning, stacklevel=1)
 
     def set_timeout(self, timeout: timedelta) -> None:
         self.group.set_timeout(timeout.total_seconds())

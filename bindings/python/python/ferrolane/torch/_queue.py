@@ -1,13 +1,13 @@
 """Makes a group's collectives in the order of their calls.
 
-A collective waits until all ranks have called it, so a thread of the group makes the asynchronous
-ones. Streams share the GPU's hardware queues, so ranks that enqueued two groups' collectives in
-different orders could wait for each other for good. Those on GPUs therefore keep their order across
-all groups.
+A thread of the group makes the asynchronous ones that would wait for the other ranks. Streams share
+the GPU's hardware queues, so ranks that enqueued two groups' collectives in different orders could
+wait for each other for good. Those on GPUs therefore keep their order across all groups.
 """
 
+import functools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from queue import SimpleQueue
 from typing import ClassVar
 
@@ -15,11 +15,16 @@ import torch
 from torch import Tensor
 
 from .. import Error
+from ..groups import Group
 from ._errors import translate
 from ._work import QueuedWork, Work
 
-# It takes the handle of the current stream, or `None` on the CPU.
-Call = Callable[[int | None], object]
+# It takes a group, a tuple's arguments, and the handle of the current stream or `None` on the CPU.
+Collective = Callable[..., object]
+Calls = Iterable[tuple[object, ...]]
+
+# That of every plain call. The current stream follows it, and nobody asks for its result.
+_PLAIN = Work([])
 
 
 class _Thread(threading.Thread):
@@ -46,32 +51,50 @@ class Queue:
         self._stream: torch.cuda.Stream | None = None
         self.gpu: torch.device | None = None
 
-    def run(self, call: Call, inputs: list[Tensor], outputs: list[Tensor], is_async: bool) -> Work:
-        """The call uses these tensors, which are on one device."""
+    def run(
+        self,
+        group: Group,
+        collective: Collective,
+        calls: Calls,
+        inputs: Sequence[Tensor] = (),
+        outputs: Sequence[Tensor] = (),
+        is_async: bool = False,
+    ) -> Work:
+        """Calls the collective with each tuple. It uses these tensors, which are on one device."""
         stream = None
         if (tensors := inputs or outputs) and tensors[0].is_cuda:
             self.gpu = tensors[0].device
             stream = torch.cuda.current_stream(self.gpu)
+        may_defer = is_async and not (stream and torch.cuda.is_current_stream_capturing())
         # A future's callback that waited for a collective would wait for its own thread.
-        if type(threading.current_thread()) is not _Thread:
-            if is_async and not (stream and torch.cuda.is_current_stream_capturing()):
-                return self._submit(call, inputs + outputs, outputs, stream)
-            if self._last:
-                self._last.wait()
-            if stream and Queue._last_on_gpu:
-                Queue._last_on_gpu.wait()
-        self._make(call, stream)
-        return Work(outputs, stream)
+        if (may_defer or self._is_busy(stream)) and type(threading.current_thread()) is not _Thread:
+            if may_defer:
+                call = functools.partial(self._make, group, collective, list(calls))
+                return self._submit(group, call, [*inputs, *outputs], list(outputs), stream)
+            for earlier in filter(None, (self._last, Queue._last_on_gpu if stream else None)):
+                earlier.wait()
+        self._make(group, collective, calls, stream)
+        return Work(list(outputs), stream) if is_async else _PLAIN
 
-    def _make(self, call: Call, stream: "torch.cuda.Stream | None") -> None:
+    def _is_busy(self, stream: "torch.cuda.Stream | None") -> bool:
+        """Whether a thread has yet to make a collective that one on this stream must follow."""
+        if self._last and not self._last.is_set():
+            return True
+        return bool(stream and Queue._last_on_gpu and not Queue._last_on_gpu.is_set())
+
+    def _make(
+        self, group: Group, collective: Collective, calls: Calls, stream: "torch.cuda.Stream | None"
+    ) -> None:
         try:
-            call(stream.cuda_stream if stream else None)
+            for arguments in calls:
+                collective(group, *arguments, stream.cuda_stream if stream else None)
         except Error as error:
             raise translate(error, self._ranks) from error
 
     def _submit(
         self,
-        call: Call,
+        group: Group,
+        call: Callable[["torch.cuda.Stream | None"], None],
         tensors: list[Tensor],
         outputs: list[Tensor],
         current: "torch.cuda.Stream | None",
@@ -83,17 +106,17 @@ class Queue:
 
         def make() -> "torch.cuda.Event | None":
             if not stream:
-                self._make(call, None)
+                call(None)
                 return None
             with torch.cuda.stream(stream):
                 stream.wait_event(start)
                 for tensor in tensors:
                     if tensor.is_cuda:
                         tensor.record_stream(stream)
-                self._make(call, stream)
+                call(stream)
                 return stream.record_event()
 
-        def job() -> None:
+        def job(earlier: threading.Event | None) -> None:
             if earlier:
                 earlier.wait()
             try:
@@ -104,12 +127,16 @@ class Queue:
                 work.made.set_result(end)
             settled.set()
 
+        # A thread could not enqueue it while the program keeps the process out of CUDA's driver.
+        if stream and not self._is_busy(stream) and group._only_enqueues():
+            job(None)
+            return work
         with self._lock:
             earlier, self._last = Queue._last_on_gpu if stream else None, settled
             if stream:
                 Queue._last_on_gpu = settled
             self._thread = self._thread or _Thread()
-            self._thread.jobs.put(job)
+            self._thread.jobs.put(functools.partial(job, earlier))
         return work
 
     def close(self, timeout: float | None = None) -> bool:

@@ -112,20 +112,29 @@ class QueuedWork(Work):
 
 
 class TransferWork(Work):
-    """A send or a receive. When it has ended, its data is ready for every stream."""
+    """A send or a receive. When it has ended, its data is ready for every stream.
+
+    As with NCCL, a wait on a GPU blocks only the current stream, unless it has a time-out.
+    """
 
     def __init__(self, tensors: list[Tensor], transfer: Transfer, ranks: Sequence[int]) -> None:
         super().__init__(tensors)
         self._transfer, self._ranks = transfer, ranks
 
     def wait(self, timeout: timedelta | None = None) -> bool:
+        (tensor,) = self.outputs
         try:
-            self._transfer.wait(_seconds(timeout))
+            if tensor.is_cuda and not timeout:
+                self._transfer.wait_on(torch.cuda.current_stream(tensor.device))
+            else:
+                self._transfer.wait(_seconds(timeout))
         except Error as error:
             if isinstance(error, TimeoutError) and not self.is_completed():
                 raise _timed_out(timeout) from None
             if failure := self.exception():
                 raise failure from error
+            if not isinstance(error, TimeoutError):
+                raise translate(error, self._ranks) from error
         return True
 
     def is_completed(self) -> bool:

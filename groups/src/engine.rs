@@ -84,7 +84,9 @@ impl Engine {
         self.gpu.iter_mut().try_for_each(Gpu::drop_finished)?;
         let mut vote = Vote::of(self.mesh.rank, vote);
         vote.retiring = self.sharing.has_abandoned();
-        let Some(vote) = vote.tally(&self.mesh, patience)? else { return Ok(None) };
+        let vote = vote.tally(&self.mesh, patience)?;
+        self.mesh.board.iter().for_each(|board| board.defer_frees_while_ahead(&self.mesh.context));
+        let Some(vote) = vote else { return Ok(None) };
         if vote.retiring && vote.left.is_empty() {
             self.plans.forget_users_of(&self.sharing.retire_abandoned(&self.mesh)?);
         }

@@ -179,7 +179,6 @@ impl Direct {
         let (vote, turn, staging) = engine.or_refuse(offered)?;
         let patience = self.patience(engine, prepared, location);
         let vote = engine.open_within(Ok(vote), patience)?;
-        self.board.defer_frees_while_ahead(&engine.mesh.context);
         let spans = Staging::spans(staging.as_ref(), prepared.buffers);
         let plan = |vote| self.plan(&engine.mesh, loans, (prepared, spans), vote);
         let launch = vote.as_ref().map(plan).transpose()?.flatten();

@@ -81,15 +81,15 @@ impl Port {
                 (calls.av_open)(raw, &mut attributes, out, null_mut())
             })?;
             let queue = Queue::open(domain)?;
-            let event_queue = if_offered(EventQueue::open(domain))?;
+            // If a later step fails, these are closed after the endpoint that is bound to them.
+            let mut event_queue = if_offered(EventQueue::open(domain))?;
             let endpoint = Object::open("open an endpoint", |out| {
                 (calls.endpoint)(raw, domain.info.raw(), out, null_mut())
             })?;
             endpoint.bind("bind an address table", &table, 0)?;
             endpoint.bind("bind a completion queue", &queue.object, FI_SEND | FI_RECV)?;
             // A provider that takes none has no such errors.
-            let event_queue =
-                event_queue.filter(|it| endpoint.bind("bind an event queue", &it.0, 0).is_ok());
+            event_queue.take_if(|it| endpoint.bind("bind an event queue", &it.0, 0).is_err());
             if domain.info.has(FI_HMEM) {
                 // Its copies could block behind a waiting stream, under the worker's lock. A
                 // provider that does not know the option, or cannot do without them, says no.

@@ -1,6 +1,9 @@
 //! When the provider fails between two live peers, every operation ends and the rest works.
 
-use std::{fs, mem::ManuallyDrop, net::Shutdown, net::TcpStream, os::fd::FromRawFd};
+use std::{
+    fs, mem::ManuallyDrop, net::Shutdown, net::TcpStream, os::fd::FromRawFd,
+    sync::atomic::Ordering::SeqCst,
+};
 
 use ferrolane::{ErrorKind, Result};
 use ferrolane_harness::{
@@ -25,11 +28,22 @@ pub(crate) fn add_injected(suite: &mut Suite) {
             cases!(suite, [the_last_message_is_lost].set("timeout", "2s"));
             cases!(
                 suite,
-                [a_failed_put_disables_its_port, a_senders_queue_fails].set("proto", "direct")
+                [a_failed_put_disables_its_port, a_senders_queue_fails, a_port_cannot_be_enabled]
+                    .set("proto", "direct")
             );
             cases!(suite, [the_queue_of_a_message_port_fails, an_error_of_no_operation_is_logged]);
         },
     );
+}
+
+/// Closing its parts in the wrong order would warn that one stays in use.
+fn a_port_cannot_be_enabled() -> Outcome {
+    let mut pair = Pair::new(&Launch::new())?;
+    let exhausted = crate::registrations::counter(c"strict_exhausted");
+    exhausted.store(1, SeqCst);
+    assert_error(put(&mut pair, b"anything")?, ErrorKind::OutOfResources, &["enable an endpoint"]);
+    exhausted.store(0, SeqCst);
+    assert_reconnects(pair)
 }
 
 fn working_pair() -> Outcome<Pair> {

@@ -30,6 +30,8 @@ struct region {
 
 // The tests read these: how many registrations have been made, and how many closed.
 atomic_uint strict_registered, strict_closed;
+// While a test has set this, no endpoint can be enabled.
+atomic_uint strict_exhausted;
 
 static int is_busy(void) {
     static atomic_uint calls;
@@ -162,6 +164,7 @@ static int set_option(struct fid *fid, int level, int name, const void *value, s
 
 static int enable_endpoint(struct fid *fid, int command, void *argument) {
     assert(command == FI_ENABLE && state(fid)->eq && !state(fid)->calls_cuda);
+    if (strict_exhausted) return -FI_EMFILE;
     return original.ep.control(fid, command, argument);
 }
 

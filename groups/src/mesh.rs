@@ -18,9 +18,11 @@ use crate::{
 };
 
 const CONTROL: u64 = 0;
-const DATA: u64 = 1;
+pub(crate) const DATA: u64 = 1;
 pub(crate) const ABORT: u64 = 2;
 pub(crate) const EXIT: u64 = 3;
+/// A collective's results may overtake the data of its later rounds.
+pub(crate) const RESULT: u64 = 4;
 /// The tags of the program's own sends start here.
 pub(crate) const USER_TAGS: u64 = 1 << 32;
 /// The longest control message.
@@ -192,12 +194,17 @@ impl Mesh {
         told.into_iter().try_for_each(|(peer, send)| self.wait(peer, Ok(send))).map(|()| heard)
     }
 
-    pub(crate) fn send(&self, peer: usize, data: Slice<'_>) -> Result<Request> {
-        self.link(peer).endpoint.send(DATA, data)
+    pub(crate) fn send(&self, peer: usize, tag: u64, data: Slice<'_>) -> Result<Request> {
+        self.link(peer).endpoint.send(tag, data)
     }
 
-    pub(crate) fn receive(&self, peer: usize, data: Slice<'_>) -> Result<Request<Received>> {
-        self.worker.recv(Match::tag(DATA).source(&self.link(peer).endpoint), data)
+    pub(crate) fn receive(
+        &self,
+        peer: usize,
+        tag: u64,
+        data: Slice<'_>,
+    ) -> Result<Request<Received>> {
+        self.worker.recv(Match::tag(tag).source(&self.link(peer).endpoint), data)
     }
 
     /// Waits for something that `peer` has a part in.

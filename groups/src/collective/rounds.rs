@@ -5,10 +5,14 @@
 //! many ranks there are. While it combines one round, the next one's parts and the last one's results
 //! are under way.
 //!
-//! The workspace has a half for the even rounds and one for the odd ones, each with a slot for every
+//! A message that comes before its receive may be copied once more. So a rank posts the receives for
+//! a round's results, and for the next round's parts, before it sends its parts: no peer can send
+//! either without those. The workspace therefore has three sets of slots, each with one for every
 //! rank's part. A rank's own slot has its result, unless its output does.
 
-use ferrolane::{Buffer, MemoryType, Received, Result, Slice};
+use std::mem::take;
+
+use ferrolane::{Buffer, MemoryType, Received, Request, Result, Slice};
 
 use super::{Pattern, Task};
 use crate::{
@@ -16,11 +20,12 @@ use crate::{
     gpu::Gpu,
     host,
     job::{Buffers, address},
-    mesh::{Mesh, Posted, Stop},
+    mesh::{DATA, Mesh, Posted, RESULT, Stop},
 };
 
 const HOST_ROUND: usize = 4 << 20;
 const GPU_ROUND: usize = 16 << 20;
+const SETS: usize = 3;
 /// A slot is a multiple of this.
 const SLOT_UNIT: usize = 64 << 10;
 
@@ -29,7 +34,7 @@ pub(super) struct Rounds {
     slot_len: usize,
 }
 
-/// The messages of one half of a round.
+/// The sends and the receives of a round's parts, or of its results.
 type Messages = (Posted<()>, Posted<Received>);
 
 impl Rounds {
@@ -38,7 +43,7 @@ impl Rounds {
     pub(super) fn set_up(mesh: &Mesh, gpu: Option<&mut Gpu>) -> Result<Self, Stop> {
         let round = if gpu.is_some() { GPU_ROUND } else { HOST_ROUND };
         let slot_len = round.div_ceil(mesh.size()).next_multiple_of(SLOT_UNIT);
-        let len = 2 * mesh.size() * slot_len;
+        let len = SETS * mesh.size() * slot_len;
         let workspace = match gpu {
             Some(gpu) => gpu
                 .load_reductions()
@@ -61,19 +66,27 @@ impl Rounds {
     ) -> Result<()> {
         let round = |number| Round { rounds: self, mesh, pattern, buffers, number };
         let wait = |(sends, receives)| mesh.wait_for_all(sends, receives);
-        let (mut parts, mut results) = (round(0).hand_in()?, <[Messages; 2]>::default());
+        let (mut parts, mut results) = <([Messages; SETS], [Messages; SETS])>::default();
+        parts[0].1 = round(0).receive_parts()?;
+        let start = |number: usize, parts: &mut [Messages], results: &mut [Messages]| {
+            parts[(number + 1) % SETS].1 = round(number + 1).receive_parts()?;
+            wait(take(&mut results[number % SETS]))?;
+            results[number % SETS].1 = round(number).receive_results()?;
+            round(number).send_parts().map(|sends| parts[number % SETS].0 = sends)
+        };
+        start(0, &mut parts, &mut results)?;
         for number in 0..pattern.task(0).len.div_ceil(self.slot_len) {
-            wait(std::mem::replace(&mut parts, round(number + 1).hand_in()?))?;
-            wait(std::mem::take(&mut results[number % 2]))?;
+            wait(take(&mut parts[number % SETS]))?;
+            start(number + 1, &mut parts, &mut results)?;
             // SAFETY: the caller vouches for the buffers, and no message is using this round's slots.
             unsafe { round(number).combine(gpu) }?;
-            results[number % 2] = round(number).hand_out()?;
+            results[number % SETS].0 = round(number).send_result()?;
         }
         results.into_iter().try_for_each(wait)
     }
 }
 
-/// One past the last has no messages.
+/// Those past the last have no messages.
 struct Round<'a> {
     rounds: &'a Rounds,
     mesh: &'a Mesh,
@@ -88,7 +101,7 @@ impl Round<'_> {
     }
 
     fn slot_offset(&self, rank: usize) -> usize {
-        (self.number % 2 * self.pattern.size + rank) * self.rounds.slot_len
+        (self.number % SETS * self.pattern.size + rank) * self.rounds.slot_len
     }
 
     fn slot(&self, rank: usize, len: usize) -> Slice<'_> {
@@ -96,26 +109,21 @@ impl Round<'_> {
     }
 
     /// Each rank starts with the one after it, so that not all turn to the same one at once.
-    fn post<'a>(
-        &self,
-        outgoing: impl Fn(usize) -> Option<Slice<'a>>,
-        incoming: impl Fn(usize) -> Option<Slice<'a>>,
-    ) -> Result<Messages> {
-        let Self { mesh, pattern: Pattern { size, .. }, .. } = self;
-        let peers = (1..*size).map(|step| (mesh.rank + step) % size);
-        let receive = |peer| Some((peer, mesh.receive(peer, incoming(peer)?)));
-        let receives = Posted::new(peers.clone().filter_map(receive))?;
-        let send = |peer| Some((peer, mesh.send(peer, outgoing(peer)?)));
-        Ok((Posted::new(peers.filter_map(send))?, receives))
+    fn post<T>(&self, start: impl Fn(usize) -> Option<Result<Request<T>>>) -> Result<Posted<T>> {
+        let peers = (1..self.pattern.size).map(|step| (self.mesh.rank + step) % self.pattern.size);
+        Posted::new(peers.filter_map(|peer| Some((peer, start(peer)?))))
     }
 
-    fn hand_in(&self) -> Result<Messages> {
-        let (rank, input, own) = (self.mesh.rank, self.buffers.input, self.task(self.mesh.rank));
-        let part_for = |peer| Some(self.task(peer)).filter(|task| task.reads(rank));
-        self.post(
-            |peer| part_for(peer).map(|task| input.slice(task.from, task.len)),
-            |peer| own.reads(peer).then(|| self.slot(peer, own.len)),
-        )
+    fn send_parts(&self) -> Result<Posted<()>> {
+        self.post(|peer| {
+            let task = Some(self.task(peer)).filter(|task| task.reads(self.mesh.rank))?;
+            Some(self.mesh.send(peer, DATA, self.buffers.input.slice(task.from, task.len)))
+        })
+    }
+
+    fn receive_parts(&self) -> Result<Posted<Received>> {
+        let own = self.task(self.mesh.rank);
+        self.post(|it| own.reads(it).then(|| self.mesh.receive(it, DATA, self.slot(it, own.len))))
     }
 
     /// Where this rank's task puts its result.
@@ -149,12 +157,18 @@ impl Round<'_> {
         Ok(())
     }
 
-    fn hand_out(&self) -> Result<Messages> {
-        let (rank, output, own) = (self.mesh.rank, self.buffers.output, self.task(self.mesh.rank));
-        let result_of = |peer| Some(self.task(peer)).filter(|task| self.pattern.writes(task, rank));
-        self.post(
-            |peer| self.pattern.writes(&own, peer).then(|| self.result(&own)),
-            |peer| result_of(peer).map(|task| output.slice(task.to, task.len)),
-        )
+    fn send_result(&self) -> Result<Posted<()>> {
+        let own = self.task(self.mesh.rank);
+        let send = |peer| self.mesh.send(peer, RESULT, self.result(&own));
+        self.post(|peer| self.pattern.writes(&own, peer).then(|| send(peer)))
+    }
+
+    /// In place, a result lands on this rank's part only after its owner has received that part.
+    fn receive_results(&self) -> Result<Posted<Received>> {
+        self.post(|peer| {
+            let task =
+                Some(self.task(peer)).filter(|it| self.pattern.writes(it, self.mesh.rank))?;
+            Some(self.mesh.receive(peer, RESULT, self.buffers.output.slice(task.to, task.len)))
+        })
     }
 }

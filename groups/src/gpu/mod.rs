@@ -40,7 +40,7 @@ use crate::{
     deadline::{Deadline, POLL_FOR},
     error::{OnGpu, invalid},
     job::Buffers,
-    mesh::{Mesh, Posted, blame},
+    mesh::{DATA, Mesh, Posted, blame},
     plan::{Plan, Step},
     reduction::Reduction,
 };
@@ -364,9 +364,10 @@ fn wait_while(mesh: &Mesh, event: &Event, has_cause: impl Fn() -> bool) -> Resul
 
 fn exchange_messages(mesh: &Mesh, plan: &Plan, buffers: Buffers<'_>) -> Result<()> {
     let has_message = |step: &&Step| step.message.is_some();
-    let receive = |step: &Step| (step.peer, mesh.receive(step.peer, buffers.slice(step.message)));
+    let receive =
+        |step: &Step| (step.peer, mesh.receive(step.peer, DATA, buffers.slice(step.message)));
     let receives = plan.receives.iter().filter(has_message).map(receive);
     let receives = Posted::new(receives)?;
-    let send = |step: &Step| (step.peer, mesh.send(step.peer, buffers.slice(step.message)));
+    let send = |step: &Step| (step.peer, mesh.send(step.peer, DATA, buffers.slice(step.message)));
     mesh.wait_for_all(Posted::new(plan.sends.iter().filter(has_message).map(send))?, receives)
 }

@@ -15,7 +15,7 @@ pub(crate) use self::{
 };
 use crate::{
     job::Buffers,
-    mesh::{Mesh, Posted},
+    mesh::{DATA, Mesh, Posted},
     plan::{Plan, Step},
 };
 
@@ -29,14 +29,15 @@ pub(crate) unsafe fn run(mesh: &Mesh, plan: &Plan, buffers: Buffers<'_>) -> Resu
         unsafe { copier.copy(&movements) }
     };
     let is_remote = |step: &&Step| step.peer != mesh.rank;
-    let receive = |step: &Step| (step.peer, mesh.receive(step.peer, buffers.slice(step.message)));
+    let receive =
+        |step: &Step| (step.peer, mesh.receive(step.peer, DATA, buffers.slice(step.message)));
     let receives = plan.receives.iter().filter(is_remote).map(receive);
     let receives = Posted::new(receives)?;
 
     // Messages leave as soon as they are packed. The parts for one rank all take the same way.
     let (packed, mapped): (Vec<_>, Vec<_>) =
         plan.sends.iter().partition(|step| step.message.is_some());
-    let send = |step: &Step| (step.peer, mesh.send(step.peer, buffers.slice(step.message)));
+    let send = |step: &Step| (step.peer, mesh.send(step.peer, DATA, buffers.slice(step.message)));
     let mut sends: Vec<_> = packed.into_iter().inspect(|step| copy(&[step])).map(send).collect();
     copy(&mapped);
     sends.extend(mapped.into_iter().filter(is_remote).map(send));

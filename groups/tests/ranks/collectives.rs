@@ -61,7 +61,7 @@ pub(crate) fn add(suite: &mut Suite) {
             })
             .gpu_if(!memory.is_host());
         let many_rounds = move || {
-            let count = if memory.is_host() { 1_600_003 } else { 4_200_003 };
+            let count = if memory.is_host() { 2_200_003 } else { 4_200_003 };
             let scenario =
                 Scenario { count, ..draw(AllReduce, (DataType::U64, ReduceOp::Xor), memory) };
             Ranks::launched(&[tcp(), tcp()], &socket())?.all(scenario, run)

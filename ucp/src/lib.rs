@@ -51,9 +51,9 @@ mod worker;
 pub use api::{
     AtomicOp, Blocks, Borrowed, Buffer, BufferWatch, CompletionQueue, Context, ContextBuilder,
     Element, Endpoint, Explanation, File, FileExplanation, Indices, Listener, Mark, Match,
-    MemTypeChoice, Message, OnStream, Path, Region, RemoteBlocks, RemoteRegion, RemoteSignal,
-    RemoteSlice, Request, Signal, Slice, Stride, TransportInfo, Word, WorkScope, Worker,
-    prepare_exit, set_wait_hook,
+    MemTypeChoice, Message, OnStream, Path, ReceiveId, Receiving, Region, RemoteBlocks,
+    RemoteRegion, RemoteSignal, RemoteSlice, Request, Signal, Slice, Stride, TransportInfo, Word,
+    WorkScope, Worker, prepare_exit, set_wait_hook,
 };
 // For `ferrolane-device`.
 #[doc(hidden)]

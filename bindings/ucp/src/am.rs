@@ -70,7 +70,7 @@ impl Handlers {
     pub(crate) fn receive(
         &self,
         worker: &Worker,
-        call: &Call,
+        call: Call,
         data: Pointer,
         target: Data,
     ) -> Result<ucs_status_ptr_t> {
@@ -80,7 +80,7 @@ impl Handlers {
                 let receive = target.span.lend(worker, |slice| message.recv(slice))?;
                 // UCXX ends its request twice if this one ends within the handler.
                 Ok(call.follow_later(worker, receive, |worker, result| {
-                    Outcome::of_receive(result, |len| target.unpack(worker, len))
+                    Outcome::of_receive(worker, result, target.staging)
                 }))
             }
             Held::Bytes(bytes, offset) => {

@@ -169,7 +169,7 @@ impl Typed {
         };
         // SAFETY: the data owns the bytes, and is kept until its operation has ended.
         let span = unsafe { Span::new(bytes.as_mut_ptr(), len, Hint::Host) };
-        Ok(Data { span, staging: Some(Box::new((bytes, scattered))) })
+        Ok(Data { span, staging: Some(Box::new(Staging { bytes, target: scattered })) })
     }
 }
 
@@ -191,8 +191,14 @@ pub(crate) fn zeros(len: usize) -> Result<Vec<u8>> {
 /// The contiguous bytes that an operation moves.
 pub(crate) struct Data {
     pub span: Span,
-    /// The packed bytes, and the client's buffer if they are still to be unpacked.
-    staging: Option<Box<(Vec<u8>, Option<Scattered>)>>,
+    pub staging: Option<Box<Staging>>,
+}
+
+/// The packed bytes of a buffer that is not contiguous.
+pub(crate) struct Staging {
+    bytes: Vec<u8>,
+    /// The client's buffer, if they are still to be unpacked.
+    target: Option<Scattered>,
 }
 
 impl From<Span> for Data {
@@ -206,18 +212,19 @@ impl Data {
     /// Brings the first `len` bytes, which have landed, to the client's buffer.
     #[inline]
     pub(crate) fn unpack(self, worker: &Worker, len: usize) -> Result {
-        match self.staging.as_deref() {
-            Some((bytes, Some(scattered))) if len > 0 => scattered.fill(worker, &bytes[..len]),
-            _ => Ok(()),
-        }
+        self.staging.map_or(Ok(()), |staging| staging.unpack(worker, len))
     }
 }
 
-impl Scattered {
-    fn fill(&self, worker: &Worker, mut bytes: &[u8]) -> Result {
-        match self {
-            Self::Generic(state) => state.unpack(bytes),
-            Self::Pieces(pieces) => pieces.iter().try_for_each(|piece| {
+impl Staging {
+    #[inline(never)]
+    #[expect(clippy::boxed_local, reason = "its callers stay short if it frees the box")]
+    pub(crate) fn unpack(self: Box<Self>, worker: &Worker, len: usize) -> Result {
+        let mut bytes = &self.bytes[..len];
+        match self.target.as_ref().filter(|_| len > 0) {
+            None => Ok(()),
+            Some(Scattered::Generic(state)) => state.unpack(bytes),
+            Some(Scattered::Pieces(pieces)) => pieces.iter().try_for_each(|piece| {
                 let part;
                 (part, bytes) = bytes.split_at(piece.len().min(bytes.len()));
                 Ok(piece.write(worker, part)?)

@@ -7,19 +7,24 @@
 
 use std::{
     cell::{Cell, RefCell},
+    iter,
     net::SocketAddr,
     ptr,
     rc::{Rc, Weak},
+    sync::mpsc::{self, RecvTimeoutError},
+    time::Duration,
 };
 
-use ferrolane::{Address, Endpoint, Error, ErrorKind, Key, RemoteRegion, Request, Slice};
+use ferrolane::{
+    Address, Endpoint, Error, ErrorKind, Key, RemoteRegion, Request, Slice, uct::start_thread,
+};
 use foldhash::HashMap;
 
 use crate::{
     abi::*,
     datatype::Data,
     inbox::{Inbox, Name},
-    request::{Call, Outcome},
+    request::{self, Call, Outcome},
     rkey::Secret,
     span::Span,
     status::{Failure, Result, warn_once},
@@ -30,6 +35,9 @@ use crate::{
 
 /// Open MPI unpacks a dynamic window's key anew for each access, so this many imports are kept.
 const MOST_IMPORTS: usize = 1024;
+
+/// How long a close waits for the peer to receive the next of the messages that are left.
+const GRACE: Duration = Duration::from_secs(10);
 
 enum Link {
     Idle(Address),
@@ -56,6 +64,11 @@ pub(crate) struct Ep {
     pub is_closed: Cell<bool>,
     /// How many operations with a client's request have not ended.
     in_flight: Cell<usize>,
+    awaiting_receives: Cell<usize>,
+    /// The request that closes it, which ends after all of those, and its status.
+    close_request: Cell<Option<request::Request>>,
+    close_result: Cell<Result>,
+    grace: Cell<Option<mpsc::Sender<()>>>,
     /// A put, a get or an atomic has outlasted its call: ever, and since the last fence.
     has_posted: Cell<bool>,
     is_unfenced: Cell<bool>,
@@ -64,19 +77,25 @@ pub(crate) struct Ep {
 }
 
 /// Counts an operation for as long as it lasts.
-pub(crate) struct InFlight(Rc<Ep>);
+pub(crate) struct InFlight {
+    ep: Rc<Ep>,
+    awaits_receive: bool,
+}
 
 impl InFlight {
     #[inline]
     pub(crate) fn end<T>(self, result: ferrolane::Result<T>) -> Result<T> {
-        result.map_err(|error| self.0.blame(error))
+        result.map_err(|error| self.ep.blame(error))
     }
 }
 
 impl Drop for InFlight {
     #[inline]
     fn drop(&mut self) {
-        self.0.in_flight.update(|count| count - 1);
+        let Self { ep, awaits_receive } = self;
+        ep.in_flight.update(|count| count - 1);
+        ep.awaiting_receives.update(|count| count - usize::from(*awaits_receive));
+        ep.close_request.get().inspect(|&request| ep.advance_close(request));
     }
 }
 
@@ -94,6 +113,10 @@ impl Ep {
             is_guest: Cell::default(),
             is_closed: Cell::default(),
             in_flight: Cell::default(),
+            awaiting_receives: Cell::default(),
+            grace: Cell::default(),
+            close_request: Cell::default(),
+            close_result: Cell::new(Ok(())),
             has_posted: Cell::default(),
             is_unfenced: Cell::default(),
             inbox: Inbox::default(),
@@ -147,7 +170,7 @@ impl Ep {
 
     pub(crate) fn reject(&self) {
         self.abort(Failure(UCS_ERR_REJECTED));
-        self.close(&Call::SILENT, true);
+        self.close(Call::SILENT, true);
     }
 
     pub(crate) fn handle(&self) -> Pointer {
@@ -212,7 +235,7 @@ impl Ep {
     fn await_connection(&self, connection: Request<Endpoint>) {
         let (worker, ep) = (self.worker(), self.rc());
         worker.connecting.update(|count| count + 1);
-        let watch = worker.watches.event(connection, move |_, result| ep.on_connected(result));
+        let watch = worker.watches.add(connection, move |_, result| ep.on_connected(result));
         self.link.replace(Link::Connecting(watch));
     }
 
@@ -239,7 +262,7 @@ impl Ep {
         let is_unnamed = self.name.borrow().is_none();
         let has_streams = worker.context.features & UCP_FEATURE_STREAM != 0;
         if is_unnamed || has_streams || self.error_handler.get().is_some() {
-            worker.watches.event(endpoint.closed(), move |_, result| ep.on_end(result));
+            worker.watches.add(endpoint.closed(), move |_, result| ep.on_end(result));
         }
         if is_unnamed {
             worker.router.register(Name::Connection(endpoint), &self.rc());
@@ -258,6 +281,11 @@ impl Ep {
         }
         self.imports.take();
         self.serve();
+    }
+
+    /// Whether one of its operations may not have ended.
+    pub(crate) fn may_be_busy(&self) -> bool {
+        self.has_posted.get() || self.in_flight.get() > 0
     }
 
     pub(crate) fn has_backlog(&self) -> bool {
@@ -300,70 +328,112 @@ impl Ep {
         Ok((endpoint, region))
     }
 
+    /// `awaits_receive` is for a send that cannot end until the peer's program receives it.
     #[inline]
-    pub(crate) fn begin(&self) -> InFlight {
+    pub(crate) fn begin(&self, awaits_receive: bool) -> InFlight {
         self.in_flight.update(|count| count + 1);
-        InFlight(self.rc())
+        self.awaiting_receives.update(|count| count + usize::from(awaits_receive));
+        InFlight { ep: self.rc(), awaits_receive }
     }
 
     /// Has `post` start an operation on `data`, now or when it is connected.
     #[inline(always)]
     pub(crate) fn submit(
         &self,
-        call: &Call,
+        call: Call,
         data: Data,
+        awaits_receive: bool,
         post: impl FnOnce(&Endpoint, Slice<'_>) -> ferrolane::Result<Request> + 'static,
     ) -> ucs_status_ptr_t {
         let (worker, link) = (self.worker(), self.link.borrow());
         let Link::Open(endpoint) = &*link else {
             drop(link);
-            return self.submit_later(call, data, post);
+            return self.submit_later(call, data, awaits_receive, post);
         };
-        let started = data.span.lend(worker, |slice| post(endpoint, slice));
+        let started = data.span.lend(
+            worker,
+            #[inline(always)]
+            |slice| post(endpoint, slice),
+        );
         drop(link);
         match started {
-            Ok(operation) => call.follow(worker, operation, self.ending(data)),
+            Ok(operation) if operation.is_done() => {
+                let result = operation.wait();
+                drop(data);
+                call.end(worker, result.map_err(|error| self.blame(error)).into())
+            }
+            Ok(operation) => self.follow(call, data, awaits_receive, operation),
             Err(error) => call.refuse(worker, self.blame(error)),
         }
     }
 
-    /// What ends an operation that needs `data` until then.
-    #[inline]
-    pub(crate) fn ending<D>(
+    #[inline(never)]
+    fn follow(
         &self,
-        data: D,
-    ) -> impl FnOnce(&Worker, ferrolane::Result<()>) -> Outcome + use<D> {
-        let in_flight = self.begin();
-        move |_, result| {
+        call: Call,
+        data: Data,
+        awaits_receive: bool,
+        operation: Request,
+    ) -> ucs_status_ptr_t {
+        let in_flight = self.begin(awaits_receive);
+        call.follow_later(self.worker(), operation, move |_, result| {
             drop(data);
             in_flight.end(result).into()
-        }
+        })
     }
 
     #[cold]
+    #[inline(never)]
     fn submit_later(
         &self,
-        call: &Call,
+        call: Call,
         data: Data,
+        awaits_receive: bool,
         post: impl FnOnce(&Endpoint, Slice<'_>) -> ferrolane::Result<Request> + 'static,
     ) -> ucs_status_ptr_t {
         if let Link::Failed(failure) = *self.link.borrow() {
             return call.refuse(self.worker(), failure);
         }
-        self.connect();
-        let (request, span, end) = (call.open(self.worker()), data.span, self.ending(data));
-        self.backlog.borrow_mut().push(Box::new(move |worker, endpoint| {
-            match endpoint.and_then(|it| Ok(span.lend(worker, |slice| post(it, slice))?)) {
-                Ok(operation) => {
-                    let then = move |worker: &Worker, result| request.complete(end(worker, result));
-                    worker.watches.transfer(operation, None, then);
-                }
-                Err(failure) => {
-                    worker.watches.defer(move |_| request.complete(Err(failure).into()))
-                }
-            }
-        }));
+        let (request, span) = (call.open(self.worker()), data.span);
+        self.start(
+            awaits_receive,
+            move |worker, endpoint| span.lend(worker, |slice| post(endpoint, slice)),
+            move |_, result| {
+                drop(data);
+                request.complete(result.into());
+            },
+        );
         request.for_client()
+    }
+
+    /// Has `post` start an operation, now or when it is connected. `then` runs in a later `progress`.
+    fn start(
+        &self,
+        awaits_receive: bool,
+        post: impl FnOnce(&Worker, &Endpoint) -> ferrolane::Result<Request> + 'static,
+        then: impl FnOnce(&Self, Result) + 'static,
+    ) {
+        let in_flight = self.begin(awaits_receive);
+        self.when_connected(move |worker, endpoint| {
+            match endpoint.and_then(|it| post(worker, it).map_err(|it| in_flight.ep.blame(it))) {
+                Ok(operation) => {
+                    _ = worker.watches.add(operation, move |_, result| {
+                        then(&in_flight.ep, result.map_err(|error| in_flight.ep.blame(error)))
+                    })
+                }
+                Err(failure) => worker.watches.defer(move |_| then(&in_flight.ep, Err(failure))),
+            }
+        });
+    }
+
+    fn when_connected(&self, operation: impl FnOnce(&Worker, Result<&Endpoint>) + 'static) {
+        self.connect();
+        let endpoint = match &*self.link.borrow() {
+            Link::Open(endpoint) => Ok(endpoint.clone()),
+            Link::Failed(failure) => Err(*failure),
+            _ => return self.backlog.borrow_mut().push(Box::new(operation)),
+        };
+        operation(self.worker(), endpoint.as_ref().map_err(|failure| *failure));
     }
 
     /// Notes a put, a get or an atomic that has outlasted its call.
@@ -382,19 +452,19 @@ impl Ep {
         }
     }
 
-    pub(crate) fn flush(&self, call: &Call) -> ucs_status_ptr_t {
+    pub(crate) fn flush(&self, call: Call) -> ucs_status_ptr_t {
         if matches!(*self.link.borrow(), Link::Idle(_)) {
             return call.end(self.worker(), Outcome::OK);
         }
-        self.submit(call, Span::EMPTY.into(), |endpoint, _| Ok(endpoint.flush()))
+        self.submit(call, Span::EMPTY.into(), false, |endpoint, _| Ok(endpoint.flush()))
     }
 
-    /// Ends when its operations have. `force` makes them fail.
-    pub(crate) fn close(&self, call: &Call, force: bool) -> ucs_status_ptr_t {
+    /// Ends after its operations, since a client then frees what their callbacks use. `force` makes
+    /// them fail.
+    pub(crate) fn close(&self, call: Call, force: bool) -> ucs_status_ptr_t {
         let (worker, _kept) = (self.worker(), self.rc());
         self.is_closed.set(true);
         self.error_handler.set(None);
-        worker.eps.borrow_mut().remove(&self.handle());
         if self.is_unfenced.get() {
             worker.unfenced.borrow_mut().retain(|it| !ptr::eq(&**it, self));
         }
@@ -409,24 +479,49 @@ impl Ep {
                 .into_iter()
                 .for_each(|it| it(worker, Err(Failure(UCS_ERR_CANCELED))));
         }
-        let is_busy = self.in_flight.get() > 0;
-        if matches!(*self.link.borrow(), Link::Idle(_) | Link::Failed(_)) {
-            call.end(worker, Outcome::OK)
-        } else if self.is_guest.get() {
-            self.flush(call)
-        } else if !is_busy && (force || !self.has_posted.get()) {
-            // The core delivers the sends that have ended, so nobody need wait for the peer.
-            let close = |endpoint: &Endpoint| drop(endpoint.clone().close());
-            match self.endpoint() {
-                Some(endpoint) => close(&endpoint),
-                None => self.backlog.borrow_mut().push(Box::new(move |_, it| _ = it.map(close))),
-            }
-            call.end(worker, Outcome::OK)
-        } else if let Some(endpoint) = self.endpoint().filter(|_| force) {
+        let is_open = !matches!(*self.link.borrow(), Link::Idle(_) | Link::Failed(_));
+        let (is_guest, has_posted) = (self.is_guest.get(), self.has_posted.get());
+        let aborts = force && !is_guest && self.endpoint().is_some() && self.may_be_busy();
+        // Only a flush waits for the puts and gets that have no request.
+        if is_open && has_posted {
+            let flush = |_: &Worker, endpoint: &Endpoint| Ok(endpoint.flush());
+            self.start(false, flush, move |ep, result| {
+                ep.close_result.set(if force { Ok(()) } else { result })
+            });
+        }
+        if aborts {
             self.abort(Failure(UCS_ERR_CANCELED));
-            call.follow(worker, endpoint.closed(), |_, _| Outcome::OK)
-        } else {
-            self.submit(call, Span::EMPTY.into(), |endpoint, _| Ok(endpoint.clone().close()))
+        } else if is_open && !is_guest {
+            // The core delivers the sends that have ended, so nobody need wait for the peer.
+            self.when_connected(|_, endpoint| _ = endpoint.map(|it| it.clone().close()));
+        }
+        if self.in_flight.get() == 0 {
+            worker.eps.borrow_mut().remove(&self.handle());
+            return call.end(worker, Outcome::OK);
+        }
+        let request = call.open(worker);
+        self.close_request.set(Some(request));
+        self.advance_close(request);
+        request.for_client()
+    }
+
+    #[cold]
+    fn advance_close(&self, request: request::Request) {
+        if self.in_flight.get() == 0 {
+            self.close_request.set(None);
+            self.grace.take();
+            self.worker().eps.borrow_mut().remove(&self.handle());
+            // The last operation's own callback is still to come.
+            let result = self.close_result.get();
+            self.worker().watches.defer(move |_| request.complete(result.into()));
+        } else if self.in_flight.get() == self.awaiting_receives.get() {
+            let grace = self.grace.take().unwrap_or_else(|| {
+                let (grace, news) = mpsc::channel();
+                self.when_connected(|_, it| _ = it.map(|it| abort_after_grace(it.clone(), news)));
+                grace
+            });
+            _ = grace.send(());
+            self.grace.set(Some(grace));
         }
     }
 
@@ -445,5 +540,21 @@ impl Ep {
             // SAFETY: the client has given this handler and argument for this endpoint.
             unsafe { handler(arg, self.handle(), failure.0) };
         }
+    }
+}
+
+/// UCX's close cancels the sends that wait for a receive, so they must not keep ours waiting for
+/// ever. The client may be asleep, so a thread keeps the time. Any news starts it anew.
+fn abort_after_grace(endpoint: Endpoint, news: mpsc::Receiver<()>) {
+    let waiting = endpoint.clone();
+    let wait = move || {
+        let end = iter::repeat_with(|| news.recv_timeout(GRACE)).find_map(Result::err);
+        if end == Some(RecvTimeoutError::Timeout) {
+            warn_once("an endpoint was closed with a message that has not been received");
+            waiting.abort();
+        }
+    };
+    if start_thread("ferrolane-close", wait).is_err() {
+        endpoint.abort();
     }
 }

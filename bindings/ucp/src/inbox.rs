@@ -111,7 +111,7 @@ impl Router {
     }
 
     fn await_message(&self, worker: &Worker, request: ferrolane::Request<Message>) {
-        self.next.set(Some(worker.watches.event(request, |worker, mut message| {
+        self.next.set(Some(worker.watches.add(request, |worker, mut message| {
             let this = &worker.router;
             this.next.set(None);
             for taken in 1.. {
@@ -185,7 +185,7 @@ impl Ep {
     #[inline]
     pub(crate) fn send_message(
         &self,
-        call: &Call,
+        call: Call,
         mut prefix: Prefix,
         header: &[u8],
         data: Data,
@@ -196,7 +196,9 @@ impl Ep {
         };
         let mut bytes = SmallVec::<[u8; 96]>::from_slice(prefix.as_bytes());
         bytes.extend_from_slice(header);
-        self.submit(call, data, move |endpoint, data| endpoint.am_send(CORE_ID, &bytes, data))
+        self.submit(call, data, false, move |endpoint, data| {
+            endpoint.am_send(CORE_ID, &bytes, data)
+        })
     }
 
     /// Serves the messages that wait, and after the last of them reports the endpoint's failure.
@@ -236,12 +238,13 @@ impl Ep {
             Err(error) => then(self, Err(error.into())),
             Ok(request) if request.is_done() => then(self, length(request.wait())),
             Ok(request) => {
-                let ep = self.rc();
+                let (ep, in_flight) = (self.rc(), self.begin(false));
                 self.inbox.shut();
-                self.worker().watches.transfer(request, None, move |_, result| {
+                self.worker().watches.add(request, move |_, result| {
                     then(&ep, length(result));
                     ep.inbox.open();
                     ep.serve();
+                    drop(in_flight);
                 });
             }
         }

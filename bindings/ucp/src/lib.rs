@@ -12,6 +12,7 @@ mod config;
 mod context;
 mod datatype;
 mod endpoint;
+mod idle;
 mod inbox;
 mod listener;
 mod mapping;

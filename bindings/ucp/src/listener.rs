@@ -7,7 +7,15 @@ use std::{
     rc::Rc,
 };
 
-use crate::{abi::*, endpoint::Ep, status::Result, watches::WatchId, worker::Worker};
+use ferrolane::Source;
+
+use crate::{
+    abi::*,
+    endpoint::Ep,
+    status::{Result, warn_once},
+    watches::WatchId,
+    worker::Worker,
+};
 
 pub(crate) struct Listener {
     pub worker: *const Worker,
@@ -28,6 +36,7 @@ impl Listener {
         accepts_all: bool,
     ) -> Result<Rc<Self>> {
         let core = worker.core.listen(&address.to_string())?;
+        warn_if_open(worker, address);
         let address = core.address().parse().unwrap_or(address);
         let (core, next) = (RefCell::new(Some(core)), Cell::default());
         let this = Rc::new(Self { worker, address, core, handler, accepts_all, next });
@@ -38,7 +47,7 @@ impl Listener {
     fn await_connection(self: &Rc<Self>, worker: &Worker) {
         let Some(accept) = self.core.borrow().as_ref().map(|it| it.accept()) else { return };
         let this = self.clone();
-        self.next.set(Some(worker.watches.event(accept, move |worker, connection| {
+        self.next.set(Some(worker.watches.add(accept, move |worker, connection| {
             this.next.set(None);
             let Ok(endpoint) = connection else { return };
             if this.core.borrow().is_none() {
@@ -61,5 +70,19 @@ impl Listener {
         while let Some(Ok(endpoint)) = core.accept().test() {
             endpoint.abort();
         }
+    }
+}
+
+/// A UCX program cannot ask for a token, and its user may not know that there can be one.
+fn warn_if_open(worker: &Worker, address: SocketAddr) {
+    let settings = worker.core.context().settings();
+    let is_unset = |name| settings.iter().any(|it| it.name == name && it.source == Source::Default);
+    let is_public = !address.ip().to_canonical().is_loopback();
+    if is_public && is_unset("token") && is_unset("allow_unauthenticated") {
+        warn_once(
+            "as with UCX, anybody on another host can connect to this program's listener; set \
+             FERROLANE_TOKEN to keep strangers out, or FERROLANE_ALLOW_UNAUTHENTICATED=y to \
+             silence this",
+        );
     }
 }

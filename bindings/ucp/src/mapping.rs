@@ -227,12 +227,17 @@ pub(crate) struct Allocations {
 }
 
 impl Allocations {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn around(&self, registry: &Registry, address: usize) -> Option<*const Mapping> {
         match registry.version.load(Ordering::Acquire) {
-            0 => return None,
-            version if version == self.version.replace(version) => {}
-            _ => _ = self.sorted.replace(registry.allocations.lock().values().cloned().collect()),
+            0 => None,
+            version => self.search(registry, version, address),
+        }
+    }
+
+    fn search(&self, registry: &Registry, version: u64, address: usize) -> Option<*const Mapping> {
+        if version != self.version.replace(version) {
+            self.sorted.replace(registry.allocations.lock().values().cloned().collect());
         }
         let sorted = self.sorted.borrow();
         let found = sorted.get(sorted.partition_point(|it| it.range.end <= address))?;

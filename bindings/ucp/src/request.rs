@@ -7,12 +7,12 @@ use std::{
     sync::atomic::{AtomicI8, Ordering},
 };
 
-use ferrolane::Received;
+use ferrolane::{Error, Match, ReceiveId, Received, Receiving};
 
 use crate::{
     abi::*,
+    datatype::{Data, Staging},
     status::{Failure, Result, status_of},
-    watches::WatchId,
     worker::Worker,
 };
 
@@ -44,19 +44,27 @@ impl Outcome {
         Self { status, info: ucp_tag_recv_info_t { sender_tag, length } }
     }
 
-    /// `unpack` is given the length of a message that has landed.
-    #[inline]
+    /// Unpacks the message, if it has landed in `staging`.
+    #[inline(always)]
     pub(crate) fn of_receive(
+        worker: &Worker,
         result: ferrolane::Result<Received>,
-        unpack: impl FnOnce(usize) -> Result,
+        staging: Option<Box<Staging>>,
     ) -> Self {
         match result {
-            Ok(Received { tag, len, .. }) => Self::new(status_of(unpack(len)), tag, len),
-            Err(error) => match error.truncated() {
-                // MPI takes the source's rank from this tag.
-                Some(it) => Self::new(UCS_ERR_MESSAGE_TRUNCATED, it.tag, it.len),
-                None => Err(error.into()).into(),
-            },
+            Ok(Received { tag, len, .. }) => {
+                Self::new(staging.map_or(UCS_OK, |it| status_of(it.unpack(worker, len))), tag, len)
+            }
+            Err(error) => Self::of_failed_receive(error),
+        }
+    }
+
+    #[cold]
+    fn of_failed_receive(error: Error) -> Self {
+        match error.truncated() {
+            // MPI takes the source's rank from this tag.
+            Some(it) => Self::new(UCS_ERR_MESSAGE_TRUNCATED, it.tag, it.len),
+            None => Err(error.into()).into(),
         }
     }
 }
@@ -76,72 +84,72 @@ pub(crate) enum Reports {
     Length,
 }
 
-/// What a client has said about the end of the operation that it is starting.
+/// What a client has said about the end of the operation that it is starting. Its parameters are
+/// read only where they are needed, and most short sends need none.
+#[derive(Clone, Copy)]
 pub(crate) struct Call {
-    pub reports: Reports,
-    pub callback: AnyCallback,
-    pub user_data: Pointer,
-    /// The client's own memory for the request, or null.
-    pub request: Pointer,
-    /// Where to report if no request is returned, or null.
-    pub report: Pointer,
-    /// It wants a request and a callback even if the operation ends at once.
-    pub needs_request: bool,
+    param: *const ucp_request_param_t,
+    reports: Reports,
 }
 
 impl Call {
-    /// For an operation whose request, if it needs one, we wait for or free ourselves.
-    pub(crate) const SILENT: Self = Self {
-        reports: Reports::Nothing,
-        callback: None,
-        user_data: ptr::null_mut(),
-        request: ptr::null_mut(),
-        report: ptr::null_mut(),
-        needs_request: false,
-    };
+    /// For an operation whose request, if it needs one, we free ourselves.
+    pub(crate) const SILENT: Self = Self { param: &NO_PARAM, reports: Reports::Nothing };
+
+    /// # Safety
+    /// `param` is as UCP demands for such an operation, and outlasts the result.
+    #[inline]
+    pub(crate) unsafe fn new(param: *const ucp_request_param_t, reports: Reports) -> Self {
+        Self { param, reports }
+    }
 
     /// Makes the request of an operation that goes on.
-    #[inline]
-    pub(crate) fn open(&self, worker: &Worker) -> Request {
-        let is_pooled = self.request.is_null();
-        let request = match is_pooled {
-            true => worker.pool.take(),
-            // SAFETY: the client has left room for the header before its request.
-            false => unsafe { Request::from_client(self.request) },
-        };
-        let header = Header {
-            status: AtomicI8::new(UCS_INPROGRESS),
-            info: Cell::new(Outcome::OK.info),
-            worker,
-            reports: self.reports,
-            callback: Cell::new(self.callback),
-            user_data: self.user_data,
-            is_pooled,
-            is_released: Cell::new(false),
-            watch: Cell::new(WatchId::MAX),
-        };
-        // SAFETY: no operation is using the request, and a header needs no drop.
-        unsafe { request.0.write(header) };
-        request
+    #[inline(always)]
+    pub(crate) fn open(self, worker: &Worker) -> Request {
+        let Self { param, reports } = self;
+        // SAFETY: the mask names each member that is read, and the client has left room for the
+        // header before its own request. No operation is using the request, so it owns nothing.
+        unsafe {
+            let own = option!(param.request if UCP_OP_ATTR_FIELD_REQUEST);
+            let request = own.map_or_else(|| worker.pool.take(), |it| Request::from_client(it));
+            request.0.write(Header {
+                status: AtomicI8::new(UCS_INPROGRESS),
+                info: Cell::new(Outcome::OK.info),
+                worker,
+                reports,
+                callback: option!(param.cb if UCP_OP_ATTR_FIELD_CALLBACK).flatten().into(),
+                user_data: option!(param.user_data if UCP_OP_ATTR_FIELD_USER_DATA)
+                    .unwrap_or_default(),
+                is_pooled: own.is_none(),
+                is_released: Cell::new(false),
+                receive: Cell::default(),
+                staging: Cell::default(),
+            });
+            request
+        }
+    }
+
+    #[inline(always)]
+    fn has(self, bits: u32) -> bool {
+        // SAFETY: as `new` demands.
+        unsafe { (*self.param).op_attr_mask & bits != 0 }
     }
 
     /// What to return for an operation that has ended within its call.
-    #[inline]
-    pub(crate) fn end(&self, worker: &Worker, outcome: Outcome) -> ucs_status_ptr_t {
-        if self.needs_request {
-            let request = self.open(worker);
-            request.complete(outcome);
-            return request.for_client();
+    #[inline(always)]
+    pub(crate) fn end(self, worker: &Worker, outcome: Outcome) -> ucs_status_ptr_t {
+        if self.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL) {
+            return self.open(worker).end_at_once(outcome);
         }
         self.fill_in(worker, outcome);
-        if !self.report.is_null() {
-            // SAFETY: the client has given the place for what this kind of operation reports.
-            unsafe {
-                match self.reports {
-                    Reports::Nothing => {}
-                    Reports::TagInfo => *self.report.cast() = outcome.info,
-                    Reports::Length => *self.report.cast() = outcome.info.length,
-                }
+        let param = self.param;
+        // SAFETY: the client has given the place for what this kind of operation reports.
+        unsafe {
+            let report = option!(param.recv_info if UCP_OP_ATTR_FIELD_RECV_INFO);
+            match (self.reports, report.filter(|it| !it.is_null())) {
+                (Reports::Nothing, _) | (_, None) => {}
+                (Reports::TagInfo, Some(report)) => *report.cast() = outcome.info,
+                (Reports::Length, Some(report)) => *report.cast() = outcome.info.length,
             }
         }
         Failure(outcome.status).pointer()
@@ -149,23 +157,56 @@ impl Call {
 
     /// What to return for an operation that could not start.
     #[cold]
-    pub(crate) fn refuse(&self, worker: &Worker, failure: Failure) -> ucs_status_ptr_t {
+    pub(crate) fn refuse(self, worker: &Worker, failure: Failure) -> ucs_status_ptr_t {
         self.fill_in(worker, Err(failure).into());
         failure.pointer()
     }
 
-    /// Open MPI tests a request of its own whatever the call has returned.
-    #[inline]
-    fn fill_in(&self, worker: &Worker, outcome: Outcome) {
-        if !self.request.is_null() {
-            Self { callback: None, ..*self }.open(worker).complete(outcome);
+    /// Open MPI tests a request of its own whatever its receive has returned.
+    #[inline(always)]
+    fn fill_in(self, worker: &Worker, outcome: Outcome) {
+        if matches!(self.reports, Reports::TagInfo) && self.has(UCP_OP_ATTR_FIELD_REQUEST) {
+            let request = self.open(worker);
+            request.silence();
+            request.complete(outcome);
+        }
+    }
+
+    /// Posts a tagged receive. Its token is its request.
+    #[inline(always)]
+    pub(crate) fn receive(
+        self,
+        worker: &Worker,
+        which: Match<'_>,
+        Data { span, staging }: Data,
+    ) -> ucs_status_ptr_t {
+        let request = self.open(worker);
+        let result = match span.lend(
+            worker,
+            #[inline(always)]
+            |slice| worker.watches.queue().recv(which, slice, request.token()),
+        ) {
+            Ok(Receiving::Posted(id)) => {
+                request.header().receive.set(id);
+                request.header().staging.set(staging);
+                return request.for_client();
+            }
+            Ok(Receiving::Ended(result)) => Ok(result),
+            Err(error) => Err(error),
+        };
+        if request.header().is_pooled {
+            worker.pool.put(request);
+        }
+        match result {
+            Ok(result) => self.end(worker, Outcome::of_receive(worker, result, staging)),
+            Err(error) => self.refuse(worker, error.into()),
         }
     }
 
     /// What to return for an operation that the core has started. `end` is given its result.
     #[inline]
     pub(crate) fn follow<T: 'static>(
-        &self,
+        self,
         worker: &Worker,
         operation: ferrolane::Request<T>,
         end: impl FnOnce(&Worker, ferrolane::Result<T>) -> Outcome + 'static,
@@ -179,16 +220,14 @@ impl Call {
     /// Like [`Self::follow`], but the operation never ends within the call.
     #[inline]
     pub(crate) fn follow_later<T: 'static>(
-        &self,
+        self,
         worker: &Worker,
         operation: ferrolane::Request<T>,
         end: impl FnOnce(&Worker, ferrolane::Result<T>) -> Outcome + 'static,
     ) -> ucs_status_ptr_t {
         let request = self.open(worker);
         let then = move |worker: &Worker, result| request.complete(end(worker, result));
-        let is_receive = matches!(self.reports, Reports::TagInfo);
-        let receive = is_receive.then_some(request);
-        request.header().watch.set(worker.watches.transfer(operation, receive, then));
+        worker.watches.add(operation, then);
         request.for_client()
     }
 }
@@ -203,7 +242,9 @@ struct Header {
     user_data: Pointer,
     is_pooled: bool,
     is_released: Cell<bool>,
-    watch: Cell<WatchId>,
+    /// These two are of a tagged receive, until it ends.
+    receive: Cell<ReceiveId>,
+    staging: Cell<Option<Box<Staging>>>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -241,6 +282,35 @@ impl Request {
     }
 
     #[inline]
+    fn token(self) -> u64 {
+        self.0.as_ptr().expose_provenance() as u64
+    }
+
+    /// Ends the tagged receive with this token.
+    ///
+    /// # Safety
+    /// The token is of a receive that [`Call::receive`] has posted, and that has not ended.
+    #[inline(always)]
+    pub(crate) unsafe fn end_receive(
+        worker: &Worker,
+        token: u64,
+        result: ferrolane::Result<Received>,
+    ) {
+        // SAFETY: it is the address of a header.
+        let this = Self(unsafe {
+            NonNull::new_unchecked(ptr::with_exposed_provenance_mut(token as usize))
+        });
+        let staging = this.header().staging.take();
+        this.complete(Outcome::of_receive(worker, result, staging));
+    }
+
+    #[inline(never)]
+    fn end_at_once(self, outcome: Outcome) -> ucs_status_ptr_t {
+        self.complete(outcome);
+        self.for_client()
+    }
+
+    #[inline(always)]
     pub(crate) fn complete(self, Outcome { status, info }: Outcome) {
         let header = self.header();
         let Header { worker, reports, user_data, .. } = *header;
@@ -295,10 +365,9 @@ impl Request {
     /// Withdraws a tagged receive, which then ends within this call, as clients expect.
     pub(crate) fn cancel(self, worker: &Worker) {
         // To cancel a send to itself, MPICH passes a stale pointer, which UCX survives.
-        let watch = self.header().watch.get();
-        if worker.watches.is_of_receive(watch, self) {
-            worker.watches.cancel(watch);
-            worker.watches.finish_if_done(worker, watch);
+        if worker.watches.queue().withdraw(self.header().receive.get(), self.token()) {
+            drop(self.header().staging.take());
+            self.complete(Err(Failure(UCS_ERR_CANCELED)).into());
         }
     }
 }
@@ -315,7 +384,7 @@ impl Pool {
         Self { layout, slots: RefCell::default(), free: RefCell::default() }
     }
 
-    #[inline]
+    #[inline(always)]
     fn take(&self) -> Request {
         let free = self.free.borrow_mut().pop();
         free.unwrap_or_else(|| self.grow())

@@ -10,6 +10,9 @@ use crate::{
     status::{Failure, Result, warn_once},
 };
 
+/// Up to this size UCX ends a blocking send without a receive, and programs rely on it.
+pub(crate) const BUFFERED_SEND: usize = 256 << 10;
+
 const ADAPTERS: &str = "/sys/class/infiniband";
 
 /// A list in UCX's grammar. `all` is the list that denies nothing.
@@ -136,8 +139,9 @@ pub(crate) fn open_context(config: &Config) -> Result<Context> {
     let mut builder = Context::builder()
         .set_default("tls", transports(&tls, has_adapter)?)
         .set_default("net_devices", net_devices(&devices, &interfaces()))
-        // Up to this size UCX ends a blocking send without a receive, and programs rely on it.
-        .set_default("buffered_send", "256k");
+        .set_default("buffered_send", BUFFERED_SEND.to_string())
+        // A program that listens outside loopback has asked for a port as open as UCX's.
+        .set_default("allow_unauthenticated", "y");
     let adapters = devices.translate(|item| adapter(item).map(String::from));
     if !adapters.items.is_empty() {
         builder = builder.set_default("ofi_devices", adapters.text());

@@ -4,7 +4,7 @@ use std::ptr;
 
 use ferrolane::{Buffer, Result, Slice};
 
-use crate::{mapping::Mapping, worker::Worker};
+use crate::{context::Context, mapping::Mapping, worker::Worker};
 
 /// What is known of a span without asking the GPU's driver.
 #[derive(Clone, Copy)]
@@ -54,10 +54,10 @@ impl Span {
         worker: &Worker,
         start: impl FnOnce(Slice<'_>) -> Result<T>,
     ) -> Result<T> {
-        let context = worker.core.context();
+        let Context { core, registry, .. } = &*worker.context;
         let mapping = match self.hint {
             Hint::Mapping(mapping) => Some(mapping),
-            _ => worker.allocations.around(&worker.context.registry, self.start.addr()),
+            _ => worker.allocations.around(registry, self.start.addr()),
         };
         // SAFETY: a client unmaps no memory that it is lending.
         let mapped = mapping.and_then(|it| unsafe { &*it }.slice(self.start.addr(), self.len));
@@ -68,8 +68,8 @@ impl Span {
                 // SAFETY: the bytes stay, as `new` demands.
                 borrowed = unsafe {
                     match self.hint {
-                        Hint::Host => context.borrow_host(self.start, self.len),
-                        _ => context.borrow(self.start, self.len),
+                        Hint::Host => core.borrow_host(self.start, self.len),
+                        _ => core.borrow(self.start, self.len),
                     }
                 }?;
                 (&borrowed).into()

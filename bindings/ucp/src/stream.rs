@@ -91,11 +91,18 @@ impl Stream {
 }
 
 impl Ep {
-    pub(crate) fn receive_stream(&self, call: &Call, mut receive: Receive) -> ucs_status_ptr_t {
+    /// `len` is set if it ends at once.
+    pub(crate) fn receive_stream(
+        &self,
+        call: Call,
+        mut receive: Receive,
+        len: Option<&mut usize>,
+    ) -> ucs_status_ptr_t {
         let (worker, stream) = (self.worker(), &self.stream);
         if stream.receives.borrow().is_empty()
             && let Some(result) = stream.fill(worker, &mut receive)
         {
+            len.into_iter().for_each(|len| *len = receive.filled);
             return call.end(worker, receive.end(worker, result));
         } else if let Some(failure) = self.failure().filter(|_| self.inbox.is_idle()) {
             return call.refuse(worker, failure);

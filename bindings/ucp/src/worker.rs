@@ -6,9 +6,10 @@ use std::{
     ops::Deref,
     rc::Rc,
     sync::{Arc, atomic},
+    time::{Duration, Instant},
 };
 
-use ferrolane::Address;
+use ferrolane::{Address, uct::give_way};
 use foldhash::HashMap;
 use parking_lot::{ReentrantMutex, ReentrantMutexGuard};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -18,6 +19,7 @@ use crate::{
     am::Handlers,
     context::Context,
     endpoint::Ep,
+    idle,
     inbox::Router,
     mapping::Allocations,
     report,
@@ -26,15 +28,19 @@ use crate::{
     watches::Watches,
 };
 
-/// After this many polls that end nothing, the client may be waiting for a peer that waits in a send.
-/// They outlast a round trip between GPUs.
+/// After this many polls in which nothing happens, the client may be waiting for a peer that needs
+/// our CPU, or that waits in a send. They outlast a round trip between GPUs.
 const PATIENCE: u32 = 2048;
+/// From then on it sees to both once in this many polls.
+const IMPATIENCE: u32 = 256;
+/// How long a worker that is destroyed waits for the operations that use its client's memory.
+const LAST_WAIT: Duration = Duration::from_secs(1);
 
 pub(crate) struct Worker {
     pub watches: Watches,
     pub router: Router,
     pub handlers: Handlers,
-    /// By their handles.
+    /// By their handles, until their closes have ended.
     pub eps: RefCell<HashMap<Pointer, Rc<Ep>>>,
     /// Those whose puts, gets or atomics may be unfinished since the last fence.
     pub unfenced: RefCell<Vec<Rc<Ep>>>,
@@ -42,7 +48,8 @@ pub(crate) struct Worker {
     pub connecting: Cell<usize>,
     /// The bytes that a client has taken from streams and not released, by their addresses.
     pub lent_chunks: RefCell<HashMap<Pointer, Vec<u8>>>,
-    idle_polls: Cell<u32>,
+    /// How many more polls may find nothing.
+    patience: Cell<u32>,
     pub allocations: Allocations,
     pub pool: Pool,
     pub name: String,
@@ -84,7 +91,7 @@ impl Worker {
             unfenced: RefCell::default(),
             connecting: Cell::new(0),
             lent_chunks: RefCell::default(),
-            idle_polls: Cell::new(0),
+            patience: Cell::new(PATIENCE),
             allocations: Allocations::default(),
             pool: Pool::new(context.requests),
             name: name.unwrap_or_else(|| core.id().to_string()),
@@ -111,14 +118,28 @@ impl Worker {
         Entered { worker, _guard: is_shared.then(|| worker.lock.lock()) }
     }
 
-    #[inline]
-    pub(crate) fn progress(&self) -> usize {
-        let ended = self.watches.poll(self);
-        self.idle_polls.update(|polls| if ended == 0 { polls.wrapping_add(1) } else { 0 });
-        if self.idle_polls.get() % PATIENCE == PATIENCE - 1 {
-            self.core.buffer_unmatched();
+    /// Says whether anything happened.
+    ///
+    /// # Safety
+    /// That of [`Self::enter`].
+    #[inline(always)]
+    pub(crate) unsafe fn progress(worker: *const Self) -> bool {
+        // SAFETY: our caller's promise.
+        let worker = unsafe { Self::enter(worker) };
+        let worked = worker.watches.poll(&worker);
+        worker.patience.update(|polls| if worked { PATIENCE } else { polls - 1 });
+        if worker.patience.get() == 0 {
+            Self::idle(worker);
         }
-        ended
+        worked
+    }
+
+    #[cold]
+    fn idle(worker: Entered<'_>) {
+        worker.patience.set(IMPATIENCE);
+        worker.core.buffer_unmatched();
+        drop(worker);
+        idle::rest();
     }
 
     pub(crate) fn fence(&self) {
@@ -126,7 +147,7 @@ impl Worker {
         self.unfenced.borrow_mut().drain(..).for_each(|ep| ep.fence());
     }
 
-    pub(crate) fn flush(&self, call: &Call) -> ucs_status_ptr_t {
+    pub(crate) fn flush(&self, call: Call) -> ucs_status_ptr_t {
         if self.connecting.get() > 0 {
             let waiting =
                 Vec::from_iter(self.eps.borrow().values().filter(|it| it.has_backlog()).cloned());
@@ -135,6 +156,19 @@ impl Worker {
         // A copy by the CPU may still be in its store buffer.
         atomic::fence(atomic::Ordering::SeqCst);
         call.follow(self, self.core.flush(), |_, result| result.map_err(Failure::from).into())
+    }
+
+    /// Says whether all the core's operations have ended within [`LAST_WAIT`].
+    fn await_quiet(&self) -> bool {
+        let deadline = Instant::now() + LAST_WAIT;
+        while self.core.pending().is_ok_and(|all| !all.is_empty()) {
+            if Instant::now() > deadline {
+                return false;
+            }
+            self.core.progress();
+            give_way();
+        }
+        true
     }
 
     /// Its address as it travels.
@@ -147,11 +181,21 @@ impl Worker {
 
 impl Drop for Worker {
     fn drop(&mut self) {
-        self.watches.abandon_all();
+        let eps = self.eps.take();
+        // What waits for a connection holds its own endpoint.
+        eps.values().for_each(|ep| ep.discard_backlog());
+        let continuations = self.watches.abandon_all();
+        // The client may free its buffers now. But a key or a listener that it has not destroyed
+        // keeps the core's worker running, so dropping that is not enough.
+        if !self.await_quiet() {
+            let busy = eps.values().filter(|ep| ep.may_be_busy());
+            busy.for_each(|ep| ep.abort(Failure(UCS_ERR_CANCELED)));
+            if !self.await_quiet() {
+                std::mem::forget(continuations);
+            }
+        }
         self.context.registry.remove_worker(self.core.id());
         report::end(&self.core);
-        // What waits for a connection holds its own endpoint.
-        self.eps.take().values().for_each(|ep| ep.discard_backlog());
     }
 }
 

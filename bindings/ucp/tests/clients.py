@@ -39,7 +39,7 @@ def launcher(client, ranks, across_hosts=False, name="mpiexec"):
     if client == "mpich":
         remote = ["-launcher", "rsh", "-launcher-exec", agent, "-iface", "hub", "-hosts", hosts]
         return [name, "-n", str(ranks), *(remote if across_hosts else [])]
-    local = ["--oversubscribe", "--bind-to", "none", "--mca", "mpi_yield_when_idle", "1"]
+    local = ["--oversubscribe", "--bind-to", "none"]
     remote = [
         "--mca",
         "plm_rsh_agent",

@@ -15,7 +15,9 @@ def calls(build):
     return build("calls", "openmpi", "ucp")
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    "case", [it for it in CASES if not re.search("slowly|every_interface", it)]
+)
 @pytest.mark.parametrize(
     ("memory", "tls"),
     [
@@ -34,6 +36,28 @@ def test_a_case_passes(calls, case, memory, tls):
 @pytest.mark.parametrize("case", [it for it in CASES if not it.startswith("ours")])
 def test_ucx_passes_it_too(calls, case):
     assert not moved(execute([calls, case, "host"], UCX_NET_DEVICES="lo"))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("tls", ["all", "tcp"])
+def test_a_close_gives_up_on_a_message_that_nobody_receives(calls, tls):
+    printed = execute([*RUN, calls, "ours_a_close_slowly_fails_a_send", "host"], UCX_TLS=tls)
+    assert printed.count("a message that has not been received") == 2
+
+
+@pytest.mark.parametrize(
+    ("settings", "is_refused", "warns"),
+    [
+        ({}, False, True),
+        ({"FERROLANE_TOKEN": "for this test"}, False, False),
+        ({"FERROLANE_ALLOW_UNAUTHENTICATED": "y"}, False, False),
+        ({"FERROLANE_ALLOW_UNAUTHENTICATED": "n"}, True, False),
+    ],
+)
+def test_an_open_listener_warns_and_can_be_forbidden(calls, settings, is_refused, warns):
+    printed = execute([*RUN, calls, "a_listener_may_be_on_every_interface", "host"], **settings)
+    assert ("refusing to listen" in printed) == is_refused == ("is listening" not in printed)
+    assert ("anybody on another host can connect" in printed) == warns
 
 
 def test_bad_input_is_explained_once(calls):

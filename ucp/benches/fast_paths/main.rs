@@ -14,7 +14,7 @@ type Outcome<T = ()> = Result<T, Box<dyn Error>>;
 /// Makes [`BATCH`] operations.
 type Batch = fn(&Pair) -> Outcome;
 
-const PATHS: [(&str, Batch); 9] = [
+const PATHS: [(&str, Batch); 10] = [
     ("lock", lock),
     ("put", put),
     ("get", get),
@@ -24,6 +24,7 @@ const PATHS: [(&str, Batch); 9] = [
     ("direct_receive", direct_receive),
     ("lone_receive_by_wait", lone_receive::<false>),
     ("lone_receive_by_progress", lone_receive::<true>),
+    ("lone_receive_by_queue", lone_receive_by_queue),
 ];
 
 /// A batch of messages fits into a ring.
@@ -171,4 +172,15 @@ fn lone_receive<const BY_PROGRESS: bool>(pair: &Pair) -> Outcome {
         })?;
     }
     Ok(())
+}
+
+/// As `libucp` receives.
+fn lone_receive_by_queue(Pair { target, endpoint, local, exposed, .. }: &Pair) -> Outcome {
+    let (queue, mut received) = (target.completion_queue()?, 0);
+    for _ in 0..BATCH {
+        counted(|| queue.recv(TAG, exposed, 0))?;
+        endpoint.send(TAG, local)?.wait()?;
+        counted(|| queue.poll(|_, result| received += usize::from(matches!(result, Some(Ok(_))))));
+    }
+    if received == BATCH { Ok(()) } else { Err("a poll has missed its message".into()) }
 }

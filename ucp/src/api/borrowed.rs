@@ -6,7 +6,7 @@ use super::context::check_addresses;
 use crate::{
     Buffer, Context, Error, ErrorKind, MemoryType, Piece, Result, Slice,
     memory::{BorrowedAllocations, Domains, Storage},
-    sys::is_in_heap,
+    sys::{is_in_heap, is_in_image, is_on_stack},
     uct::{Backing, Memory},
 };
 
@@ -59,18 +59,23 @@ impl Context {
     /// bytes back early, cancel the request or give it up, and then wait for it. If a request is
     /// dropped before it is done, the bytes must stay for as long as the process runs; those of a
     /// put or a get only until a later [flush](crate::Endpoint::flush) has succeeded.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn borrow(&self, ptr: *mut u8, len: usize) -> Result<Borrowed<'_>> {
         self.domains.generation.require_current()?;
-        if len > 0 && !is_in_heap(ptr.addr()) {
-            check_addresses(ptr, len)?;
-            let memory = self.domains.detect(ptr as usize, len)?;
-            if !memory.memory_type.is_host() {
-                return Ok(self.borrow_from_device(memory));
-            }
+        if !(len == 0 || is_in_heap(ptr.addr()) || is_static_or_local(ptr.addr()))
+            && let Some(borrowed) = self.borrow_if_on_device(ptr, len)?
+        {
+            return Ok(borrowed);
         }
         // SAFETY: our caller makes the same promise, and the bytes are host memory.
         unsafe { self.borrow_host(ptr, len) }
+    }
+
+    #[inline(never)]
+    fn borrow_if_on_device(&self, ptr: *mut u8, len: usize) -> Result<Option<Borrowed<'_>>> {
+        check_addresses(ptr, len)?;
+        let memory = self.domains.detect(ptr as usize, len)?;
+        Ok((!memory.memory_type.is_host()).then(|| self.borrow_from_device(memory)))
     }
 
     /// Like [`borrow`](Self::borrow), but does not ask the GPU's driver what memory it is.
@@ -119,6 +124,11 @@ impl Context {
         let piece = Piece::new(range.address - storage.memory.address, range.len);
         Borrowed { buffer: Cow::Owned(self.borrowing.address_space.with_storage(storage)), piece }
     }
+}
+
+#[inline(never)]
+fn is_static_or_local(address: usize) -> bool {
+    is_on_stack(address) || is_in_image(address)
 }
 
 impl Borrowed<'_> {

@@ -1,13 +1,27 @@
 //! Learning which requests have ended without testing each one.
 
-use std::{fmt, sync::Arc, time::Duration};
+use std::{fmt, iter, ops::ControlFlow, sync::Arc, time::Duration};
 
 use super::{endpoint::of_another_worker, request::State, shared::Shared};
 use crate::{
-    Error, ErrorKind, Request, Result,
-    request::{Follower, QueueId},
-    worker::{Engine, describe_wait},
+    Error, ErrorKind, Match, Received, Request, Result, Slice,
+    base::{RequestId, Space},
+    request::{Follower, Outcome, QueueId, Subject},
+    worker::{Engine, Locked, describe_wait},
 };
+
+/// How a receive of [`CompletionQueue::recv`] has begun.
+#[derive(Debug)]
+pub enum Receiving {
+    /// Its message was waiting, and no token will come.
+    Ended(Result<Received>),
+    /// Its token will come, unless it is [withdrawn](CompletionQueue::withdraw).
+    Posted(ReceiveId),
+}
+
+/// Together with its token, this names a receive of [`CompletionQueue::recv`].
+#[derive(Debug, Clone, Copy, Default)]
+pub struct ReceiveId(RequestId);
 
 /// Tells which requests of one worker have ended, in the order of their ends.
 ///
@@ -51,10 +65,104 @@ impl CompletionQueue {
             }
             State::Pending(it) => requests.set_follower(it.id, Follower::Queue(self.id, token)),
             State::Ready(_) | State::Returnable(..) | State::Taken => {
-                requests.report(self.id, token)
+                requests.report(self.id, (token, None))
             }
         }
         Ok(())
+    }
+
+    /// Like [`Worker::recv`](crate::Worker::recv), but makes no request: [`poll`](Self::poll) gives
+    /// the result with `token`. That is quicker for short messages. The other ways to take the token
+    /// drop the result.
+    ///
+    /// Once a message has matched, the receive fails if that message is lost with its sender.
+    #[inline(always)]
+    pub fn recv<'a>(
+        &self,
+        which: impl Into<Match<'a>>,
+        buffer: impl Into<Slice<'a>>,
+        token: u64,
+    ) -> Result<Receiving> {
+        let (pattern, from) = which.into().resolve(&self.shared)?;
+        let buffer = buffer.into().check_for("recv", self.shared.domains(), true)?;
+        let engine = &mut *self.shared.lock()?;
+        if engine.receiver.guards.is_careful() {
+            buffer.inspect(|&buffer| engine.receiver.supersede(&mut engine.io, buffer));
+        } else if let Some(outcome) = engine.receive_at_once(Space::Tagged, &pattern, buffer) {
+            return Ok(Receiving::Ended(Ok(outcome.into_received())));
+        }
+        let id = engine.receiver.post(&mut engine.io, Space::Tagged, (pattern, from), buffer);
+        if let Some(result) = engine.take_result(id) {
+            return Ok(Receiving::Ended(result.map(Outcome::into_received)));
+        }
+        engine.io.requests.set_follower(id, Follower::Owner(self.id, token));
+        Ok(Receiving::Posted(ReceiveId(id)))
+    }
+
+    /// Withdraws a receive of [`recv`](Self::recv), and says whether it did. It does not if a message
+    /// has matched the receive, which then runs to its end, or if there is no such receive.
+    pub fn withdraw(&self, ReceiveId(id): ReceiveId, token: u64) -> bool {
+        let Ok(mut engine) = self.shared.lock() else { return false };
+        let requests = &engine.io.requests;
+        let is_posted = requests.owner(id) == Some((self.id, token))
+            && matches!(requests.subject(id), Subject::Posted(..));
+        if is_posted {
+            engine.disown(id);
+        }
+        is_posted
+    }
+
+    /// Withdraws all receives of [`recv`](Self::recv), as dropping the queue does. Those that a
+    /// message has matched run to their ends, but no token of any of them will come.
+    pub fn withdraw_all(&self) {
+        self.shared.with_engine(|engine| engine.disown_all(self.id));
+    }
+
+    /// Polls the worker once, and calls `each` with the tokens that are there then, oldest first. A
+    /// receive of [`recv`](Self::recv) comes with its result. `each` runs outside the worker's lock,
+    /// so it may call anything. Says whether anything happened.
+    #[inline(always)]
+    pub fn poll(&self, mut each: impl FnMut(u64, Option<Result<Received>>)) -> bool {
+        let Ok(mut engine) = self.shared.lock() else { return false };
+        if !engine.io.requests.reported(self.id).is_empty() {
+            return self.poll_and_hand_out(engine, each);
+        }
+        match engine.poll_for_queue(self.id) {
+            ControlFlow::Break((token, received)) => {
+                engine.unlock();
+                each(token, Some(Ok(received)));
+            }
+            ControlFlow::Continue(true) => self.hand_out(engine, each),
+            ControlFlow::Continue(false) => return false,
+        }
+        true
+    }
+
+    #[inline(never)]
+    fn poll_and_hand_out<'a>(
+        &'a self,
+        mut engine: Locked<'a>,
+        each: impl FnMut(u64, Option<Result<Received>>),
+    ) -> bool {
+        engine.poll();
+        self.hand_out(engine, each);
+        true
+    }
+
+    /// Each token leaves the queue only when it is due, so a poll within `each` keeps the order.
+    #[inline(never)]
+    fn hand_out<'a>(
+        &'a self,
+        mut engine: Locked<'a>,
+        mut each: impl FnMut(u64, Option<Result<Received>>),
+    ) {
+        for left in (0..engine.io.requests.reported(self.id).len()).rev() {
+            let Some((token, result)) = self.next(&mut engine) else { return };
+            drop(engine);
+            each(token, result);
+            let Some(Ok(again)) = (left > 0).then(|| self.shared.lock()) else { return };
+            engine = again;
+        }
     }
 
     /// Takes the oldest token. If there is none, this polls the worker once first. It runs no
@@ -68,7 +176,7 @@ impl CompletionQueue {
         let before = tokens.len();
         self.shared.with_engine(|engine| {
             engine.poll();
-            tokens.extend(engine.io.requests.reported(self.id).drain(..));
+            tokens.extend(iter::from_fn(|| self.oldest(engine)));
         });
         tokens.len() - before
     }
@@ -81,7 +189,7 @@ impl CompletionQueue {
         test().or_else(wait).ok_or_else(|| {
             let mut message = format!("timed out after {timeout:?}: no watched request has ended");
             let describe = |engine: &mut Engine| {
-                let request = engine.io.requests.any_watched_by(self.id)?;
+                let request = engine.io.requests.watched_by(self.id).next()?;
                 Some(format!("; among them is the {}", describe_wait(engine, request)))
             };
             message.extend(self.shared.with_engine(describe).flatten());
@@ -90,12 +198,20 @@ impl CompletionQueue {
     }
 
     fn oldest(&self, engine: &mut Engine) -> Option<u64> {
-        engine.io.requests.reported(self.id).pop_front()
+        self.next(engine).map(|(token, _)| token)
+    }
+
+    #[inline]
+    fn next(&self, engine: &mut Engine) -> Option<(u64, Option<Result<Received>>)> {
+        let (token, owned) = engine.io.requests.reported(self.id).pop_front()?;
+        let result = owned.and_then(|id| engine.take_result(id));
+        Some((token, result.map(|result| result.map(Outcome::into_received))))
     }
 }
 
 impl Drop for CompletionQueue {
     fn drop(&mut self) {
+        self.withdraw_all();
         self.shared.with_engine(|engine| engine.io.requests.close_queue(self.id));
     }
 }

@@ -182,10 +182,14 @@ impl Context {
 #[inline]
 pub(super) fn check_addresses(ptr: *mut u8, len: usize) -> Result<()> {
     if ptr.is_null() || isize::try_from(ptr.addr().saturating_add(len)).is_err() {
-        let message = format!("{len} bytes at {ptr:p} are no range of memory");
-        return Err(Error::new(ErrorKind::InvalidArgument, message));
+        return Err(no_range(ptr, len));
     }
     Ok(())
+}
+
+#[cold]
+fn no_range(ptr: *mut u8, len: usize) -> Error {
+    Error::new(ErrorKind::InvalidArgument, format!("{len} bytes at {ptr:p} are no range of memory"))
 }
 
 /// Clones are equal.

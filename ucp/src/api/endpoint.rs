@@ -14,12 +14,12 @@ use super::{
 use crate::{
     Counters, Error, ErrorKind, Explanation, MAX_HEADER, MemoryType, Message, PeerId, Request,
     Result, Slice,
-    base::Space,
+    base::{RequestId, Space},
     memory::DeviceTickets,
     message::{Outgoing, Pattern},
     request::{Follower, Link, Outcome},
     uct::gate,
-    worker::Engine,
+    worker::{Engine, Locked},
 };
 
 /// A connection to another worker. Clones share it.
@@ -136,7 +136,7 @@ impl Endpoint {
     /// wait.
     ///
     /// The messages of one endpoint match in the order of their sending, whatever their sizes.
-    #[inline]
+    #[inline(always)]
     pub fn send<'a>(&self, tag: u64, data: impl Into<Slice<'a>>) -> Result<Request> {
         self.send_message((Space::Tagged, tag), &[], data.into(), false)
     }
@@ -219,7 +219,18 @@ impl Endpoint {
         let Engine { io, sender, .. } = &mut *engine;
         if sender.send_inline(&mut io.peers, self.link.id, &message) {
             engine.count_fast_paths(1);
+            engine.unlock();
             return Ok(Request::ready(Ok(())));
+        }
+        // A copy that is made only here keeps the message in registers on the fast path.
+        self.post_any(engine, Outgoing { ..message })
+    }
+
+    #[inline(never)]
+    fn post_any<'a>(&'a self, mut engine: Locked<'a>, message: Outgoing<'_>) -> Result<Request> {
+        let Engine { io, sender, .. } = &mut *engine;
+        if let Some(request) = sender.send_copied(io, self.link.id, &message) {
+            return Ok(self.sent(&mut engine, request));
         }
         let _tickets;
         if let Some(data) = message.data.filter(|it| !it.storage.is_host() && gate::is_closed()) {
@@ -231,10 +242,12 @@ impl Endpoint {
         sender.require_room(&mut io.peers, &self.link, message.space)?;
         let mut request = None;
         sender.send(io, self.link.id, message, &mut request);
-        Ok(match request {
-            None => Request::ready(Ok(())),
-            Some(id) => Request::new(&self.shared, &mut engine, id, UNIT),
-        })
+        Ok(self.sent(&mut engine, request))
+    }
+
+    #[inline(always)]
+    fn sent(&self, engine: &mut Engine, request: Option<RequestId>) -> Request {
+        request.map_or(Request::ready(Ok(())), |id| Request::new(&self.shared, engine, id, UNIT))
     }
 }
 

@@ -37,7 +37,7 @@ pub use batch::{Batch, Part};
 pub use blocks::{Blocks, RemoteBlocks, Stride};
 pub use borrowed::Borrowed;
 pub use buffer::{Buffer, BufferWatch, Slice};
-pub use completion_queue::CompletionQueue;
+pub use completion_queue::{CompletionQueue, ReceiveId, Receiving};
 pub use context::{Context, ContextBuilder, TransportInfo};
 pub use departure::{prepare_exit, set_wait_hook};
 pub use elements::Element;

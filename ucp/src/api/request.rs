@@ -87,13 +87,10 @@ impl<T> Request<T> {
     }
 
     /// Whether it has ended. This makes no progress.
-    #[inline]
+    #[inline(always)]
     pub fn is_done(&self) -> bool {
         let State::Pending(Pending { shared, id, .. }) = &self.0 else { return true };
-        let Ok(engine) = shared.lock() else { return true };
-        let is_done = engine.io.requests.is_complete(*id);
-        engine.unlock_settled();
-        is_done
+        is_complete(shared, *id)
     }
 
     /// Like [`test`](Self::test), but only says whether the request has succeeded. An error stays
@@ -274,6 +271,14 @@ impl Request {
         drop(wakers);
         Ok(request)
     }
+}
+
+#[inline]
+fn is_complete(shared: &Shared, id: RequestId) -> bool {
+    let Ok(engine) = shared.lock() else { return true };
+    let is_complete = engine.io.requests.is_complete(id);
+    engine.unlock_settled();
+    is_complete
 }
 
 #[inline]

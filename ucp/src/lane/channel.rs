@@ -66,6 +66,8 @@ pub(crate) enum PayloadProgress {
 pub(crate) struct Lane {
     /// `None` once it has failed, or both sides have finished with it.
     channel: Option<Box<dyn Channel>>,
+    /// Such a channel takes and gives each packet whole.
+    pub is_shared_memory: bool,
     /// Packets leave in order, so new ones wait behind these.
     pub queue: VecDeque<QueuedPacket>,
     payload: Option<Payload>,
@@ -76,6 +78,7 @@ pub(crate) struct Lane {
 impl Lane {
     pub(crate) fn new(channel: Box<dyn Channel>) -> Self {
         Self {
+            is_shared_memory: channel.shared_words().is_some(),
             channel: Some(channel),
             queue: VecDeque::new(),
             payload: None,
@@ -156,6 +159,16 @@ impl Lane {
     pub(crate) fn receive(&mut self, header: &mut HeaderBuffer) -> Result<Option<Envelope>> {
         let Some(channel) = &mut self.channel else { return Ok(None) };
         channel.receive(header)
+    }
+
+    /// Reads what has come of the current packet's payload, and moves `span` past it.
+    #[inline(always)]
+    pub(crate) fn read_into(&mut self, span: &mut HostSpan) -> Result<()> {
+        let Some(channel) = &mut self.channel else { return Ok(()) };
+        // SAFETY: the caller has checked that the span is writable memory, which it keeps alive.
+        let read = unsafe { channel.read(&[*span]) }?.min(span.len);
+        (span.address, span.len) = (span.address + read, span.len - read);
+        Ok(())
     }
 
     /// Has the payload of the current packet land in `spans`, which are exactly as long.

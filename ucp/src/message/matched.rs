@@ -171,7 +171,7 @@ impl Receiver {
             self.remove_matched(io, key);
         let (is_lost, sequence) = (is_lost(io, &arrival) && position.has_come(), arrival.sequence);
         self.mailboxes.decline(io, arrival, Err(error.clone()));
-        match pattern.filter(|pattern| is_lost && pattern.peer.is_none()) {
+        match pattern.filter(|pattern| is_lost && outlives_sender(io, request, pattern)) {
             Some(pattern) => {
                 self.post_again(io, pattern, PostedReceive { request, buffer }, sequence)
             }
@@ -333,8 +333,8 @@ impl Receiver {
     fn retire(&mut self, io: &mut Io, key: usize, only_in_buffer: usize) -> bool {
         let matched = &mut self.matched[key];
         let is_kept = io.requests.is_recorded(matched.request) && !matched.position.holds_stream()
-// A borrowed buffer may be freed now, so it can neither be read back nor filled again.
-&& !matched.buffer.as_ref().is_some_and(|it| it.0.is_borrowed);
+            // A borrowed buffer may be freed now, so it can neither be read back nor filled again.
+            && !matched.buffer.as_ref().is_some_and(|it| it.0.is_borrowed);
         if is_kept {
             matched.stage = Stage::Ended { only_in_buffer };
         } else {
@@ -369,11 +369,17 @@ impl Receiver {
         let goes_on = error.kind() == ErrorKind::PeerFailed
             && io.peers.connections.reach_other_than(arrival.link.peer);
         io.requests.set_subject(posted.request, Subject::Other);
-        match pattern.filter(|pattern| goes_on && pattern.peer.is_none()) {
+        match pattern.filter(|pattern| goes_on && outlives_sender(io, posted.request, pattern)) {
             Some(pattern) => self.post_again(io, pattern, posted, arrival.sequence),
             None => io.requests.complete(posted.request, Err(error)),
         }
     }
+}
+
+/// Whether a receive takes another message if its own is lost. A queue's does not, since the program
+/// may have tried to withdraw it while it was matched.
+fn outlives_sender(io: &Io, request: RequestId, pattern: &Pattern) -> bool {
+    pattern.peer.is_none() && io.requests.owner(request).is_none()
 }
 
 fn matched_key(io: &Io, request: RequestId) -> usize {

@@ -26,5 +26,5 @@ mod send;
 pub(crate) use handlers::{Dispatcher, Handler};
 pub(crate) use mailboxes::PostedReceive;
 pub(crate) use matcher::Pattern;
-pub(crate) use receive::Receiver;
+pub(crate) use receive::{Landed, Receiver};
 pub(crate) use send::{Outgoing, Sender};

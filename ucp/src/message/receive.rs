@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     Operation, PeerId, Received, Result,
-    base::{ConnId, PerConnection, RequestId, Space, charge_for},
+    base::{ConnId, FRAGMENT, PerConnection, RequestId, Space, charge_for},
     lane::PayloadOwner,
     memory::{BufferRef, Checked, append_short},
     request::{Arrival, Link, Outcome, Requests, StreamPosition, StreamRequest, Subject, Waited},
@@ -28,6 +28,14 @@ pub(super) enum Landing {
     Buffer { posted: PostedReceive, pattern: Pattern, received: Received, send: u32 },
     /// In memory of its own. A receive may be waiting for it.
     Arrival(Box<Arrival>, Option<(Pattern, PostedReceive)>),
+}
+
+/// How far [`Receiver::land_in_lone`] has got.
+pub(crate) enum Landed {
+    /// The caller must free the receive's request.
+    Wholly(Received),
+    /// The rest goes the ordinary way, unless the channel has failed.
+    Partly(Result<()>),
 }
 
 #[derive(Default)]
@@ -213,18 +221,21 @@ impl Receiver {
                 let (received, send) = (Received { peer, tag: label.tag, len }, label.send);
                 if payload_len == 0 {
                     storage.write_host(piece.offset, inline);
-                    self.keep_last_buffer(io, storage);
-                    complete_eager(io, request, received, (id, send));
                 } else {
-                    let span = storage.host_span(piece.offset, len);
-                    let posted = PostedReceive { request, buffer: Some((storage, piece)) };
-                    self.expect_payload(
-                        io,
-                        id,
-                        span,
-                        Landing::Buffer { posted, pattern, received, send },
-                    );
+                    // Most payloads are here already, and need no landing.
+                    let mut rest = storage.host_span(piece.offset, len);
+                    let lane = &mut io.peers.connections[id].lane;
+                    let is_plain = !io.requests.is_recorded(request) && lane.is_shared_memory;
+                    let read = if is_plain { lane.read_into(&mut rest) } else { Ok(()) };
+                    if rest.len > 0 {
+                        let posted = PostedReceive { request, buffer: Some((storage, piece)) };
+                        let landing = Landing::Buffer { posted, pattern, received, send };
+                        self.expect_payload(io, id, rest, landing);
+                        return read;
+                    }
                 }
+                self.keep_last_buffer(io, storage);
+                complete_eager(io, request, received, (id, send));
                 return Ok(());
             }
             matched => matched,
@@ -380,6 +391,54 @@ impl Receiver {
     #[inline(always)]
     pub(crate) fn has_lone_receive(&mut self, space: Space) -> bool {
         !self.guards.guards_any() && self.mailboxes.of(space).has_only_lone()
+    }
+
+    /// The request of the posted tagged receive, if it is open to that.
+    #[inline(always)]
+    pub(crate) fn lone_receive(&mut self) -> Option<RequestId> {
+        let is_open = self.has_lone_receive(Space::Tagged);
+        self.mailboxes.of(Space::Tagged).lone.as_ref().filter(|_| is_open).map(|it| it.1.request)
+    }
+
+    /// Lands an eager message that asks for no answer in the buffer of the lone tagged receive. Returns
+    /// `None`, and has done nothing, for any other packet.
+    #[inline(always)]
+    pub(crate) fn land_in_lone(
+        &mut self,
+        io: &mut Io,
+        id: ConnId,
+        (packet, payload_len): (&[u8], usize),
+    ) -> Option<Landed> {
+        let lone = &mut self.mailboxes.of(Space::Tagged).lone;
+        let (pattern, PostedReceive { buffer, .. }) = lone.as_ref()?;
+        let ((label, inline), (storage, piece)) =
+            (Label::of_plain_eager(packet)?, buffer.as_ref()?);
+        let (conn, len) = (io.peers.connections.get_mut(id)?, inline.len() + payload_len);
+        let received = Received { peer: conn.link.peer, tag: label.tag, len };
+        if !(pattern.matches(label.tag, received.peer) && storage.is_plain_host && len <= piece.len)
+        {
+            return None;
+        }
+        let (mut rest, mut read) = (storage.host_span(piece.offset, payload_len), Ok(()));
+        match (inline, payload_len) {
+            (_, 0) => storage.write_host(piece.offset, inline),
+            ([], ..=FRAGMENT) => read = conn.lane.read_into(&mut rest),
+            _ => return None,
+        }
+        io.peers.charge_and_refund(id, Space::Tagged, charge_for(len));
+        let (pattern, posted) = lone.take()?;
+        io.requests.set_plain_subject(posted.request, Subject::Other);
+        if rest.len > 0 {
+            self.expect_payload(
+                io,
+                id,
+                rest,
+                Landing::Buffer { posted, pattern, received, send: NO_ID },
+            );
+            return Some(Landed::Partly(read));
+        }
+        self.keep_last_buffer(io, posted.buffer?.0);
+        Some(Landed::Wholly(received))
     }
 
     /// Like [`Self::take_packet`], for the lone posted receive. The caller must free its request.

@@ -3,7 +3,7 @@
 //! An eager send ends when its packet has left. A rendezvous, and any synchronous send, ends when the
 //! receiver answers that it has finished with the message.
 
-use std::sync::Arc;
+use std::{ops::Range, sync::Arc};
 
 use slab::Slab;
 use zerocopy::IntoBytes;
@@ -83,6 +83,8 @@ struct Sends {
     inline_below: usize,
     /// A rendezvous costs more for memory that the peer cannot map, so that is eager below this.
     unmappable_below: usize,
+    /// The lengths that take the fast path for a payload: of other memory, and of the library's.
+    copied: [Range<usize>; 2],
     backlog: Backlog,
     unfinished: Slab<Unfinished>,
     /// The notifications that wait for another request.
@@ -103,8 +105,14 @@ impl Sends {
         let unmappable_below = eager.last().map_or(0, |(_, to, _)| to.max(least) + 1);
         let first = table.ranges().next().filter(|&(.., plan)| way(plan) == Way::Inline);
         let inline_below = first.map_or(0, |(_, to, _)| to.min(MAX_INLINE) + 1);
+        let copied = table.ranges().find(|&(.., plan)| way(plan) == Way::Copied);
+        let copied = copied.map_or(0..0, |(from, to, _)| from.max(1)..to.saturating_add(1));
+        // Other memory is also copied from where the table turns to a rendezvous.
+        let eager = table.ranges().take_while(|&(.., plan)| way(plan) == Way::Inline);
+        let from = eager.last().map_or(1, |(_, to, _)| to.saturating_add(1));
+        let copied = [from..unmappable_below, copied];
         let (backlog, unfinished, promised) = Default::default();
-        Self { table, inline_below, unmappable_below, backlog, unfinished, promised }
+        Self { table, inline_below, unmappable_below, copied, backlog, unfinished, promised }
     }
 
     /// `Inline` or `Copied`, unless the data is better sent by rendezvous.
@@ -126,7 +134,7 @@ impl Sender {
     pub(crate) fn add_connection(&mut self, io: &Io, id: ConnId) {
         let mut sends = Sends::new(&io.domains, &io.peers.connections[id].topology);
         if io.requests.observer.is_on() {
-            sends.inline_below = 0;
+            (sends.inline_below, sends.copied) = Default::default();
         }
         self.0.insert(id, sends);
     }
@@ -176,6 +184,44 @@ impl Sender {
             Err(error) => peers.break_channel(id, error),
         }
         false
+    }
+
+    /// Like [`Self::send_inline`], for data that is copied as a payload. Returns `None` if it has
+    /// done nothing, and otherwise the send's request, unless that has ended.
+    #[inline(always)]
+    pub(crate) fn send_copied(
+        &self,
+        io: &mut Io,
+        id: ConnId,
+        message: &Outgoing<'_>,
+    ) -> Option<Option<RequestId>> {
+        let (data, conn) = (message.data?, io.peers.connections.get_mut(id)?);
+        let (Checked { storage, piece }, sends) = (data, &self.0[id]);
+        let is_plain = message.header.is_empty() && !message.synchronous && storage.is_plain_host;
+        let is_clear = conn.closing.refusal().is_none() & sends.backlog.is_empty();
+        let copied = &sends.copied[usize::from(storage.memory.backing == Backing::Owned)];
+        if !(is_plain
+            && is_clear
+            && conn.lane.is_shared_memory
+            && copied.contains(&piece.len)
+            && conn.send_credit.affords_eager(message.space, piece.len))
+        {
+            return None;
+        }
+        conn.send_credit.spend_eager(message.space, piece.len);
+        let path = UsedPath { transport: conn.topology.carrier as u8, protocol: Protocol::Copied };
+        conn.counters.count(Some(path), piece.len);
+        let (peer, mut request) = (conn.link.peer, None);
+        let (label, payload) =
+            (message.label(kind::EAGER), storage.host_span(piece.offset, piece.len));
+        io.peers.send_packet(id, label.as_bytes(), &[payload], || {
+            let opened = message.open_request(&mut io.requests, peer, WaitsFor::Transport);
+            Sent {
+                _keep: Some(BufferRef::new(storage)),
+                then: Continuation::Request(*request.insert(opened)),
+            }
+        });
+        Some(request)
     }
 
     /// Refuses a message if the connection is closing, or has too many like it waiting.

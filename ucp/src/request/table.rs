@@ -143,7 +143,12 @@ pub(crate) enum Follower {
     Notification(ConnId, RequestId),
     /// This completion queue gets the token, and the handle keeps the result.
     Queue(QueueId, u64),
+    /// The receive has no handle. This completion queue gets the token and the result.
+    Owner(QueueId, u64),
 }
+
+/// A token in a completion queue, with its request if the queue owns that.
+pub(crate) type Report = (u64, Option<RequestId>);
 
 #[derive(Default)]
 #[repr(C)] // What every operation touches stays together.
@@ -178,7 +183,8 @@ pub(crate) struct Requests {
     /// Continuations whose step has ended, for the worker to route.
     resumable: VecDeque<(Continuation, Result<Done>)>,
     held: HashMap<RequestId, Hold>,
-    queues: HashMap<QueueId, VecDeque<u64>>,
+    /// A worker has few, so a search is quicker than a hash.
+    queues: Vec<(QueueId, VecDeque<Report>)>,
     last_queue: QueueId,
     pub wakeups: Wakeups,
     pub observer: Observer,
@@ -357,13 +363,15 @@ impl Requests {
     /// Says whether the request still has a handle.
     #[inline(never)]
     fn tell_follower(&mut self, id: RequestId) -> bool {
-        if let Some(Follower::Queue(queue, token)) = self.states[id].follower {
+        if let Some(follower @ (Follower::Queue(queue, token) | Follower::Owner(queue, token))) =
+            self.states[id].follower
+        {
             let state = &mut self.states[id];
             state.follower = None;
             if state.waited == Waited::Recorded {
                 state.waited = Waited::Reported;
             }
-            self.report(queue, token);
+            self.report(queue, (token, matches!(follower, Follower::Owner(..)).then_some(id)));
             return true;
         }
         let State { follower, result, .. } = std::mem::take(&mut self.states[id]);
@@ -381,6 +389,7 @@ impl Requests {
     }
 
     /// Names who learns of the request's end, or tells them now if it has ended.
+    #[inline]
     pub(crate) fn set_follower(&mut self, id: RequestId, follower: Follower) {
         self.states[id].follower = Some(follower);
         if self.is_complete(id) {
@@ -636,31 +645,52 @@ impl Requests {
 impl Requests {
     pub(crate) fn open_queue(&mut self) -> QueueId {
         self.last_queue += 1;
-        self.queues.insert(self.last_queue, VecDeque::new());
+        self.queues.push((self.last_queue, VecDeque::new()));
         self.last_queue
     }
 
     pub(crate) fn close_queue(&mut self, queue: QueueId) {
-        self.queues.remove(&queue);
+        self.queues.retain(|(id, _)| *id != queue);
     }
 
-    pub(crate) fn report(&mut self, queue: QueueId, token: u64) {
-        if let Some(tokens) = self.queues.get_mut(&queue) {
-            tokens.push_back(token);
+    #[inline]
+    pub(crate) fn report(&mut self, queue: QueueId, report: Report) {
+        if let Some((_, reports)) = self.queues.iter_mut().find(|(id, _)| *id == queue) {
+            reports.push_back(report);
             self.wakeups.wake_waiters();
             self.wakeups.announce();
         }
     }
 
-    /// One of the unfinished requests that a queue watches.
-    pub(crate) fn any_watched_by(&self, queue: QueueId) -> Option<RequestId> {
-        let is_watched =
-            |it: &State| matches!(it.follower, Some(Follower::Queue(by, _)) if by == queue);
-        self.states.iter().position(is_watched)
+    /// The unfinished requests whose tokens a queue will get.
+    pub(crate) fn watched_by(&self, queue: QueueId) -> impl Iterator<Item = RequestId> {
+        (0..self.states.len()).filter(move |&id| {
+            matches!(
+                self.states[id].follower,
+                Some(Follower::Queue(by, _) | Follower::Owner(by, _)) if by == queue
+            )
+        })
     }
 
-    /// The tokens that an open queue has been given, oldest first.
-    pub(crate) fn reported(&mut self, queue: QueueId) -> &mut VecDeque<u64> {
-        self.queues.get_mut(&queue).expect("a queue is open until its handle is dropped")
+    /// The queue and the token of an unfinished receive that has no handle. Any id may be given.
+    #[inline(always)]
+    pub(crate) fn owner(&self, id: RequestId) -> Option<(QueueId, u64)> {
+        match self.states.get(id)?.follower {
+            Some(Follower::Owner(queue, token)) => Some((queue, token)),
+            _ => None,
+        }
+    }
+
+    /// For a receive whose owner has taken its outcome on the fast path.
+    #[inline(always)]
+    pub(crate) fn disown(&mut self, id: RequestId) {
+        self.states[id].follower = None;
+    }
+
+    /// What an open queue has been given, oldest first.
+    #[inline(always)]
+    pub(crate) fn reported(&mut self, queue: QueueId) -> &mut VecDeque<Report> {
+        let found = self.queues.iter_mut().find(|(id, _)| *id == queue);
+        &mut found.expect("a queue is open until its handle is dropped").1
     }
 }

@@ -98,8 +98,11 @@ impl Wakeups {
     }
 
     /// Has each waiter look again at what it is waiting for.
+    #[inline]
     pub(crate) fn wake_waiters(&mut self) {
-        self.due.append(&mut self.waiters);
+        if !self.waiters.is_empty() {
+            self.due.append(&mut self.waiters);
+        }
     }
 
     /// Gives what the caller must run once it has unlocked the worker.

@@ -288,6 +288,14 @@ impl Label {
         let is_known = matches!((label.space, label.tag), (0, _) | (1, 0..=0xffff) | (2, 0));
         (is_known && header.len() <= MAX_HEADER).then_some((label, header, rest))
     }
+
+    /// The label and the inline data of an eager tagged message with no header, which asks for no answer.
+    #[inline(always)]
+    pub(crate) fn of_plain_eager(bytes: &[u8]) -> Option<(Self, &[u8])> {
+        let (label, rest) = Self::read_from_prefix(bytes).ok()?;
+        let Self { kind, space, header_len, send, .. } = label;
+        ((kind, space, header_len, send) == (kind::EAGER, 0, 0, NO_ID)).then_some((label, rest))
+    }
 }
 
 impl Answer {

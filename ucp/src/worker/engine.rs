@@ -4,6 +4,7 @@
 //! or a continuation instead, and [`Engine::settle`] routes all of those before the lock is given up.
 
 use std::{
+    ops::ControlFlow,
     os::fd::BorrowedFd,
     sync::{Arc, Weak},
     task::Waker,
@@ -16,7 +17,7 @@ use super::{
     lock::Core,
 };
 use crate::{
-    PeerId, Result,
+    PeerId, Received, Result,
     base::{Spares, WaitFor},
     handshake::Handshakes,
     keys::{KeyNews, Keys},
@@ -24,7 +25,7 @@ use crate::{
     memory::{Domains, deferred_free},
     message::{Receiver, Sender},
     peer::{Connector, Lanes, PeerEvent, Peers},
-    request::{Continuation, Done, Observer, Outcome, Requests, Wakeups},
+    request::{Continuation, Done, Observer, Outcome, QueueId, Requests, Wakeups},
     stream::{Raises, StreamWords, Watches},
     sys::{EventHandler, EventSender, FdKind, Housekeeping, Interfaces, WakeFds, Watcher},
     transfer::{Bundles, FileJob, FileOperations, Io, Server, Tasks, Transfers, end_in_transport},
@@ -75,7 +76,7 @@ pub(crate) struct Engine {
     pub(super) inbox: Inbox,
     pub(super) driver: Driver,
     watcher: Watcher,
-    events: Vec<Event>,
+    pub(super) events: Vec<Event>,
     is_shut_down: bool,
 }
 
@@ -214,14 +215,42 @@ impl Engine {
         self.poll();
     }
 
+    /// Like [`Self::poll`], on behalf of an empty completion queue. If all that has come is an eager
+    /// message for its lone receive, this breaks with that receive's token and result.
+    #[inline(always)]
+    pub(crate) fn poll_for_queue(&mut self, queue: QueueId) -> ControlFlow<(u64, Received), bool> {
+        self.driver.on_poll(&mut self.io.peers.ifaces);
+        let has_watched = self.look();
+        let mut worked = has_watched;
+        match (&self.events[..], self.has_chores()) {
+            ([], false) => return ControlFlow::Continue(worked),
+            (&[Event::Readable(channel)], false) if !has_watched => {
+                worked = self.receive_for_queue(queue, channel)?;
+            }
+            _ => {}
+        }
+        ControlFlow::Continue(self.work_off() | worked)
+    }
+
     #[inline(always)]
     fn progress(&mut self) -> bool {
+        let has_watched = self.look();
+        let is_idle = self.events.is_empty() && !self.has_chores();
+        (!is_idle && self.work_off()) | has_watched
+    }
+
+    /// Gathers the transports' events, and says whether a watched word has changed.
+    #[inline(always)]
+    fn look(&mut self) -> bool {
         let has_watched = !self.watches.is_empty() && self.poll_watches();
         self.io.peers.ifaces.progress(&mut self.events);
-        let is_idle = self.events.is_empty()
-            && self.io.peers.polled().is_empty()
-            && !self.transfers.needs_polling(&self.io.tasks);
-        (!is_idle && self.work_off()) | has_watched
+        has_watched
+    }
+
+    /// Whether there is work that no event reports.
+    #[inline(always)]
+    fn has_chores(&self) -> bool {
+        !self.io.peers.polled().is_empty() || self.transfers.needs_polling(&self.io.tasks)
     }
 
     #[inline(never)]

@@ -1,18 +1,21 @@
 //! Reads a connection's channel, and routes each packet to its protocol and each payload to its owner.
 
+use std::ops::ControlFlow;
+
 use super::{
     driver::{FAST_PATHS_PER_POLL, Mode},
     engine::Engine,
 };
 use crate::{
-    Error, Result,
-    base::{ConnId, RequestId, Space},
+    Error, Received, Result,
+    base::{ConnId, FRAGMENT, RequestId, Space},
     keys::stale_key,
     lane::{HeaderBuffer, PayloadOwner, PayloadProgress},
     memory::Checked,
-    message::Pattern,
+    message::{Landed, Pattern},
     peer::Connection,
-    request::{Outcome, Subject},
+    request::{Outcome, QueueId, Subject},
+    transfer::Io,
     uct::{ChannelId, Envelope},
     wire::{Frame, Label, Packet, kind},
 };
@@ -116,9 +119,31 @@ impl Engine {
                 self.inbox.hot = (!is_slow).then_some(id);
                 self.receiver.on_eager(&mut self.io, id, message, 0)?;
             }
+            Some((label @ Label { kind: kind::EAGER, .. }, header, []))
+                if envelope.payload_len <= FRAGMENT =>
+            {
+                self.on_eager_with_payload(id, (label, header), envelope.payload_len)?
+            }
             _ => self.on_packet(id, header, envelope.payload_len)?,
         }
         Ok(true)
+    }
+
+    #[inline(never)]
+    fn on_eager_with_payload(
+        &mut self,
+        id: ConnId,
+        (label, header): (Label, &[u8]),
+        len: usize,
+    ) -> Result<()> {
+        self.receiver.on_eager(&mut self.io, id, (label, header, &[]), len)?;
+        self.read_any_payload(id)
+    }
+
+    #[inline(always)]
+    fn read_any_payload(&mut self, id: ConnId) -> Result<()> {
+        let owner = self.io.peers.connections[id].lane.payload_owner();
+        owner.map_or(Ok(()), |owner| self.read_payload(id, owner).map(drop))
     }
 
     #[inline(never)]
@@ -156,9 +181,7 @@ impl Engine {
                 self.on_refusing(id);
             }
         }
-        let owner =
-            (payload_len > 0).then(|| self.io.peers.connections[id].lane.payload_owner()).flatten();
-        owner.map_or(Ok(()), |owner| self.read_payload(id, owner).map(drop))
+        if payload_len > 0 { self.read_any_payload(id) } else { Ok(()) }
     }
 
     /// Says whether it got any further.
@@ -245,6 +268,64 @@ impl Engine {
         }
         self.end_taken(taken, outcome.is_some());
         outcome
+    }
+
+    /// Takes a packet for the lone tagged receive, if `queue` owns that. If the packet ends it, this
+    /// breaks with its token and its result, which the queue does not get. Otherwise it says whether
+    /// it has taken one. The only event must be that this channel is readable.
+    #[inline(always)]
+    pub(super) fn receive_for_queue(
+        &mut self,
+        queue: QueueId,
+        channel: ChannelId,
+    ) -> ControlFlow<(u64, Received), bool> {
+        let Self { io, receiver, inbox, events, .. } = self;
+        let Io { requests, peers, .. } = io;
+        if let Some(request) = receiver.lone_receive()
+            && let Some((_, token)) = requests.owner(request).filter(|it| it.0 == queue)
+            && !(requests.is_recorded(request) || requests.observer.is_on())
+            && let Some(id) = peers.connections.at(channel.0 as usize)
+            && let Some(Connection { lane, closing, .. }) = peers.connections.get_mut(id)
+            && lane.is_shared_memory
+            && lane.payload_owner().is_none()
+            && closing.refusal().is_none()
+            && let Some(header) = &mut inbox.header
+        {
+            let result = match lane.receive(header) {
+                Ok(None) => return ControlFlow::Continue(false),
+                Ok(Some(envelope @ Envelope { header_len, payload_len })) => {
+                    match receiver.land_in_lone(io, id, (&header[..header_len], payload_len)) {
+                        Some(Landed::Wholly(received)) => {
+                            inbox.hot = (payload_len == 0).then_some(id);
+                            io.requests.disown(request);
+                            io.requests.free(request);
+                            // The event needs no drop.
+                            std::mem::forget(events.pop());
+                            return ControlFlow::Break((token, received));
+                        }
+                        Some(Landed::Partly(read)) => read,
+                        None => self.pass_on(id, envelope),
+                    }
+                }
+                Err(error) => Err(error),
+            };
+            result.unwrap_or_else(|error| self.fail_channel(id, error));
+            return ControlFlow::Continue(true);
+        }
+        ControlFlow::Continue(false)
+    }
+
+    /// Sends a packet the ordinary way. If it takes the last receive, the next ones wait in the channel.
+    #[inline(never)]
+    fn pass_on(&mut self, id: ConnId, envelope: Envelope) -> Result<()> {
+        let header = self.inbox.header.take().expect("the packet's header is in it");
+        (self.receiver.has_run_out, self.server.is_in_burst) = (false, false);
+        let result = self.on_packet(id, &header[..envelope.header_len], envelope.payload_len);
+        self.inbox.header = Some(header);
+        if self.receiver.has_run_out {
+            self.events.clear();
+        }
+        result
     }
 
     #[inline(always)]

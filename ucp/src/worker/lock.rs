@@ -136,6 +136,13 @@ impl Exposer for Core {
 pub(crate) struct Locked<'a>(ManuallyDrop<Guard<'a, Engine>>);
 
 impl Locked<'_> {
+    /// The same as dropping it, but the compiler cannot choose to make that a call.
+    #[inline(always)]
+    pub(crate) fn unlock(self) {
+        // SAFETY: nothing uses the field after this, since the value is not dropped.
+        unlock(unsafe { ManuallyDrop::take(&mut ManuallyDrop::new(self).0) });
+    }
+
     /// Unlocks without looking for queued work, for a caller that cannot have queued any.
     #[inline(always)]
     pub(crate) fn unlock_settled(self) {
@@ -165,13 +172,17 @@ impl Drop for Locked<'_> {
     #[inline(always)]
     fn drop(&mut self) {
         // SAFETY: nothing uses the field after this.
-        let engine = unsafe { ManuallyDrop::take(&mut self.0) };
-        let clean = engine.is_settled()
-            & !engine.io.peers.ifaces.needs_progress()
-            & engine.io.requests.wakeups.is_empty();
-        if !clean || engine.receiver.mailboxes.handlers.needs_dispatch() {
-            leave(engine);
-        }
+        unlock(unsafe { ManuallyDrop::take(&mut self.0) });
+    }
+}
+
+#[inline(always)]
+fn unlock(engine: Guard<'_, Engine>) {
+    let clean = engine.is_settled()
+        & !engine.io.peers.ifaces.needs_progress()
+        & engine.io.requests.wakeups.is_empty();
+    if !clean || engine.receiver.mailboxes.handlers.needs_dispatch() {
+        leave(engine);
     }
 }
 

@@ -4,7 +4,7 @@ use super::engine::Engine;
 use crate::{
     Result,
     base::{RequestId, Space},
-    request::{Follower, Outcome, StreamPosition, Subject, cancelled},
+    request::{Follower, Outcome, QueueId, StreamPosition, Subject, cancelled},
     transfer::Io,
 };
 
@@ -110,6 +110,23 @@ impl Engine {
             _ => return self.receiver.give_up(&mut self.io, id),
         }
         None
+    }
+
+    /// Forgets a receive that a queue owns. It goes on only if a message has matched it.
+    pub(crate) fn disown(&mut self, id: RequestId) {
+        let has_ended = self.io.requests.is_complete(id);
+        self.abandon(id, Follower::Nobody);
+        if !has_ended {
+            self.cancel(id);
+        }
+    }
+
+    pub(crate) fn disown_all(&mut self, queue: QueueId) {
+        let requests = &mut self.io.requests;
+        let mut owned = Vec::from_iter(requests.watched_by(queue));
+        owned.retain(|&id| requests.owner(id).is_some());
+        requests.reported(queue).retain(|(_, id)| id.inspect(|&id| owned.push(id)).is_none());
+        owned.into_iter().for_each(|id| self.disown(id));
     }
 
     /// Opens a request that ends when all of these have.

@@ -29,6 +29,19 @@ pub(crate) type AmRecvCallback = unsafe extern "C" fn(
     *const ucp_am_recv_param_t,
 ) -> ucs_status_t;
 
+/// Reads one of the parameters of an operation, if their mask names it.
+macro_rules! option {
+    ($param:ident.$member:ident if $field:expr) => {
+        ((*$param).op_attr_mask & $field != 0).then(|| (*$param).$member)
+    };
+}
+pub(crate) use option;
+
+pub(crate) const NO_PARAM: ucp_request_param_t = {
+    // SAFETY: each member may be zero.
+    unsafe { std::mem::zeroed() }
+};
+
 macro_rules! constants {
     ($($type:ty { $($name:ident = $value:expr),* $(,)? })*) => {
         $($(pub(crate) const $name: $type = $value;)*)*

@@ -43,13 +43,6 @@ macro_rules! answer {
     };
 }
 
-/// [`given`], for the parameters of an operation.
-macro_rules! option {
-    ($param:ident.$member:ident if $field:expr) => {
-        ((*$param).op_attr_mask & $field != 0).then(|| (*$param).$member)
-    };
-}
-
 mod am;
 mod context;
 mod endpoint;
@@ -69,21 +62,9 @@ const BYTES: u64 = 1 << UCP_DATATYPE_SHIFT;
 /// The parameters for one of UCP's older calls, which take them one by one.
 #[inline]
 fn param(datatype: u64, cb: AnyCallback, flags: u32) -> ucp_request_param_t {
-    let null = ptr::null_mut();
-    ucp_request_param_t {
-        op_attr_mask: UCP_OP_ATTR_FIELD_DATATYPE
-            | UCP_OP_ATTR_FIELD_CALLBACK
-            | UCP_OP_ATTR_FIELD_FLAGS,
-        flags,
-        request: null,
-        cb,
-        datatype,
-        user_data: null,
-        reply_buffer: null,
-        memory_type: UCS_MEMORY_TYPE_UNKNOWN,
-        recv_info: null,
-        memh: null,
-    }
+    let op_attr_mask =
+        UCP_OP_ATTR_FIELD_DATATYPE | UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_FLAGS;
+    ucp_request_param_t { op_attr_mask, flags, cb, datatype, ..NO_PARAM }
 }
 
 #[inline]
@@ -109,19 +90,11 @@ unsafe fn operate(
     worker: *const Worker,
     param: Param,
     reports: Reports,
-    start: impl FnOnce(&Worker, &mut Call) -> Result<ucs_status_ptr_t>,
+    start: impl FnOnce(&Worker, Call) -> Result<ucs_status_ptr_t>,
 ) -> ucs_status_ptr_t {
-    let (worker, null) = (Worker::enter(worker), ptr::null_mut());
-    let mut call = Call {
-        reports,
-        callback: option!(param.cb if UCP_OP_ATTR_FIELD_CALLBACK).flatten(),
-        user_data: option!(param.user_data if UCP_OP_ATTR_FIELD_USER_DATA).unwrap_or(null),
-        request: option!(param.request if UCP_OP_ATTR_FIELD_REQUEST).unwrap_or(null),
-        report: option!(param.recv_info if UCP_OP_ATTR_FIELD_RECV_INFO).unwrap_or(null),
-        needs_request: (*param).op_attr_mask & UCP_OP_ATTR_FLAG_NO_IMM_CMPL != 0,
-    };
+    let (worker, call) = (Worker::enter(worker), Call::new(param, reports));
     let started = match (*param).op_attr_mask & UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL {
-        0 => start(&worker, &mut call),
+        0 => start(&worker, call),
         _ => Err(Failure::unsupported("UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL")),
     };
     started.unwrap_or_else(|failure| call.refuse(&worker, failure))
@@ -132,11 +105,18 @@ unsafe fn operate(
 unsafe fn operate_on(
     ep: *const Ep,
     param: Param,
-    start: impl FnOnce(&Ep, &Call) -> Result<ucs_status_ptr_t>,
+    start: impl FnOnce(&Ep, Call) -> Result<ucs_status_ptr_t>,
 ) -> ucs_status_ptr_t {
-    operate((*ep).worker(), param, Reports::Nothing, |_, call| start(&*ep, call))
+    operate(
+        (*ep).worker(),
+        param,
+        Reports::Nothing,
+        #[inline(always)]
+        |_, call| start(&*ep, call),
+    )
 }
 
+#[inline(always)]
 unsafe fn enter<'a>(ep: *const Ep) -> Entered<'a> {
     Worker::enter((*ep).worker())
 }
@@ -148,14 +128,11 @@ unsafe fn wait(worker: *const Worker, started: ucs_status_ptr_t) -> ucs_status_t
     }
     let request = Request::from_client(started);
     loop {
-        let worker = Worker::enter(worker);
         if let Some(outcome) = request.outcome() {
-            request.release(&worker);
+            request.release(&Worker::enter(worker));
             return outcome.status;
-        } else if worker.progress() == 0 {
-            drop(worker);
-            std::thread::yield_now();
         }
+        Worker::progress(worker);
     }
 }
 

@@ -25,7 +25,7 @@ unsafe fn start_copy<const GETS: bool>(
 
 #[inline(always)]
 fn follow<T: 'static>(
-    (ep, call): (&Ep, &Call),
+    (ep, call): (&Ep, Call),
     operation: ferrolane::Request<T>,
     then: impl FnOnce(&Worker, T) -> Result + 'static,
 ) -> ucs_status_ptr_t {
@@ -35,7 +35,7 @@ fn follow<T: 'static>(
         return call.end(worker, result.and_then(|value| then(worker, value)).into());
     }
     ep.note_posted();
-    let in_flight = ep.begin();
+    let in_flight = ep.begin(false);
     call.follow_later(worker, operation, |worker, result| {
         Outcome::from(in_flight.end(result).and_then(|value| then(worker, value)))
     })
@@ -61,7 +61,7 @@ unsafe fn copy<const GETS: bool>(
 unsafe fn copy_scattered<const GETS: bool>(
     (ep, mut address, rkey): Remote<'_>,
     local: Typed,
-    call: &Call,
+    call: Call,
 ) -> Result<ucs_status_ptr_t> {
     let Some(pieces) = local.pieces() else {
         let data = if GETS { local.target(ep.worker()) } else { local.source(ep.worker()) }?;
@@ -188,7 +188,7 @@ unsafe fn start_atomic<W: Stored>(
 #[inline]
 unsafe fn atomic<W: Stored>(
     remote: Remote<'_>,
-    call: &Call,
+    call: Call,
     (opcode, operand): (c_uint, Span),
     reply: Option<Span>,
 ) -> Result<ucs_status_ptr_t> {

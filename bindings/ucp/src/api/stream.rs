@@ -37,11 +37,10 @@ unsafe extern "C" fn ucp_stream_recv_nbx(
     param: Param,
 ) -> ucs_status_ptr_t {
     operate((*ep).worker(), param, Reports::Length, |worker, call| {
-        call.report = len.cast();
         let typed = typed(buffer, count, param);
         let waits_for_all = flags(param) & UCP_STREAM_RECV_FLAG_WAITALL != 0;
         let receive = Receive::new(typed.target(worker)?, typed.element_size(), waits_for_all);
-        Ok((*ep).receive_stream(call, receive))
+        Ok((*ep).receive_stream(call, receive, len.as_mut()))
     })
 }
 
@@ -87,7 +86,13 @@ unsafe extern "C" fn ucp_stream_worker_poll(
 ) -> isize {
     let worker = Worker::enter(worker);
     let mut count = 0;
-    for ep in worker.eps.borrow().values().filter(|ep| ep.stream.has_bytes()).take(most) {
+    for ep in worker
+        .eps
+        .borrow()
+        .values()
+        .filter(|ep| !ep.is_closed.get() && ep.stream.has_bytes())
+        .take(most)
+    {
         let (ep, user_data) = (ep.handle(), ep.user_data.get());
         *ready.offset(count) = ucp_stream_poll_ep_t { ep, user_data, flags: 0, reserved: [0; 16] };
         count += 1;

@@ -1,12 +1,29 @@
 //! Tagged messages.
 
-use ferrolane::{Match, Message, Received, Slice};
+use ferrolane::{Match, Message};
 
 use super::*;
-use crate::request::Outcome;
+use crate::{datatype::Data, request::Outcome, settings::BUFFERED_SEND};
 
 /// What a probe that leaves its message returns. It must not be received.
 const LEFT_IN_PLACE: *mut Message = ptr::dangling_mut();
+
+#[inline(never)]
+unsafe fn send_any(
+    ep: *const Ep,
+    (buffer, count, param): (Pointer, usize, Param),
+    tag: u64,
+    is_synchronous: bool,
+) -> ucs_status_ptr_t {
+    operate_on(ep, param, |ep, call| {
+        let data = typed(buffer, count, param).source(ep.worker())?;
+        let awaits_receive = is_synchronous || data.span.len() > BUFFERED_SEND;
+        Ok(ep.submit(call, data, awaits_receive, move |endpoint, data| match is_synchronous {
+            true => endpoint.send_sync(tag, data),
+            false => endpoint.send(tag, data),
+        }))
+    })
+}
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ucp_tag_send_nbx(
@@ -16,10 +33,21 @@ unsafe extern "C" fn ucp_tag_send_nbx(
     tag: u64,
     param: Param,
 ) -> ucs_status_ptr_t {
-    operate_on(ep, param, |ep, call| {
-        let data = typed(buffer, count, param).source(ep.worker())?;
-        Ok(ep.submit(call, data, move |endpoint, data| endpoint.send(tag, data)))
-    })
+    // Knowing this, the compiler leaves most of the general case out.
+    const UNUSUAL: u32 =
+        UCP_OP_ATTR_FIELD_MEMH | UCP_OP_ATTR_FLAG_NO_IMM_CMPL | UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL;
+    let is_usual = (*param).op_attr_mask & UNUSUAL == 0;
+    let Some(span) = is_usual.then(|| typed(buffer, count, param).contiguous()).flatten() else {
+        return send_any(ep, (buffer, count, param), tag, false);
+    };
+    let (_worker, call) = (enter(ep), Call::new(param, Reports::Nothing));
+    (*ep).submit(
+        call,
+        span.into(),
+        span.len() > BUFFERED_SEND,
+        #[inline(always)]
+        move |endpoint, data| endpoint.send(tag, data),
+    )
 }
 
 #[unsafe(no_mangle)]
@@ -30,10 +58,7 @@ unsafe extern "C" fn ucp_tag_send_sync_nbx(
     tag: u64,
     param: Param,
 ) -> ucs_status_ptr_t {
-    operate_on(ep, param, |ep, call| {
-        let data = typed(buffer, count, param).source(ep.worker())?;
-        Ok(ep.submit(call, data, move |endpoint, data| endpoint.send_sync(tag, data)))
-    })
+    send_any(ep, (buffer, count, param), tag, true)
 }
 
 #[unsafe(no_mangle)]
@@ -93,21 +118,6 @@ fn in_request(param: ucp_request_param_t, request: Pointer) -> ucp_request_param
     }
 }
 
-#[inline(always)]
-unsafe fn receive(
-    worker: *const Worker,
-    (buffer, count, param): (Pointer, usize, Param),
-    post: impl FnOnce(&Worker, Slice<'_>) -> ferrolane::Result<ferrolane::Request<Received>>,
-) -> ucs_status_ptr_t {
-    operate(worker, param, Reports::TagInfo, |worker, call| {
-        let target = typed(buffer, count, param).target(worker)?;
-        let receive = target.span.lend(worker, |slice| post(worker, slice))?;
-        Ok(call.follow(worker, receive, |worker, result| {
-            Outcome::of_receive(result, |len| target.unpack(worker, len))
-        }))
-    })
-}
-
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ucp_tag_recv_nbx(
     worker: *const Worker,
@@ -117,9 +127,16 @@ unsafe extern "C" fn ucp_tag_recv_nbx(
     mask: u64,
     param: Param,
 ) -> ucs_status_ptr_t {
-    receive(worker, (buffer, count, param), |worker, slice| {
-        worker.core.recv(Match::masked(tag, mask), slice)
-    })
+    operate(
+        worker,
+        param,
+        Reports::TagInfo,
+        #[inline(always)]
+        |worker, call| {
+            let target = typed(buffer, count, param).target(worker)?;
+            Ok(call.receive(worker, Match::masked(tag, mask), target))
+        },
+    )
 }
 
 #[unsafe(no_mangle)]
@@ -175,12 +192,18 @@ unsafe extern "C" fn ucp_tag_msg_recv_nbx(
     message: *mut Message,
     param: Param,
 ) -> ucs_status_ptr_t {
-    if message.is_null() || message == LEFT_IN_PLACE {
-        return Failure::invalid("only a probe that removes its message gives one to receive")
-            .pointer();
-    }
-    let message = Box::from_raw(message);
-    receive(worker, (buffer, count, param), |_, slice| message.recv(slice))
+    operate(worker, param, Reports::TagInfo, |worker, call| {
+        if message.is_null() || message == LEFT_IN_PLACE {
+            return Err(Failure::invalid(
+                "only a probe that removes its message gives one to receive",
+            ));
+        }
+        let message = Box::from_raw(message);
+        let Data { span, staging } = typed(buffer, count, param).target(worker)?;
+        let receive = span.lend(worker, |slice| message.recv(slice))?;
+        Ok(call
+            .follow(worker, receive, |worker, result| Outcome::of_receive(worker, result, staging)))
+    })
 }
 
 #[unsafe(no_mangle)]

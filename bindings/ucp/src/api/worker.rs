@@ -111,7 +111,7 @@ unsafe extern "C" fn ucp_worker_print_info(worker: *const Worker, stream: *mut l
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ucp_worker_progress(worker: *const Worker) -> c_uint {
-    Worker::enter(worker).progress() as c_uint
+    Worker::progress(worker).into()
 }
 
 #[unsafe(no_mangle)]

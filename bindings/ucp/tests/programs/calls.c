@@ -10,6 +10,7 @@
 #include "rig.h"
 
 static const size_t SIZES[] = {0, 6, 3000, 40000, 3 << 20};
+static const size_t NEVER_EAGER = 3 << 20;
 static const ucp_tag_t EXACT = ~(ucp_tag_t)0;
 
 // What a callback was told.
@@ -593,6 +594,150 @@ static void errors_a_forced_close_cancels(void) {
     ep = NULL;
 }
 
+static void count_end(void *request, ucs_status_t status, void *count) {
+    CHECK(status == UCS_ERR_CANCELED);
+    ++*(int *)count;
+    ucp_request_free(request);
+}
+
+static void check_close_ends_last(ucp_ep_h it) {
+    int ends = 0;
+    ucp_request_param_t param = {.op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA,
+                                 .cb.send = count_end, .user_data = &ends};
+    for (int i = 0; i < 20; i++) CHECK(UCS_PTR_IS_PTR(ucp_tag_send_sync_nbx(it, NULL, 0, 1, &param)));
+    force_close(it);
+    CHECK(ends == 20);
+}
+
+// A client frees what its callbacks use, and its buffers, once the close has ended.
+static void ours_a_close_ends_after_its_operations(void) {
+    check_close_ends_last(meet(worker, NULL));
+    ucp_ep_h connected = meet(worker, NULL);
+    OK(finish(ucp_tag_send_nbx(connected, NULL, 0, 2, &PLAIN)));
+    check_close_ends_last(connected);
+
+    size_t len = 8 << 20;
+    struct window window = open_window(allocate(len, 0), len, 0);
+    char *buffer = allocate(len, 0);
+    fill(window.ours, len, 1);
+    barrier();
+    CHECK(ucp_get_nbi(ep, buffer, len, window.theirs, window.rkey) >= UCS_OK);
+    force_close(ep);
+    ep = NULL;
+    fill(buffer, len, 0);
+    OK(ucp_worker_fence(worker));
+    ucp_worker_flush(worker);
+    close_window(&window);
+    CHECK(holds(buffer, len, 0, 0));
+}
+
+// An MPI program that leaves such a message behind still ends on UCX.
+static void ours_a_close_slowly_fails_a_send(void) {
+    void *send = ucp_tag_send_nbx(ep, allocate(NEVER_EAGER, 1), NEVER_EAGER, 1, &PLAIN);
+    OK(finish(ucp_ep_close_nbx(ep, &PLAIN)));
+    CHECK(ucp_request_check_status(send) < UCS_OK);
+    ucp_request_free(send);
+    ep = NULL;
+}
+
+// Its peer must not fetch the message from a buffer that has been freed.
+static void ours_a_destroyed_worker_takes_its_sends_back(void) {
+    size_t len = NEVER_EAGER;
+    ucp_worker_h first = worker;
+    ucp_tag_recv_info_t info;
+    worker = make_worker();
+    ucp_ep_h doomed = meet(first, NULL);
+    OK(finish(ucp_tag_send_nbx(doomed, NULL, 0, 2, &PLAIN)));
+    char *buffer = allocate(len, 1);
+    ucp_request_free(ucp_tag_send_nbx(doomed, buffer, len, 1, &PLAIN));
+    ucp_worker_h second = worker;
+    worker = first;
+    ucp_tag_message_h message;
+    UNTIL(message = ucp_tag_probe_nb(worker, 1, EXACT, 1, &info));
+    barrier();
+    ucp_worker_destroy(second);
+    fill(buffer, len, 2);
+    barrier();
+    CHECK(finish(ucp_tag_msg_recv_nbx(worker, allocate(len, 0), len, message, &PLAIN)) < UCS_OK);
+    // The request of that send was never returned.
+    slots_cleaned++;
+}
+
+// The client has tried to cancel the receive too late, and will not try again.
+static void ours_errors_a_matched_receive_ends_with_its_sender(void) {
+    size_t len = NEVER_EAGER;
+    ucp_tag_recv_info_t info;
+    int how;
+    if (rank) {
+        ucp_tag_send_nbx(ep, allocate(len, 1), len, 1, &PLAIN);
+        barrier();
+        for (;;) progress();
+    }
+    // Another peer, whose message the receive might wait for.
+    ucp_address_t *address;
+    OK(ucp_worker_get_address(worker, &address, &info.length));
+    ucp_ep_h self = make_ep((ucp_ep_params_t){UCP_EP_PARAM_FIELD_REMOTE_ADDRESS, .address = address}, NULL);
+    OK(finish(ucp_tag_send_nbx(self, NULL, 0, 2, &PLAIN)));
+    UNTIL(ucp_tag_probe_nb(worker, 1, EXACT, 0, &info));
+    barrier();
+    CHECK(kill(child, SIGSTOP) == 0 && waitpid(child, &how, WUNTRACED) == child);
+    void *receive = ucp_tag_recv_nbx(worker, allocate(len, 0), len, 1, EXACT, &PLAIN);
+    if (UCS_PTR_IS_PTR(receive)) ucp_request_cancel(worker, receive);
+    CHECK(kill(child, SIGKILL) == 0 && waitpid(child, &how, 0) == child);
+    ucs_status_t status = finish(receive);
+    CHECK(status == UCS_OK || status == UCS_ERR_CONNECTION_RESET);
+    ucp_ep_destroy(self);
+    force_close(ep);
+    ep = NULL;
+    peer_socket = -1;
+}
+
+// Each link of the chain frees its request, cancels a bystander, and posts the next.
+static struct {
+    int links, cancelled;
+    long got;
+    void *bystander;
+} chain;
+
+static void on_bystander(void *request, ucs_status_t status, const ucp_tag_recv_info_t *, void *) {
+    chain.cancelled += status == UCS_ERR_CANCELED;
+    ucp_request_free(request);
+}
+
+static void on_link(void *request, ucs_status_t status, const ucp_tag_recv_info_t *, void *) {
+    if (request) {
+        CHECK(status == UCS_OK && chain.got == chain.links++);
+        ucp_request_free(request);
+        ucp_request_cancel(worker, chain.bystander);
+    }
+    if (chain.links == 200) return;
+    ucp_request_param_t param = reporting_to(NULL);
+    param.cb.recv = on_bystander;
+    chain.bystander = ucp_tag_recv_nbx(worker, NULL, 0, 2, EXACT, &param);
+    param.cb.recv = on_link;
+    CHECK(UCS_PTR_IS_PTR(ucp_tag_recv_nbx(worker, &chain.got, sizeof chain.got, 1, EXACT, &param)));
+}
+
+static void callbacks_post_cancel_and_free(void) {
+    on_link(NULL, UCS_OK, NULL, NULL);
+    for (long i = 0; i < 200; i++) OK(finish(ucp_tag_send_nbx(ep, &i, sizeof i, 1, &PLAIN)));
+    UNTIL(chain.links == 200);
+    CHECK(chain.cancelled == 200);
+}
+
+// The test that runs this reads what it prints.
+static void a_listener_may_be_on_every_interface(void) {
+    struct sockaddr_in address = {AF_INET};
+    ucp_listener_params_t params = {
+        .field_mask = UCP_LISTENER_PARAM_FIELD_SOCK_ADDR | UCP_LISTENER_PARAM_FIELD_CONN_HANDLER,
+        .sockaddr = {(struct sockaddr *)&address, sizeof address},
+        .conn_handler = {note_request}};
+    ucp_listener_h listener;
+    if (ucp_listener_create(worker, &params, &listener) != UCS_OK) return;
+    puts("it is listening");
+    ucp_listener_destroy(listener);
+}
+
 static void *signal_worker(void *) {
     usleep(20000);
     OK(ucp_worker_signal(worker));
@@ -675,11 +820,17 @@ static const struct {
     CASE(atomics_return_the_old_word),
     CASE(an_endpoint_to_oneself_reaches_a_mapping),
     CASE(a_listener_accepts_and_rejects),
+    CASE(a_listener_may_be_on_every_interface),
+    CASE(callbacks_post_cancel_and_free),
     CASE(a_sleeper_is_woken),
     CASE(threads_share_a_worker),
     CASE(errors_a_killed_peer_is_reported),
     CASE(errors_a_forced_close_cancels),
     CASE(ours_closing_one_way_delivers_and_leaves_the_other),
+    CASE(ours_a_close_ends_after_its_operations),
+    CASE(ours_a_close_slowly_fails_a_send),
+    CASE(ours_a_destroyed_worker_takes_its_sends_back),
+    CASE(ours_errors_a_matched_receive_ends_with_its_sender),
     CASE(ours_both_sides_may_send_before_they_receive),
     CASE(ours_puts_and_gets_take_every_datatype),
     CASE(ours_a_fixed_allocation_is_shared),
@@ -694,11 +845,11 @@ int main(int count, char **arguments) {
         int sockets[2], how;
         CHECK(socketpair(AF_UNIX, SOCK_SEQPACKET, 0, sockets) == 0);
         on_gpu = !strcmp(arguments[2], "cuda");
-        rank = fork() == 0;
+        rank = (child = fork()) == 0;
         alarm(60);
         peer_socket = sockets[rank];
         close(sockets[!rank]);
-        set_up(!strncmp(CASES[i].name, "errors", 6));
+        set_up(strstr(CASES[i].name, "errors") != NULL);
         CASES[i].run();
         tear_down();
         CHECK(rank || peer_socket < 0 || (wait(&how) > 0 && how == 0));

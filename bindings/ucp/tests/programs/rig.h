@@ -29,6 +29,7 @@ struct slot {
 };
 
 static int rank, peer_socket, on_gpu, slots_made, slots_cleaned;
+static pid_t child;
 static ucp_context_h context;
 static ucp_worker_h worker;
 static ucp_ep_h ep;

@@ -18,7 +18,7 @@ use nix::sys::epoll::{EpollEvent, EpollFlags};
 use super::{
     Shared,
     doorbell::Doorbell,
-    ring::{Next, Port, Reader, Ring, Watch, Writer},
+    ring::{Next, Port, Reader, Ring, Turns, Watch, Writer},
 };
 use crate::{
     mapping::{self, Mapping},
@@ -117,6 +117,7 @@ impl RingChannel {
         id: ChannelId,
         side: usize,
         shared: &Arc<Shared>,
+        turns: Arc<Turns>,
     ) -> Result<Self, Refusal> {
         if ticket.bytes != FORMAT {
             return Err(damaged("it names an unknown ring format"));
@@ -136,7 +137,7 @@ impl RingChannel {
             .map_err(|cause| Error::os("watch a doorbell", cause))?;
         let [outgoing, incoming] = [side & 1, !side & 1]
             .map(|index| mapping.address() + offset_of!(File, rings) + index * size_of::<Ring>());
-        let (watch, closed) = Default::default();
+        let (watch, closed) = (Watch::sharing(turns), false.into());
         let connection = Connection { mapping, side, outgoing, incoming, watch, peer_bell, closed };
         Ok(Self {
             connection: Arc::new(connection),
@@ -172,7 +173,7 @@ impl RingChannel {
             port(self.connection.incoming(), &self.connection.watch, &self.connection.peer_bell);
         let envelope = self.reader.receive(port, header)?;
         if envelope.is_some() {
-            self.writer.expect_to_send(self.connection.outgoing());
+            self.connection.watch.expect_to_send();
         }
         Ok(envelope)
     }
@@ -194,7 +195,7 @@ impl Channel for RingChannel {
         match self.reader.receive_short(connection.incoming(), &connection.watch, header) {
             Next::Empty => Ok(None),
             Next::Short(header_len) => {
-                self.writer.expect_to_send(connection.outgoing());
+                connection.watch.expect_to_send();
                 Ok(Some(Envelope { header_len, payload_len: 0 }))
             }
             Next::Other => self.receive_any(header),

@@ -6,7 +6,7 @@ mod doorbell;
 pub(crate) mod ring;
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, HashMap},
     os::fd::{AsFd, BorrowedFd, OwnedFd},
     sync::{
         Arc,
@@ -17,9 +17,10 @@ use std::{
 pub(crate) use cells::MAX_PAYLOAD;
 use connection::{Connection, RingChannel};
 use ferrolane_uct::{
-    Channel, ChannelId, Channels, Error, Event, Peer, Readiness, Refusal, Result, Ticket,
+    Channel, ChannelId, Channels, Error, Event, Peer, Readiness, Refusal, Result, Ticket, Uuid,
 };
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollTimeout};
+use ring::Turns;
 
 /// A ring counts as idle after this many polls that found nothing.
 const POLLS_UNTIL_IDLE: u32 = 4096;
@@ -55,6 +56,8 @@ pub(crate) struct Rings {
     /// The idle ring that was polled last.
     last_polled: usize,
     armed: bool,
+    /// By the peer's process.
+    turns: HashMap<Uuid, Arc<Turns>>,
 }
 
 impl Rings {
@@ -62,8 +65,8 @@ impl Rings {
         let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)
             .map_err(|cause| Error::os("make an epoll set", cause))?;
         let shared = Arc::new(Shared { epoll, has_closed: false.into() });
-        let (active, idle, dormant) = Default::default();
-        Ok(Self { shared, active, idle, dormant, last_polled: 0, armed: false })
+        let (active, idle, dormant, turns) = Default::default();
+        Ok(Self { shared, active, idle, dormant, last_polled: 0, armed: false, turns })
     }
 
     #[inline]
@@ -170,21 +173,29 @@ impl Rings {
     #[inline]
     fn sweep(&mut self) {
         if self.shared.has_closed.load(Relaxed) {
-            self.shared.has_closed.store(false, Relaxed);
-            self.active.retain(|entry| !entry.connection.is_closed());
-            self.idle.retain(|entry| !entry.connection.is_closed());
-            self.dormant.retain(|_, entry| !entry.connection.is_closed());
+            self.forget_closed();
         }
+    }
+
+    #[cold]
+    fn forget_closed(&mut self) {
+        self.shared.has_closed.store(false, Relaxed);
+        self.active.retain(|entry| !entry.connection.is_closed());
+        self.idle.retain(|entry| !entry.connection.is_closed());
+        self.dormant.retain(|_, entry| !entry.connection.is_closed());
+        self.turns.retain(|_, turns| Arc::strong_count(turns) > 1);
     }
 
     fn open(
         &mut self,
+        peer: &Peer,
         id: ChannelId,
         ticket: &Ticket,
         side: usize,
     ) -> Result<Box<dyn Channel>, Refusal> {
         self.sweep();
-        let channel = RingChannel::open(ticket, id, side, &self.shared)?;
+        let turns = self.turns.entry(peer.identity.process).or_default().clone();
+        let channel = RingChannel::open(ticket, id, side, &self.shared, turns)?;
         // Another thread may be asleep on the iface already, and will not arm it again.
         if self.armed && channel.connection.arm() {
             channel.own_bell.ring();
@@ -197,21 +208,21 @@ impl Rings {
 impl Channels for Rings {
     fn offer(
         &mut self,
-        _: &Peer,
+        peer: &Peer,
         id: ChannelId,
         _: Option<OwnedFd>,
     ) -> Result<(Box<dyn Channel>, Ticket), Refusal> {
         let ticket = connection::new_ticket()?;
-        Ok((self.open(id, &ticket, 0)?, ticket))
+        Ok((self.open(peer, id, &ticket, 0)?, ticket))
     }
 
     fn accept(
         &mut self,
-        _: &Peer,
+        peer: &Peer,
         id: ChannelId,
         _: Option<OwnedFd>,
         ticket: Ticket,
     ) -> Result<Box<dyn Channel>, Refusal> {
-        self.open(id, &ticket, 1)
+        self.open(peer, id, &ticket, 1)
     }
 }

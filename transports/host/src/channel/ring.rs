@@ -28,9 +28,12 @@ mod tests;
 #[path = "ring/writer.rs"]
 mod writer;
 
-use std::sync::atomic::{
-    self, AtomicBool,
-    Ordering::{Relaxed, SeqCst},
+use std::sync::{
+    Arc,
+    atomic::{
+        self, AtomicBool,
+        Ordering::{Relaxed, SeqCst},
+    },
 };
 
 use ferrolane_uct::{Error, ErrorKind};
@@ -40,6 +43,7 @@ pub(crate) use writer::Writer;
 use super::cells::{
     ALIGN, AtomicU64, BULK, Bytes, INLINE, MAX_HEADER, MAX_PAYLOAD, SHORT, SLOTS, fence,
 };
+use crate::prefetch;
 
 /// The reader reports its position when it has freed this many slots, or this many bulk bytes.
 const REPORT_SLOTS: u32 = SLOTS as u32 / 4;
@@ -226,9 +230,37 @@ pub(crate) struct Watch {
     armed: AtomicBool,
     /// Whether the writer has sent without making sure that the reader is awake.
     owes_check: AtomicBool,
+    turns: Arc<Turns>,
+}
+
+/// Tells a ping-pong from a stream. The connections with one peer share it, since two workers that
+/// have each connected to the other send on one connection and receive on another.
+#[derive(Default)]
+pub(crate) struct Turns {
+    /// Whether a message has come since the last send.
+    has_heard: AtomicBool,
+    /// If the last send was an answer, the address of the slot after it, and otherwise 0.
+    next_slot: atomic::AtomicUsize,
 }
 
 impl Watch {
+    pub(crate) fn sharing(turns: Arc<Turns>) -> Self {
+        Self { turns, ..Self::default() }
+    }
+
+    /// A message has come. If it answers our last one, we will likely answer it too, and fetching
+    /// the slot for that can overlap with whatever our user does in between.
+    #[inline]
+    pub(crate) fn expect_to_send(&self) {
+        let Turns { has_heard, next_slot } = &*self.turns;
+        if !has_heard.load(Relaxed) {
+            has_heard.store(true, Relaxed);
+            if let slot @ 1.. = next_slot.load(Relaxed) {
+                prefetch::for_write(std::ptr::without_provenance(slot));
+            }
+        }
+    }
+
     /// Whether to ring for the messages sent so far. Each poll and each arming must ask this.
     #[inline]
     pub(crate) fn must_ring(&self, outgoing: &Ring) -> bool {

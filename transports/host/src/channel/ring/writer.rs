@@ -4,7 +4,9 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use ferrolane_uct::{HostSpan, Result};
 
-use super::{INLINE, PAYLOAD_BITS, Port, Position, Ring, SHORT, SLOTS, Watch, corrupt, laps_with};
+use super::{
+    INLINE, PAYLOAD_BITS, Port, Position, Ring, SHORT, SLOTS, Turns, Watch, corrupt, laps_with,
+};
 use crate::prefetch;
 
 /// How many slots past the next one the writer prefetches. The reader may be polling the next.
@@ -17,12 +19,8 @@ pub(crate) struct Writer {
     pub(super) next: Position,
     /// The reader's report, as last seen.
     pub(super) freed: Position,
-    /// The messages read from the peer at the last send, and the first few sends since that
-    /// changed.
-    heard: u32,
+    /// The first few sends since a message came from the peer.
     unanswered: u32,
-    /// The last send came after a message from the peer, and none has come since.
-    in_ping_pong: bool,
 }
 
 impl Writer {
@@ -93,7 +91,7 @@ impl Writer {
             bell();
         }
         self.look_ahead(ring, watch);
-        if len > INLINE && self.in_ping_pong {
+        if len > INLINE && self.unanswered == 0 {
             self.hand_over_bulk(ring, start, len.min(HINTED_BYTES));
         }
         Ok(true)
@@ -113,24 +111,17 @@ impl Writer {
     /// ping-pong does not: the reader would miss on the next slot just before it answers.
     #[inline(always)]
     fn look_ahead(&mut self, ring: &Ring, watch: &Watch) {
-        let heard = watch.unread.load(Relaxed);
-        if heard != self.heard {
-            (self.heard, self.unanswered, self.in_ping_pong) = (heard, 0, true);
+        let Turns { has_heard, next_slot } = &*watch.turns;
+        if has_heard.load(Relaxed) {
+            has_heard.store(false, Relaxed);
+            next_slot.store(std::ptr::from_ref(ring.slot(self.next.slots)).addr(), Relaxed);
+            self.unanswered = 0;
         } else if self.unanswered < LOOK_AHEAD - 1 {
-            (self.unanswered, self.in_ping_pong) = (self.unanswered + 1, false);
+            next_slot.store(0, Relaxed);
+            self.unanswered += 1;
         } else if self.next.since(self.freed).slots + LOOK_AHEAD < SLOTS as u32 {
             let slot = ring.slot(self.next.slots.wrapping_add(LOOK_AHEAD));
             prefetch::for_write(std::ptr::from_ref(slot).cast());
-        }
-    }
-
-    /// A message has come. If it answers our last one, we will likely answer it too, and fetching
-    /// the slot for that can overlap with whatever our user does in between.
-    #[inline]
-    pub(crate) fn expect_to_send(&mut self, ring: &Ring) {
-        if self.in_ping_pong {
-            self.in_ping_pong = false;
-            prefetch::for_write(std::ptr::from_ref(ring.slot(self.next.slots)).cast());
         }
     }
 

@@ -692,7 +692,9 @@ static void ours_errors_a_matched_receive_ends_with_its_sender(void) {
     peer_socket = -1;
 }
 
-// Each link of the chain frees its request, cancels a bystander, and posts the next.
+// Each link of the chain frees its request, cancels a bystander, and posts the next. If the messages
+// are waiting, the calls nest.
+enum { LINKS = 30 };
 static struct {
     int links, cancelled;
     long got;
@@ -710,7 +712,7 @@ static void on_link(void *request, ucs_status_t status, const ucp_tag_recv_info_
         ucp_request_free(request);
         ucp_request_cancel(worker, chain.bystander);
     }
-    if (chain.links == 200) return;
+    if (chain.links == LINKS) return;
     ucp_request_param_t param = reporting_to(NULL);
     param.cb.recv = on_bystander;
     chain.bystander = ucp_tag_recv_nbx(worker, NULL, 0, 2, EXACT, &param);
@@ -720,9 +722,9 @@ static void on_link(void *request, ucs_status_t status, const ucp_tag_recv_info_
 
 static void callbacks_post_cancel_and_free(void) {
     on_link(NULL, UCS_OK, NULL, NULL);
-    for (long i = 0; i < 200; i++) OK(finish(ucp_tag_send_nbx(ep, &i, sizeof i, 1, &PLAIN)));
-    UNTIL(chain.links == 200);
-    CHECK(chain.cancelled == 200);
+    for (long i = 0; i < LINKS; i++) OK(finish(ucp_tag_send_nbx(ep, &i, sizeof i, 1, &PLAIN)));
+    UNTIL(chain.links == LINKS);
+    CHECK(chain.cancelled == LINKS);
 }
 
 // The test that runs this reads what it prints.

@@ -3,6 +3,7 @@
 The argument is the scheduler's address. With none, it starts a cluster on this host.
 """
 
+import contextlib
 import os
 import signal
 import sys
@@ -29,7 +30,9 @@ def main() -> None:
         while victim in client.nthreads():
             time.sleep(0.05)
         assert np.array_equal((array - array.T).compute(), whole - whole.T)
-        client.shutdown()
+        # A nanny gives its worker 5 s to end, and a restarted one may still be loading.
+        with contextlib.suppress(TimeoutError):
+            client.shutdown()
 
 
 if __name__ == "__main__":

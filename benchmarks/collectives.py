@@ -123,7 +123,7 @@ def main() -> None:
             times = in_pytorch(row, calls, folder), in_mpi(row, calls, folder)
             for size, (ours, gloo), mpi, target in zip(calls, *times, row.targets, strict=True):
                 figures = map(shown, (ours, gloo, mpi, gloo / ours))
-                verdict = f"{target}, {'met' if gloo / ours >= target else 'missed'}"
+                verdict = f"{target}: {'met' if gloo / ours >= target else 'missed'}"
                 print(table_row([row.name, size_text(size), *figures, verdict]), flush=True)
 
 

@@ -141,7 +141,7 @@ def main() -> None:
         try:
             for name, theirs, ours, target in parts[part](args):
                 verdict = (
-                    f"{target}: {'met' if theirs / ours >= target else 'MISSED'}" if target else ""
+                    f"{target}: {'met' if theirs / ours >= target else 'missed'}" if target else ""
                 )
                 print(
                     table_row([name, *map(shown, (theirs, ours, theirs / ours)), verdict]),

@@ -12,7 +12,7 @@ use zerocopy::IntoBytes;
 use super::{Io, layout::Cursor, task::Queue};
 use crate::{
     Piece, Result,
-    base::{CREDITS, ConnId, DEPTH, ExportId, PROMPT_REQUESTS, TaskId},
+    base::{CREDITS, ConnId, DEPTH, ExportId, FRAGMENT, PROMPT_REQUESTS, TaskId},
     lane::{Operand, Sent},
     memory::BufferRef,
     peer::Peers,
@@ -242,6 +242,7 @@ impl TwoSided {
                 ask.kind = if is_put { kind::PUT } else { kind::GET };
                 let spans = if is_put { &mut payload } else { &mut request.into };
                 *spans = spares.spans.take();
+                let start = task.cursor.bytes;
                 if is_staged_by_peer
                     && let Some((all, size, blocks)) =
                         cut_packed_blocks(&mut task.cursor, layout, fragment)
@@ -266,10 +267,12 @@ impl TwoSided {
                     });
                     send_surplus_pieces(peers, conn, &mut header);
                 }
-                // Each of these takes one of the peer's staging buffers.
-                if is_staged_by_peer {
-                    request.credits = CREDITS / DEPTH;
-                }
+                request.credits = match is_staged_by_peer {
+                    // Each of these takes one of the peer's staging buffers.
+                    true => CREDITS / DEPTH,
+                    // What is in flight can no longer be cancelled, and later messages wait behind it.
+                    false => (task.cursor.bytes - start).div_ceil(FRAGMENT).max(1),
+                };
             }
             Operand::Move { local, layout, .. } => {
                 (ask.kind, ask.operation, ask.transport) =

@@ -563,10 +563,14 @@ static void a_listener_accepts_and_rejects(void) {
     barrier();
     ucp_listener_destroy(listener);
     barrier();
-    client = dial(&theirs, &refused);
-    UNTIL(refused != UCS_OK);
+    // Now and then UCX gives another error at first.
+    for (int tries = 0; tries < 5 && refused != UCS_ERR_NOT_CONNECTED; tries++) {
+        refused = UCS_OK;
+        client = dial(&theirs, &refused);
+        UNTIL(refused != UCS_OK);
+        force_close(client);
+    }
     CHECK(refused == UCS_ERR_NOT_CONNECTED);
-    force_close(client);
 }
 
 static void errors_a_killed_peer_is_reported(void) {
